@@ -1,0 +1,88 @@
+"""A checkpoint of any format, as the rest of qjax sees it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32
+
+from checkpoints_convert.model_config import ModelConfig
+from pallas_kernels import QuantizedArray
+from pallas_kernels.quantizers import InputQuantizer
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    """A parameter that is still in its file. `source` names its stored form, such as "Q4_K" or "bfloat16"."""
+
+    source: str
+    read: Callable[[], np.ndarray | QuantizedArray]
+
+
+@dataclasses.dataclass(frozen=True)
+class KVScales:
+    """The cache stores `k / k_scale` and `v / v_scale`."""
+
+    k: Float32[np.ndarray, "layers kv_heads"]
+    v: Float32[np.ndarray, "layers kv_heads"]
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationDefaults:
+    """The checkpoint's end tokens, and its sampling settings: None where it has none."""
+
+    eos_token_ids: tuple[int, ...] = ()
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ModulePaths:
+    """Where a family keeps each module. Those from `attention_norm` on are relative to a layer."""
+
+    layers: str = "model.layers"
+    embed_tokens: str = "model.embed_tokens"
+    embed_positions: str = "model.embed_positions"
+    final_norm: str = "model.norm"
+    lm_head: str = "lm_head"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    q_norm: str = "self_attn.q_norm"
+    k_norm: str = "self_attn.k_norm"
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    mlp_out: str = "mlp.down_proj"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A model's config and parameters under unfused Hugging Face names. Names and shapes are already checked.
+
+    Attributes:
+        tensors: Each parameter by its full name, such as "model.layers.0.mlp.up_proj.weight", read on demand.
+            A tied model has no "lm_head.weight".
+        input_schemes: For each linear layer that rounds its input, by its path, how it does so.
+        kv_scales: The cache scales that the checkpoint stores, if any.
+    """
+
+    config: ModelConfig
+    tensors: Mapping[str, StoredTensor] = dataclasses.field(repr=False)
+    paths: ModulePaths = dataclasses.field(default=ModulePaths(), repr=False)
+    input_schemes: Mapping[str, InputQuantizer] = dataclasses.field(default_factory=dict, repr=False)
+    kv_scales: KVScales | None = None
+    generation: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
+
+    @functools.cached_property
+    def params(self) -> dict[str, Any]:
+        """Every parameter, read into a nested dict of host arrays with one level for each part of its name."""
+        tree: dict[str, Any] = {}
+        for name, tensor in self.tensors.items():
+            *path, leaf = name.split(".")
+            functools.reduce(lambda node, key: node.setdefault(key, {}), path, tree)[leaf] = tensor.read()
+        return tree

@@ -1,0 +1,90 @@
+"""Rounding weights and activations to codes."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Shaped
+
+from pallas_kernels.arrays import AnyArray, pad_to
+from pallas_kernels.grid import grid_shape
+from pallas_kernels.quantized_array import QuantizedArray
+from pallas_kernels.scheme import Scheme
+
+# A block of zeros gets the scale of this magnitude, so that nothing is divided by zero.
+SMALLEST_RANGE = 1e-10
+
+
+class Rounded(NamedTuple):
+    """`x = (codes - zero_point) * scale`, with one scale and zero point for each block."""
+
+    codes: Shaped[Array, "M K"]
+    scale: Float32[Array, "row_blocks column_blocks"]
+    zero_point: Float32[Array, "row_blocks column_blocks"] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class InputQuantizer:
+    """How a linear layer rounds its input: by a dynamic scheme, or by a stored scale and zero point."""
+
+    scheme: Scheme = dataclasses.field(metadata={"static": True})
+    scale: Float32[AnyArray, ""] | None = None
+    zero_point: Shaped[AnyArray, ""] | None = None
+
+    def group_size(self, width: int) -> int:
+        """The columns that share a scale. A dynamic per-tensor scale is taken per token."""
+        return min(self.scheme.group_size or width, width)
+
+    def round(self, x: Float[Array, "M K"], axis_name: str | None = None) -> Rounded:
+        """Round `x`. If each row is cut across the mesh axis `axis_name`, a row's scale still covers all of it."""
+        block = (1, self.group_size(x.shape[1]))
+        if self.scheme.dynamic:
+            return round_blocks(x, self.scheme, block, None if self.scheme.group_size else axis_name)
+        if self.scale is None:
+            raise ValueError("static input quantization needs a stored scale; for none, use a Scheme with dynamic=True")
+        scale = jnp.full((len(x), 1), self.scale, jnp.float32)
+        zero_point = None if self.zero_point is None else jnp.full((len(x), 1), self.zero_point, jnp.float32)
+        return Rounded(to_codes(x, scale, zero_point, self.scheme), scale, zero_point)
+
+
+def to_codes(x: Float[Array, "..."], scale: Any, zero_point: Any, scheme: Scheme) -> Shaped[Array, "..."]:
+    codes = x.astype(jnp.float32) / scale
+    if scheme.type == "int":
+        codes = jnp.round(codes) if zero_point is None else jnp.round(codes) + zero_point
+    return jnp.clip(codes, *scheme.code_range).astype(scheme.dtype)  # a cast to fp8 does not saturate
+
+
+def round_blocks(
+    x: Float[Array, "M K"], scheme: Scheme, block: tuple[int, int], axis_name: str | None = None
+) -> Rounded:
+    """Round to nearest, with scales that fit each block's range to the codes' as compressed-tensors does."""
+    shape = (x.shape[0], x.shape[1])
+    rows, columns = grid_shape(shape, block)
+    blocks = pad_to(x.astype(jnp.float32), (rows * block[0], columns * block[1]))
+    blocks = blocks.reshape(rows, block[0], columns, block[1])
+
+    def peak(values: Float32[Array, "R r C c"]) -> Float32[Array, "R 1 C 1"]:
+        local = values.max((1, 3), keepdims=True, initial=0)
+        return local if axis_name is None else jax.lax.pmax(local, axis_name)
+
+    low, high = scheme.code_range
+    if scheme.symmetric:
+        scale, zero_point = jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE) / ((high - low) / 2), None
+    else:
+        below_zero = peak(-blocks)
+        scale = jnp.maximum(peak(blocks) + below_zero, SMALLEST_RANGE) / (high - low)
+        zero_point = jnp.clip(jnp.round(low + below_zero / scale), low, high)
+    codes = to_codes(blocks, scale, zero_point, scheme).reshape(rows * block[0], -1)[: shape[0], : shape[1]]
+    return Rounded(codes, scale[:, 0, :, 0], None if zero_point is None else zero_point[:, 0, :, 0])
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def quantize(w: Float[AnyArray, "N K"], scheme: Scheme) -> QuantizedArray:
+    """Round a float matrix to the nearest codes of `scheme`, with float32 scales."""
+    if w.ndim != 2 or 0 in w.shape:
+        raise ValueError(f"quantize takes a matrix [out, in] with at least one entry, not one of shape {w.shape}")
+    codes, scale, zero_point = round_blocks(jnp.asarray(w), scheme, scheme.block((w.shape[0], w.shape[1])))
+    return QuantizedArray.from_codes(codes, scale, scheme, None if zero_point is None else zero_point.astype(jnp.int8))
