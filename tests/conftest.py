@@ -1,0 +1,60 @@
+"""Devices, checkpoint folders and command-line options for all tests."""
+
+import os
+from pathlib import Path
+
+# JAX reads these when it starts. Parallel workers share one card, so none may claim most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+import jax
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+ZOO = REPOSITORY / "tests" / "data" / "zoo"
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("parity")
+    group.addoption("--checkpoints", type=Path, default=ZOO, metavar="DIR", help="a folder with an index.json")
+    group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
+    group.addoption("--backend", choices=["auto", "pallas", "xla"], default="auto", help="as in qjax.load")
+
+
+def has_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_hopper():
+        pytest.skip("needs a Hopper GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """List what tests gave to `record_property("gap", ...)`. Reports carry it back from xdist's workers."""
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    gaps = sorted(value for report in reports for name, value in report.user_properties if name == "gap")
+    if gaps:
+        terminalreporter.section("mean log-probability gaps")
+        for case, route, gap, tolerance in gaps:
+            terminalreporter.line(f"{case:<32} {route:<9} {gap:9.2e} of {tolerance:8.1e} {gap / tolerance:5.0%}")
+
+
+@pytest.fixture(scope="session")
+def on_hopper():
+    return has_hopper()
+
+
+@pytest.fixture(scope="session")
+def zoo():
+    """The committed test checkpoints."""
+    return ZOO
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Larger test data, kept beside the repository."""
+    folder = REPOSITORY.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the folder ../shared")
+    return folder
