@@ -1,0 +1,35 @@
+"""Turns a folder's index.json into the `case` parameter."""
+
+import json
+
+import jax
+import pytest
+
+
+def pytest_generate_tests(metafunc):
+    if "case" not in metafunc.fixturenames:
+        return
+    folder = metafunc.config.getoption("checkpoints").resolve()
+    if not (folder / "index.json").is_file():
+        pytest.fail(f"--checkpoints needs a folder with an index.json, and {folder} has none", pytrace=False)
+    cases, kinds = json.loads((folder / "index.json").read_text(encoding="utf-8")), set()
+    for case in cases:
+        for key in ("path", "expected", "kv_scales_file"):
+            case[key] = case.get(key) and folder / case[key]
+        kind = tuple(case.get(key) for key in ("format", "architecture", "kv_cache"))
+        case["first_of_its_kind"] = kind not in kinds
+        kinds.add(kind)
+    metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+
+
+@pytest.fixture
+def dtype(pytestconfig):
+    name = pytestconfig.getoption("dtype") or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    # The float32 tolerances leave no room for a GPU's TF32.
+    with jax.default_matmul_precision("highest" if name == "float32" else None):
+        yield name
+
+
+@pytest.fixture
+def backend(pytestconfig):
+    return pytestconfig.getoption("backend")

@@ -1,0 +1,140 @@
+"""Each checkpoint of an index against its reference's log-probabilities and token ids.
+
+A tolerance bounds the mean over every position, so each route gives `[rows, positions, vocabulary]` in full.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+import qjax
+from checkpoints_convert import load_tokenizer
+
+NOT_READ_YET = {
+    "ct-24-bitmask",
+    "ct-24-bitmask-fp8",
+    "ct-marlin24-channel",
+    "ct-marlin24-group128",
+    "ct-nvfp4",
+    "gguf-llama-mix-classic",
+    "gguf-llama-mix-lowbit",
+}
+PAGE_SIZE = 64
+GENERATED_LOGPROBS = 20
+
+
+def load(case, dtype, backend):
+    return qjax.load(
+        case["path"],
+        dtype=dtype,
+        backend=backend,
+        quantization=case.get("quantize_on_load"),
+        kv_cache_dtype="fp8" if case.get("kv_cache") == "fp8" else "model",
+        quantization_param_path=case["kv_scales_file"],
+        generation_config=None,
+        max_num_seqs=4,
+        kv_cache_bytes=2**24,  # parallel workers share one card
+        progress=False,
+    )
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+
+
+def through_model(model, token_ids):
+    return log_softmax(jax.jit(lambda model, token_ids: model(token_ids))(model, token_ids))
+
+
+def through_cache(model, token_ids, prompt_lengths):
+    """By a prefill of every length, and by decoding from the prompts onward with the reference's tokens."""
+    prefill = jax.jit(lambda model, *arguments: model.prefill(*arguments))
+    decode = jax.jit(lambda model, *arguments: model.decode(*arguments))
+    batch, width = token_ids.shape
+    rows, pages = np.arange(batch), -(-width // PAGE_SIZE)
+    page_table = np.arange(batch * pages, 0, -1, dtype=np.int32).reshape(batch, pages)
+    empty_cache = model.init_cache(batch * pages + 1)
+
+    def prefill_to(lengths):
+        # Later tokens are hidden, or a prefill could store what decoding should.
+        visible = np.where(np.arange(width) < lengths[:, None], token_ids, 0)
+        padded = np.pad(visible, ((0, 0), (0, pages * PAGE_SIZE - width)))
+        return prefill(model, padded, lengths, empty_cache, page_table)
+
+    logits, cache = prefill_to(prompt_lengths)
+    prefilled = np.zeros((batch, width, logits.shape[-1]))
+    for shift in range(width):
+        lengths = (prompt_lengths + shift) % width + 1
+        prefilled[rows, lengths - 1] = prefill_to(lengths)[0]
+
+    decoded, lengths = prefilled.copy(), prompt_lengths
+    while lengths.min() < width:
+        lengths = np.minimum(lengths + 1, width)  # a finished row repeats its last step
+        logits, cache = decode(model, token_ids[rows, lengths - 1], lengths, cache, page_table)
+        decoded[rows, lengths - 1] = logits
+    return log_softmax(prefilled), log_softmax(decoded)
+
+
+def through_generate(llm, token_ids):
+    """Greedy runs, each restarted from the reference's tokens where it leaves them."""
+    batch, width = token_ids.shape
+    logprobs = np.empty((batch, width, llm.summary().config.vocab_size))
+    known = [0] * batch
+    while min(known) < width:
+        prompts = [row[: count + 1].tolist() for row, count in zip(token_ids, known, strict=True)]
+        outputs = llm.generate(prompts, max_tokens=8, temperature=0, ignore_eos=True, logprobs=GENERATED_LOGPROBS)
+        for row, output in enumerate(outputs):
+            for token, top in zip(output.token_ids, output.logprobs, strict=True):
+                if known[row] == width:
+                    break
+                logprobs[row, known[row]] = min(top.values())  # no unlisted token is likelier
+                logprobs[row, known[row], list(top)] = list(top.values())
+                known[row] += 1
+                if known[row] < width and token != token_ids[row, known[row]]:
+                    break
+    return logprobs
+
+
+def assert_kernels_in_use(summary):
+    on_xla = {path: layer.reason for path, layer in summary.layers.items() if layer.weights and layer.kernel != "pallas"}
+    assert not on_xla
+    assert summary.attention["decode"] == "pallas"
+
+
+def test_logprobs(case, dtype, backend, on_hopper, record_property):
+    if case["name"] in NOT_READ_YET:
+        with pytest.raises(qjax.UnsupportedError):
+            load(case, dtype, backend)
+        return
+
+    expected = np.load(case["expected"])
+    token_ids, prompt_lengths = (expected[key].astype(np.int32) for key in ("input_ids", "prompt_lengths"))
+    with load(case, dtype, backend) as llm:
+        if on_hopper and backend != "xla" and dtype != "float32":
+            assert_kernels_in_use(llm.summary())
+        routes = {"model": through_model(llm.model, token_ids)}
+        routes["prefill"], routes["decode"] = through_cache(llm.model, token_ids, prompt_lengths)
+        # The engine compiles its own steps, and knows nothing of schemes.
+        if case["first_of_its_kind"]:
+            routes["generate"] = through_generate(llm, token_ids)
+
+    tolerance = case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
+    gaps = {
+        route: float(abs(np.take_along_axis(logprobs, expected["top_ids"], -1) - expected["top_logprobs"]).mean())
+        for route, logprobs in routes.items()
+    }
+    for route, gap in gaps.items():
+        record_property("gap", (case["name"], route, gap, tolerance))
+    assert all(gap <= tolerance for gap in gaps.values()), f"gaps {gaps} against a tolerance of {tolerance}"
+
+
+def test_tokenizer(case):
+    tokenizer, expected = load_tokenizer(case["path"]), np.load(case["expected"])
+    for prompt, row, length in zip(case["prompts"], expected["input_ids"], expected["prompt_lengths"], strict=True):
+        assert tokenizer.encode(prompt) == row[:length].tolist()
+    assert tokenizer.encode(case["text"]) == case["text_ids"]
+    if case.get("chat"):
+        text = tokenizer.apply_chat_template(case["chat"], tokenize=False, add_generation_prompt=True)
+        assert text == case["chat_text"]
+        assert tokenizer.encode(text, add_special_tokens=False) == case["chat_ids"]
