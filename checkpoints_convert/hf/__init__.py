@@ -1,0 +1,1 @@
+"""Folders in the Hugging Face layout: `config.json` and safetensors, with one module for each quantized format."""

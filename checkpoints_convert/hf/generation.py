@@ -1,0 +1,34 @@
+"""End tokens and sampling defaults, from `generation_config.json` and `config.json`."""
+
+from typing import Any
+
+from checkpoints_convert.checkpoint import GenerationDefaults
+from checkpoints_convert.settings import Settings, is_integer, is_number
+
+
+def read_generation_defaults(config: Settings, generation: Settings) -> GenerationDefaults:
+    top_k = generation.checked("top_k", lambda k: is_integer(k) and k >= -1, "an integer of at least -1", None)
+    return GenerationDefaults(
+        eos_token_ids=tuple(dict.fromkeys(_end_tokens(config) + _end_tokens(generation))),
+        temperature=_temperature(generation),
+        top_k=0 if top_k == -1 else top_k,  # vLLM's spelling of "off"
+        top_p=generation.checked("top_p", lambda p: is_number(p) and 0 < p <= 1, "in (0, 1]", None),
+        min_p=generation.checked("min_p", lambda p: is_number(p) and 0 <= p <= 1, "in [0, 1]", None),
+        repetition_penalty=generation.positive("repetition_penalty", None),
+    )
+
+
+def _temperature(generation: Settings) -> float | None:
+    """None means greedy. As in vLLM, a temperature counts without `do_sample`; but an explicit false is obeyed."""
+    temperature = generation.checked("temperature", lambda t: is_number(t) and t >= 0, "at least 0", None)
+    if not generation.flag("do_sample", temperature is not None):
+        return None
+    return 1.0 if temperature is None else float(temperature)
+
+
+def _end_tokens(settings: Settings) -> list[int]:
+    def as_list(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    ids = settings.checked("eos_token_id", lambda ids: all(map(is_integer, as_list(ids))), "one or more token ids", [])
+    return [token for token in as_list(ids) if token >= 0]  # some configs write -1 for none

@@ -1,0 +1,98 @@
+"""A Hugging Face repository, read into a `Checkpoint`."""
+
+import dataclasses
+
+import numpy as np
+
+from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
+from checkpoints_convert.files import read_json
+from checkpoints_convert.hf.config import Architecture, read_architecture
+from checkpoints_convert.hf.formats import choose_format
+from checkpoints_convert.hf.generation import read_generation_defaults
+from checkpoints_convert.hf.safetensors_files import read_tensors
+from checkpoints_convert.hf.weight_format import Matrix, WeightFormat, take_float
+from checkpoints_convert.kv_scales import take_kv_scales
+from checkpoints_convert.modules import Module, expected_modules
+from checkpoints_convert.repository import Repository
+from checkpoints_convert.settings import Settings
+from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
+from pallas_kernels.quantizers import InputQuantizer
+
+# Old releases of transformers saved these buffers, which follow from the config.
+ROTARY_BUFFERS = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+
+
+def read_checkpoint(repository: Repository) -> Checkpoint:
+    settings = read_json(*repository.fetch("config.json"))
+    architecture = read_architecture(settings)
+    weight_format = choose_format(settings, repository)
+    generation = read_generation_defaults(settings, _generation_settings(repository))
+
+    # Only now that the config has been accepted are the weights downloaded.
+    raw_tensors = [_with_model_prefix(tensor) for tensor in read_tensors(repository)]
+    if architecture.config.tie_word_embeddings:
+        raw_tensors, architecture = _settle_tied_head(raw_tensors, architecture)
+    pool = TensorPool(repository.label, raw_tensors)
+    config, paths, _ = architecture
+    tensors, input_schemes = _take_modules(pool, architecture, weight_format)
+    kv_scales = take_kv_scales(pool, config, paths, required=weight_format.promises_kv_scales)
+    pool.skip(ROTARY_BUFFERS)
+    pool.check_all_used()
+    if config.dtype is None:
+        config = dataclasses.replace(config, dtype=tensors[f"{paths.final_norm}.weight"].source)
+    return Checkpoint(config, tensors, paths, input_schemes, kv_scales, generation)
+
+
+def _generation_settings(repository: Repository) -> Settings:
+    name = "generation_config.json"
+    return read_json(*repository.fetch(name)) if name in repository else Settings({}, name)
+
+
+def _with_model_prefix(tensor: RawTensor) -> RawTensor:
+    """OPT was saved both from the bare decoder and from the model around it."""
+    return dataclasses.replace(tensor, name=f"model.{tensor.name}") if tensor.name.startswith("decoder.") else tensor
+
+
+def _settle_tied_head(tensors: list[RawTensor], architecture: Architecture) -> tuple[list[RawTensor], Architecture]:
+    """A tied matrix may be stored under either name or both. A head that differs, as a quantized one does, is kept."""
+    config, paths, _ = architecture
+    head = [tensor for tensor in tensors if tensor.name.startswith(f"{paths.lm_head}.")]
+    embedding = [tensor for tensor in tensors if tensor.name.startswith(f"{paths.embed_tokens}.")]
+    others = [tensor for tensor in tensors if tensor not in head]
+    if not head or (len(head) == len(embedding) == 1 and _look_equal(*head, *embedding)):
+        return others, architecture
+    if not embedding and len(head) == 1:
+        return [*others, dataclasses.replace(head[0], name=f"{paths.embed_tokens}.weight")], architecture
+    return tensors, architecture._replace(config=dataclasses.replace(config, tie_word_embeddings=False))
+
+
+def _look_equal(a: RawTensor, b: RawTensor) -> bool:
+    """Compares a sample of rows, so that opening a checkpoint does not read two large matrices."""
+    if a.shape != b.shape or len(a.shape) != 2 or a.dtype != b.dtype or a.dtype not in FLOAT_TYPES:
+        return False
+    step = max(1, a.shape[0] // 256)
+    return np.array_equal(a.array()[::step], b.array()[::step])
+
+
+def _take_modules(
+    pool: TensorPool, architecture: Architecture, weight_format: WeightFormat
+) -> tuple[dict[str, StoredTensor], dict[str, InputQuantizer]]:
+    tensors, input_schemes = {}, {}
+    for module in expected_modules(architecture.config, architecture.paths):
+        path = module.path(architecture.paths)
+        if module.kind in ("linear", "embedding"):
+            matrix = Matrix(path, (module.shape[0], module.shape[1]), module.kind.capitalize())
+            tensors[f"{path}.weight"], inputs = weight_format.convert(pool, matrix)
+            if inputs is not None and module.kind == "linear":
+                input_schemes[path] = inputs
+        else:
+            tensors[f"{path}.weight"] = take_float(pool, f"{path}.weight", module.shape)
+        if _has_bias(module, architecture, stored=f"{path}.bias" in pool):
+            tensors[f"{path}.bias"] = take_float(pool, f"{path}.bias", module.shape[:1])
+    return tensors, input_schemes
+
+
+def _has_bias(module: Module, architecture: Architecture, *, stored: bool) -> bool:
+    if module.kind == "norm":
+        return architecture.config.norm == "layer"
+    return module.layer is not None and (stored or module.name in architecture.biased)

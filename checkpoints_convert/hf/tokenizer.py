@@ -1,0 +1,39 @@
+"""The tokenizer of a Hugging Face repository."""
+
+from typing import TYPE_CHECKING
+
+from checkpoints_convert.errors import CheckpointError, first_line
+from checkpoints_convert.files import map_file
+from checkpoints_convert.lazy_transformers import import_transformers
+from checkpoints_convert.repository import Repository
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Any one of these sets holds a whole vocabulary.
+VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+COMPANIONS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+NAMED_TEMPLATES = "additional_chat_templates/"
+
+
+def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
+    vocabulary = next((names for names in VOCABULARIES if repository.names.issuperset(names)), None)
+    if vocabulary is None:  # transformers would make an empty tokenizer without complaint
+        raise CheckpointError(f"{repository.label} has no tokenizer.json; pass tokenizer= to take one from elsewhere")
+    companions = [name for name in repository.names if name in COMPANIONS or name.startswith(NAMED_TEMPLATES)]
+    paths = repository.fetch(*vocabulary, *companions)
+    map_file(paths[0]).close()  # names an empty file or a Git LFS pointer
+    auto_tokenizer = import_transformers().AutoTokenizer
+    try:
+        return auto_tokenizer.from_pretrained(paths[0].parent, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise CheckpointError(
+            f"cannot load the tokenizer of {repository.label} ({first_line(error)}); "
+            "pass tokenizer= to take one from elsewhere"
+        ) from error

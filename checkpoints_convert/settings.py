@@ -1,0 +1,85 @@
+"""Checked access to the keys of a config file or of GGUF metadata."""
+
+import dataclasses
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from checkpoints_convert.errors import CheckpointError, UnsupportedError
+
+REQUIRED: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A mapping whose errors name the file and the key. A null value counts as absent."""
+
+    values: Mapping[str, Any]
+    file: str
+    prefix: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def get(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def checked(self, key: str, accepts: Callable[[Any], bool], expected: str, default: Any = REQUIRED) -> Any:
+        if key not in self:
+            if default is REQUIRED:
+                raise CheckpointError(f"{self.file} has no {self.prefix}{key}")
+            return default
+        if not accepts(self.values[key]):
+            raise self.invalid(key, expected)
+        return self.values[key]
+
+    def count(self, key: str, default: Any = REQUIRED) -> int:
+        return self.checked(key, lambda value: is_integer(value) and value > 0, "a positive integer", default)
+
+    def positive(self, key: str, default: Any = REQUIRED) -> float:
+        return self.checked(key, lambda value: is_number(value) and value > 0, "a finite, positive number", default)
+
+    def flag(self, key: str, default: Any = REQUIRED) -> bool:
+        return self.checked(key, lambda value: isinstance(value, bool), "true or false", default)
+
+    def text(self, key: str, default: Any = REQUIRED) -> str:
+        return self.checked(key, lambda value: isinstance(value, str), "a string", default)
+
+    def texts(self, key: str, default: Any = REQUIRED) -> list[str]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list) and all(isinstance(entry, str) for entry in value)
+
+        return self.checked(key, accepts, "a list of strings", default)
+
+    def choice(self, key: str, options: tuple[Any, ...], default: Any = REQUIRED) -> Any:
+        """A value that qjax can run. Any other is taken to be sound, but unsupported."""
+        value = self.checked(key, lambda _: True, "", default)
+        if value not in options:
+            raise self.unsupported(key, f"qjax supports only {', '.join(map(repr, options))}")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        """The object under `key`, empty if there is none."""
+        values = self.checked(key, lambda value: isinstance(value, dict), "an object", {})
+        return Settings(values, self.file, f"{self.prefix}{key}.")
+
+    def invalid(self, key: str, expected: str) -> CheckpointError:
+        return CheckpointError(f"{self._found(key)}, but must be {expected}")
+
+    def unsupported(self, key: str, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{self._found(key)}; {reason}")
+
+    def _found(self, key: str) -> str:
+        return f"{self.file}: {self.prefix}{key} is {reprlib.repr(self.get(key))}"
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def is_number(value: Any) -> bool:
+    return is_integer(value) or (isinstance(value, float) and math.isfinite(value))

@@ -1,0 +1,87 @@
+"""Finding the files that a `source` argument means."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from checkpoints_convert.errors import CheckpointError, some_of
+from checkpoints_convert.hub import open_hub_repository
+from checkpoints_convert.repository import Repository, open_folder
+
+SourceLike = str | os.PathLike[str]
+
+GGUF_NAME = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<parts>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
+HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>.+\.gguf))?", re.IGNORECASE)
+
+
+class Source(NamedTuple):
+    """`gguf_names` lists the parts of one GGUF model, in order. It is empty for the Hugging Face layout."""
+
+    repository: Repository
+    gguf_names: tuple[str, ...]
+
+
+def resolve(source: SourceLike, revision: str | None) -> Source:
+    """A path that exists wins over a Hub id of the same spelling."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise ValueError(f"source must be a Hub id or a path, not {source!r}")
+    path = Path(os.path.expanduser(source))
+    if os.path.exists(path):
+        if revision is not None:
+            raise ValueError(f"revision={revision!r} applies to Hub repositories, but {path} is a local path")
+        return _choose(open_folder(path)) if path.is_dir() else _local_file(path)
+    match = HUB_SOURCE.fullmatch(source) if isinstance(source, str) else None
+    # "folder/model.gguf" has the form of a Hub id, but is far more often a mistyped path.
+    if match is None or (not match["tag"] and GGUF_NAME.fullmatch(match["repo"]) and os.path.isdir(path.parent)):
+        raise CheckpointError(f"{path} does not exist")
+    repository = open_hub_repository(match["repo"], revision)
+    if match["file"]:
+        return Source(repository, _all_parts(match["file"]))
+    return _choose_by_tag(repository, match["tag"]) if match["tag"] else _choose(repository)
+
+
+def _local_file(path: Path) -> Source:
+    if not GGUF_NAME.fullmatch(path.name):
+        raise CheckpointError(f"{path} is not a .gguf file; for other formats, give the folder that holds config.json")
+    return Source(open_folder(path.parent), _all_parts(path.name))
+
+
+def _choose(repository: Repository) -> Source:
+    # GGUF repositories often carry a config.json too, so the weights decide.
+    models = _gguf_models(repository)
+    if not models or any(name.endswith(".safetensors") for name in repository.names):
+        return Source(repository, ())
+    if len(models) > 1:
+        raise CheckpointError(
+            f"{repository.label} holds several GGUF models; name one file, or add a tag such as ':Q4_K_M' "
+            f"to a Hub id. It has {some_of(models.values(), 8)}"
+        )
+    return Source(repository, _all_parts(*models.values()))
+
+
+def _choose_by_tag(repository: Repository, tag: str) -> Source:
+    models = _gguf_models(repository)
+    # No underscore may follow, so that Q4_K does not pick Q4_K_M.
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}($|[-./])", re.IGNORECASE)
+    matches = [name for stem, name in models.items() if pattern.search(stem)]
+    if len(matches) > 1:
+        raise CheckpointError(f"{tag} fits several files of {repository.label}; name one of {some_of(matches, 8)}")
+    if not matches:
+        others = f"it has {some_of(models.values(), 8)}" if models else "it has no GGUF files at all"
+        raise CheckpointError(f"{repository.label} has no GGUF file for {tag}; {others}")
+    return Source(repository, _all_parts(*matches))
+
+
+def _gguf_models(repository: Repository) -> dict[str, str]:
+    """One file of each model, by its name without the part number. Vision projectors are not models."""
+    matches = map(GGUF_NAME.fullmatch, sorted(repository.names, reverse=True))
+    return {match["stem"]: match[0] for match in matches if match and "mmproj" not in match["stem"].lower()}
+
+
+def _all_parts(name: str) -> tuple[str, ...]:
+    match = GGUF_NAME.fullmatch(name)
+    count = int(match["parts"] or 0) if match else 0
+    if not match or not count:
+        return (name,)
+    return tuple(f"{match['stem']}-{part:05}-of-{count:05}{match['suffix']}" for part in range(1, count + 1))
