@@ -43,6 +43,11 @@ class Grid:
         rows, columns = grid_shape(shape, block)
         return Grid(values[:rows, :columns], block)
 
+    def coarsen(self, block: tuple[int, int]) -> "Grid":
+        """Undo a `refine` of a grid with this block."""
+        rows, columns = grid_shape(block, self.block)
+        return Grid(self.values[::rows, ::columns], block)
+
 
 def grid_shape(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int]:
     return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])

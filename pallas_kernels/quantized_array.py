@@ -41,7 +41,10 @@ class Encoding:
 class Layout(Protocol):
     """A backend's arrangement of the leaves. It is hashable, and it can undo itself."""
 
-    def restore(self, array: "QuantizedArray") -> "QuantizedArray": ...
+    def restore(self, w: "QuantizedArray") -> "QuantizedArray": ...
+
+    def take_rows(self, w: "QuantizedArray", rows: Int32[AnyArray, " R"]) -> "QuantizedArray":
+        """The listed rows as a canonical array, without restoring the others."""
 
 
 @jax.tree_util.register_dataclass

@@ -24,6 +24,15 @@ class Rounded(NamedTuple):
     scale: Float32[Array, "row_blocks column_blocks"]
     zero_point: Float32[Array, "row_blocks column_blocks"] | None
 
+    def values(self, group_size: int) -> Float32[Array, "M K"]:
+        """What the codes stand for, if each block is `group_size` columns of one row."""
+
+        def spread(per_group: Float32[Array, "M groups"]) -> Float32[Array, "M K"]:
+            return per_group.repeat(group_size, axis=1)[:, : self.codes.shape[1]]
+
+        codes = self.codes.astype(jnp.float32)
+        return (codes if self.zero_point is None else codes - spread(self.zero_point)) * spread(self.scale)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +43,16 @@ class InputQuantizer:
     scale: Float32[AnyArray, ""] | None = None
     zero_point: Shaped[AnyArray, ""] | None = None
 
+    @classmethod
+    def of(cls, inputs: "Scheme | InputQuantizer | None") -> "InputQuantizer | None":
+        if not isinstance(inputs, Scheme):
+            return inputs
+        if inputs.strategy == "block":
+            raise ValueError("inputs are quantized per 'token', 'group' or 'tensor', not per 'block'")
+        if not inputs.dynamic:
+            raise ValueError("a Scheme holds no stored scale, so one that quantizes inputs must have dynamic=True")
+        return cls(inputs)
+
     def group_size(self, width: int) -> int:
         """The columns that share a scale. A dynamic per-tensor scale is taken per token."""
         return min(self.scheme.group_size or width, width)
@@ -43,8 +62,6 @@ class InputQuantizer:
         block = (1, self.group_size(x.shape[1]))
         if self.scheme.dynamic:
             return round_blocks(x, self.scheme, block, None if self.scheme.group_size else axis_name)
-        if self.scale is None:
-            raise ValueError("static input quantization needs a stored scale; for none, use a Scheme with dynamic=True")
         scale = jnp.full((len(x), 1), self.scale, jnp.float32)
         zero_point = None if self.zero_point is None else jnp.full((len(x), 1), self.zero_point, jnp.float32)
         return Rounded(to_codes(x, scale, zero_point, self.scheme), scale, zero_point)

@@ -1,4 +1,4 @@
-"""Selecting and joining the rows and columns of canonical arrays. No value changes."""
+"""Selecting and joining rows and columns. No value changes, and results are canonical."""
 
 import dataclasses
 import math
@@ -16,12 +16,13 @@ from pallas_kernels.quantized_array import QuantizedArray
 
 def take_rows(w: QuantizedArray, rows: Int[AnyArray, " R"]) -> QuantizedArray:
     """The listed rows, in that order: an embedding lookup, a permutation or a shard."""
+    if w.layout is not None:
+        return w.layout.take_rows(w, rows)
     xp = namespace(rows, *w.planes)
 
     def take(grid: Grid) -> Grid:
         return Grid(xp.asarray(grid.values)[rows // grid.block[0]], (1, grid.block[1]))
 
-    w = w.canonical()
     return w.map_grids(take, shape=(len(rows), w.shape[1]), planes=tuple(xp.asarray(p)[rows] for p in w.planes))
 
 

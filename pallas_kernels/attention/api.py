@@ -1,0 +1,90 @@
+"""The attention functions, and the choice of what runs them."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int32
+
+from pallas_kernels import backends
+from pallas_kernels.attention import cudnn, reference
+from pallas_kernels.kv_pages import KVPages
+
+ATTENTION_BACKENDS = (*backends.BACKENDS, "cudnn")
+KERNEL_HEAD_SIZES = (32, 64, 128)
+# The kernel reads the cache once for each query token, so longer runs of queries are better left to XLA.
+MOST_KERNEL_TOKENS = 8
+
+
+def choose_paged(backend: str, dtype: DTypeLike, cache_dtype: DTypeLike, head_size: int) -> tuple[str, str | None]:
+    """What attends to pages, and why if that is not the kernel."""
+    if backend == "cudnn":
+        return choose_causal(backend, dtype, head_size), "backend='cudnn' was asked for"
+    sizes = f"the attention kernel takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
+    types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {jnp.dtype(cache_dtype).name}"
+    reason = backends.why_not_pallas(
+        backend,
+        backends.dtype_obstacle(dtype),
+        None if head_size in KERNEL_HEAD_SIZES else sizes,
+        None if jnp.dtype(cache_dtype).itemsize == 1 or jnp.dtype(cache_dtype) == dtype else types,
+    )
+    return "xla" if reason else "pallas", reason
+
+
+def choose_causal(backend: str, dtype: DTypeLike, head_size: int) -> str:
+    """What attends within a whole prompt: "cudnn" or "xla"."""
+    obstacle = cudnn.obstacle(dtype, head_size)
+    if obstacle and backend == "cudnn":
+        raise ValueError(f"attention_backend='cudnn' cannot run: {obstacle}. Use 'auto' or 'xla'.")
+    return "xla" if obstacle or backend == "xla" else "cudnn"
+
+
+def paged_attention(
+    q: Float[Array, "B T heads D"],
+    pages: KVPages,
+    page_table: Int32[Array, "B W"],
+    lengths: Int32[Array, " B"],
+    *,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> Float[Array, "B T heads D"]:
+    """Causal attention of each sequence's last T tokens to its pages.
+
+    Args:
+        q: The queries. Consecutive groups of heads share a head of the cache.
+        pages: The cache, with these T tokens already written.
+        page_table: Each sequence's page numbers, in order. Entries past its length are ignored.
+        lengths: The tokens in each sequence, these T included. A sequence of length 0 gives zeros.
+        scale: Multiplies the scores. The default is `D ** -0.5`.
+        backend: "auto", "pallas", "xla" or "cudnn".
+    """
+    page_table, lengths = jnp.asarray(page_table, jnp.int32), jnp.asarray(lengths, jnp.int32)
+    if q.ndim != 4 or q.shape[2] % pages.kv_heads or q.shape[3] != pages.head_size:
+        raise ValueError(f"q must be [batch, tokens, a multiple of {pages.kv_heads}, {pages.head_size}], not {q.shape}")
+    batch, tokens, heads, size = q.shape
+    if page_table.ndim != 2 or len(page_table) != batch or lengths.shape != (batch,):
+        raise ValueError(f"page_table {page_table.shape} and lengths {lengths.shape} must each have q's {batch} rows")
+    scale = size**-0.5 if scale is None else float(scale)
+    chosen, _ = choose_paged(backend, q.dtype, pages.format.dtype, size)
+    if chosen == "xla" or (backend == "auto" and tokens > MOST_KERNEL_TOKENS):
+        return reference.paged_attention(q, pages, page_table, lengths, scale)
+    if chosen == "cudnn":
+        decode = cudnn.decode_attention
+    else:
+        from pallas_kernels.attention.hopper import decode_attention as decode
+    # Each query token is a sequence of its own, which ends at that token.
+    ends = jnp.maximum(lengths[:, None] + jnp.arange(1 - tokens, 1), 0).reshape(-1) if tokens > 1 else lengths
+    return decode(q.reshape(-1, heads, size), pages, page_table.repeat(tokens, axis=0), ends, scale).reshape(q.shape)
+
+
+def causal_attention(
+    q: Float[Array, "B T heads D"],
+    k: Float[Array, "B T kv_heads D"],
+    v: Float[Array, "B T kv_heads D"],
+    *,
+    key_mask: Bool[Array, "B T"] | None = None,
+    backend: str = "auto",
+) -> Float[Array, "B T heads D"]:
+    """Attention within whole sequences, with no cache. Keys where `key_mask` is false are hidden."""
+    scale = q.shape[-1] ** -0.5
+    if choose_causal(backend, q.dtype, q.shape[-1]) == "cudnn":
+        return cudnn.causal_attention(q, k, v, scale, key_mask)
+    return reference.attend(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scale, key_mask)

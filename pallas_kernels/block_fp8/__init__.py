@@ -1,0 +1,1 @@
+"""fp8 times fp8, each with a scale for every block."""

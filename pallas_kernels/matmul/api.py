@@ -1,0 +1,96 @@
+"""The matmul over packed weights, and the choice of what runs it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels import backends
+from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.byte_layout import ByteLayout
+from pallas_kernels.matmul.word_layout import WordLayout
+from pallas_kernels.quantized_array import QuantizedArray
+from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels.scheme import Scheme
+
+
+def quantized_matmul(
+    x: Float[Array, "*batch K"],
+    w: QuantizedArray,
+    *,
+    inputs: Scheme | InputQuantizer | None = None,
+    backend: str = "auto",
+) -> Float[Array, "*batch N"]:
+    """`x @ w.dequantize().T` in the dtype of `x`, summed in float32.
+
+    The kernels read `w` in their own layout, and this function rearranges it on every call. To do
+    that once, hold the weight in a `qjax.QuantizedLinear`.
+
+    Args:
+        inputs: Quantize `x` first: by a dynamic `Scheme`, or by an entry of a checkpoint's `input_schemes`.
+        backend: "auto", "pallas" or "xla".
+    """
+    x, quantizer = jnp.asarray(x), InputQuantizer.of(inputs)
+    return matmul(x, prepare(w, x.dtype, quantizer, backend), quantizer)
+
+
+def why_no_kernel(w: QuantizedArray, dtype: DTypeLike, backend: str) -> str | None:
+    obstacle = WordLayout.obstacle(w) if w.layout is None else None
+    return backends.why_not_pallas(backend, backends.dtype_obstacle(dtype), obstacle)
+
+
+def prepare(w: QuantizedArray, dtype: DTypeLike, inputs: InputQuantizer | None, backend: str) -> QuantizedArray:
+    """`w` in the layout of whatever will multiply it by `dtype` activations. `w.canonical()` undoes this."""
+    if why_no_kernel(w, dtype, backend):
+        return w.canonical()
+    if isinstance(w.layout, WordLayout) or (isinstance(w.layout, ByteLayout) and w.layout.takes(inputs)):
+        return w
+    w = w.canonical()
+    return _arrange(w, ByteLayout.of(w, inputs) or WordLayout.of(w))
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _arrange(w: QuantizedArray, layout: Any) -> QuantizedArray:
+    return layout.arrange(w)
+
+
+@functools.partial(jax.jit, static_argnames=("out_dtype", "axis_name"))
+def matmul(
+    x: Float[Array, "*batch K"],
+    w: QuantizedArray | Float[Array, "N K"],
+    inputs: InputQuantizer | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+    axis_name: str | None = None,
+) -> Float[Array, "*batch N"]:
+    """Multiply by float weights or by prepared ones, whose layout says what runs.
+
+    `axis_name` is the mesh axis across which K is cut, if any. The caller sums across it.
+    """
+    if x.ndim == 0 or x.shape[-1] != w.shape[1] or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"x must be floats of shape [..., {w.shape[1]}] to match w {w.shape}, not {x.dtype}{list(x.shape)}")
+    rows, out_dtype = x.reshape(-1, w.shape[1]), out_dtype or x.dtype
+    if len(rows) == 0:
+        return jnp.zeros((*x.shape[:-1], w.shape[0]), out_dtype)
+    if isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout):
+        from pallas_kernels.matmul.hopper_bytes import byte_matmul
+
+        assert inputs is not None
+        return byte_matmul(inputs.round(rows, axis_name), w, out_dtype).reshape(*x.shape[:-1], -1)
+
+    if inputs is not None:
+        # Without the barrier XLA may drop a narrowing that is undone at once.
+        rows = lax.optimization_barrier(inputs.round(rows, axis_name)).values(inputs.group_size(w.shape[1]))
+    if not isinstance(w, QuantizedArray):
+        y = reference.float_matmul(rows.astype(x.dtype), w, out_dtype)
+    elif w.layout is None:
+        y = reference.packed_matmul(rows, w, x.dtype, out_dtype)
+    else:
+        from pallas_kernels.matmul.hopper_words import word_matmul
+
+        y = word_matmul(rows.astype(x.dtype), w, out_dtype)
+    return y.reshape(*x.shape[:-1], -1)

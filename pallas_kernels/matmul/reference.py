@@ -1,0 +1,106 @@
+"""The matmul in plain XLA: the definition, and what every device but Hopper runs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, UInt32
+
+from pallas_kernels.arrays import pad_to
+from pallas_kernels.backends import default_device
+from pallas_kernels.bit_planes import plane_fields
+from pallas_kernels.grid import Grid, product
+from pallas_kernels.quantized_array import QuantizedArray
+
+# Up to here, reading the packed words once for each row beats widening them once for all.
+MOST_FUSED_ROWS = 4
+
+
+def packed_matmul(
+    x: Float[Array, "M K"], w: QuantizedArray, dtype: DTypeLike, out_dtype: DTypeLike
+) -> Float[Array, "M N"]:
+    """`x` times a canonical `w`. Where the weights have to be widened, both operands become `dtype`."""
+    span = _span(w)
+    if len(x) <= MOST_FUSED_ROWS and span % _codes_per_word(w) == 0:
+        return _fused_matvec(x, w, span).astype(out_dtype)
+    return widen_then_dot(x.astype(dtype), w, lambda w: w.dequantize(dtype), out_dtype)
+
+
+def float_matmul(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike) -> Float[Array, "M N"]:
+    """`x` times float weights, which may be narrower than it."""
+    if w.dtype == x.dtype:
+        return dot(x, w, out_dtype)
+    if len(x) <= MOST_FUSED_ROWS:
+        return (x.astype(jnp.float32)[:, None] * w.astype(jnp.float32)).sum(-1).astype(out_dtype)
+    return widen_then_dot(x, w, lambda w: w.astype(x.dtype), out_dtype)
+
+
+def dot(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike) -> Float[Array, "M N"]:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum("mk,nk->mn", x, w, precision=precision, preferred_element_type=jnp.float32).astype(out_dtype)
+
+
+def widen_then_dot(
+    x: Float[Array, "M K"], w: Any, widen: Callable[[Any], Float[Array, "N K"]], out_dtype: DTypeLike
+) -> Float[Array, "M N"]:
+    """Widen `w` only once `x` is ready. Left to itself, XLA widens every layer's weights at the start."""
+    if default_device().platform != "cpu":
+        x, w = lax.optimization_barrier((x, w))
+        return dot(x, lax.optimization_barrier(widen(w)), out_dtype)
+
+    # The CPU's scheduler ignores barriers, but cannot move work out of a branch that depends on x.
+    def multiply() -> Float[Array, "M N"]:
+        return dot(x, widen(w), out_dtype)
+
+    return lax.cond(jnp.abs(x[0, 0]) != -1, multiply, lambda: jnp.zeros_like(jax.eval_shape(multiply)))
+
+
+def _codes_per_word(w: QuantizedArray) -> int:
+    return 32 // plane_fields(w.scheme.bits)[0][1]
+
+
+def _span(w: QuantizedArray) -> int:
+    """The most columns that tile a row of words without crossing any block's edge."""
+    blocks = [grid.block[1] for grid in w.grids if grid.values.shape[1] > 1]
+    return math.gcd(w.planes[0].shape[1] * _codes_per_word(w), *blocks)
+
+
+def _fused_matvec(x: Float[Array, "M K"], w: QuantizedArray, span: int) -> Float32[Array, "M N"]:
+    """One multiply-and-sum over the words, which XLA fuses so that nothing is widened in memory."""
+    (rows, words), per_word = w.planes[0].shape, _codes_per_word(w)
+    spans = words * per_word // span
+
+    def per_span(*factors: Grid) -> Float32[Array, "N spans 1"]:
+        return jnp.asarray(product(factors, (rows, spans * span), (1, span)))[..., None]
+
+    if w.column_order is not None:
+        x = x[:, w.column_order]
+    x = pad_to(x.astype(jnp.float32), (spans * span,)).reshape(len(x), 1, spans, -1, per_word)
+    x = lax.optimization_barrier(jnp.moveaxis(x, -1, 0))  # computed once, not again for every row of w
+    planes = [plane.reshape(rows, spans, -1) for plane in _aligned_planes(w)]
+    total: Any = 0
+    for i in range(per_word):
+        codes: Any = 0
+        for plane, (lowest, width) in zip(planes, plane_fields(w.scheme.bits), strict=True):
+            codes |= ((plane >> (i * width)) & (2**width - 1)) << lowest
+        values = w.encoding.values(codes)
+        total += (values if w.zero_point is None else values - per_span(w.zero_point)) * x[i]
+    total *= per_span(*w.scale)
+    if w.offset:
+        total += per_span(*w.offset) * x.sum(0)
+    return total.reshape(len(total), rows, -1).sum(-1)
+
+
+def _aligned_planes(w: QuantizedArray) -> list[UInt32[Array, "N words"]]:
+    """The planes, with narrow ones spread out so that word j of each starts with the same column."""
+    first, *narrow = map(jnp.asarray, w.planes)
+    (_, first_width), *fields = plane_fields(w.scheme.bits)
+    aligned, word = [first], jnp.arange(first.shape[1], dtype=jnp.uint32)
+    for plane, (_, width) in zip(narrow, fields, strict=True):
+        sharers = first_width // width
+        aligned.append(plane.repeat(sharers, axis=1)[:, : len(word)] >> (word % sharers * (32 // sharers)))
+    return aligned

@@ -1,0 +1,80 @@
+"""Self-attention, with or without a cache."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int32, UInt
+
+from pallas_kernels.attention.api import causal_attention, paged_attention
+from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
+from qjax.model.layers import Norm, Rotation, rotate
+from qjax.model.linear import FusedLinear, QuantizedLinear
+
+LayerCache = UInt[Array, "pages kv_heads PAGE_SIZE 2D"]
+
+
+class Context(NamedTuple):
+    """Where a batch's tokens stand. It is the same for every layer."""
+
+    # With a cache, a negative position marks padding.
+    positions: Int32[Array, "B T"]
+    rotation: Rotation | None = None
+    key_mask: Bool[Array, "B T"] | None = None
+    page_table: Int32[Array, "B W"] | None = None
+    # Given when the tokens continue sequences that are already cached. Otherwise they see only each other.
+    lengths: Int32[Array, " B"] | None = None
+
+
+class Attention(nnx.Module):
+    """`qkv` is column-parallel and `out` row-parallel, so the head counts are this device's own."""
+
+    def __init__(
+        self,
+        qkv: FusedLinear,
+        out: QuantizedLinear,
+        *,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        kv_heads: int,
+        head_size: int,
+        kv_format: KVFormat,
+        prefill_backend: str,
+        decode_backend: str,
+    ) -> None:
+        self.qkv = qkv
+        self.out = out
+        self.q_norm = nnx.data(q_norm)
+        self.k_norm = nnx.data(k_norm)
+        self.kv_heads = kv_heads
+        self.head_size = head_size
+        self.kv_format = nnx.data(kv_format)
+        self.prefill_backend = prefill_backend
+        self.decode_backend = decode_backend
+
+    def cache_type(self, num_pages: int) -> jax.ShapeDtypeStruct:
+        shape = (num_pages, self.kv_heads, PAGE_SIZE, 2 * self.head_size)
+        return jax.ShapeDtypeStruct(shape, self.kv_format.bits_dtype)
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Float[Array, "B T width"], context: Context, cache: LayerCache | None
+    ) -> tuple[Float[Array, "B T width"], LayerCache | None]:
+        heads = self.qkv(x).reshape(*x.shape[:2], -1, self.head_size)
+        q, k, v = jnp.split(heads, [heads.shape[2] - 2 * self.kv_heads, heads.shape[2] - self.kv_heads], axis=2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if context.rotation is not None:
+            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        q = q.astype(x.dtype)
+
+        if cache is not None and context.page_table is not None:
+            pages = write_kv(KVPages(cache, self.kv_format), k, v, context.page_table, context.positions)
+            cache = pages.rows
+        if context.page_table is not None and context.lengths is not None:
+            mixed = paged_attention(q, pages, context.page_table, context.lengths, backend=self.decode_backend)
+        else:
+            k, v = self.kv_format.as_stored(k, v, x.dtype)
+            mixed = causal_attention(q, k, v, key_mask=context.key_mask, backend=self.prefill_backend)
+        return self.out(mixed.reshape(*x.shape[:2], -1)), cache

@@ -1,0 +1,146 @@
+"""The decoder that serves every family."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, Shaped
+
+from checkpoints_convert.model_config import ModelConfig
+from qjax.model.attention import Attention, Context, LayerCache
+from qjax.model.layers import MLP, Norm, look_up, rotation
+from qjax.model.linear import QuantizedLinear, Weight
+
+Cache = tuple[LayerCache, ...]
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: MLP, dtype: np.dtype) -> None:
+        self.attention_norm = attention_norm
+        self.attention = attention
+        self.mlp_norm = mlp_norm
+        self.mlp = mlp
+        self.dtype = dtype
+
+    def __call__(
+        self, x: Float32[Array, "B T width"], context: Context, cache: LayerCache | None
+    ) -> tuple[Float32[Array, "B T width"], LayerCache | None]:
+        attended, cache = self.attention(self.attention_norm(x).astype(self.dtype), context, cache)
+        x += attended
+        return x + self.mlp(self.mlp_norm(x).astype(self.dtype)), cache
+
+
+# Layers that are alike are then traced and lowered once.
+_run_layer = jax.jit(DecoderLayer.__call__)
+
+
+class Decoder(nnx.Module):
+    """A language model as a pytree. Every method is pure, for use under `jax.jit`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: np.dtype,
+        *,
+        embed_tokens: Weight | None,
+        embed_positions: Weight | None,
+        layers: Sequence[DecoderLayer],
+        final_norm: Norm,
+        lm_head: QuantizedLinear,
+    ) -> None:
+        self.config = config
+        self.dtype = dtype
+        self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
+        self.embed_positions = nnx.data(embed_positions)
+        self.layers = nnx.List(layers)
+        self.final_norm = final_norm
+        self.lm_head = lm_head
+
+    def __call__(
+        self,
+        token_ids: Int[ArrayLike, "B T"],
+        attention_mask: Shaped[ArrayLike, "B T"] | None = None,
+        positions: Int[ArrayLike, "B T"] | None = None,
+    ) -> Float32[Array, "B T vocab"]:
+        """The logits after each token, with no cache.
+
+        Args:
+            attention_mask: Zero where a token is padding, on either side.
+            positions: By default, each token's count of unmasked tokens before it.
+        """
+        token_ids = jnp.asarray(token_ids)
+        self._check_token_ids(token_ids)
+        mask = None if attention_mask is None else _shaped_like(token_ids, attention_mask, "attention_mask") != 0
+        if positions is not None:
+            positions = _shaped_like(token_ids, positions, "positions")
+        else:
+            positions = jnp.maximum(jnp.cumsum(jnp.ones_like(token_ids) if mask is None else mask, axis=1) - 1, 0)
+        hidden, _ = self._hidden(token_ids, Context(positions, key_mask=mask), None)
+        return self._logits(hidden)
+
+    def prefill(
+        self, token_ids: Int32[Array, "B T"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
+    ) -> tuple[Float32[Array, "B vocab"], Cache]:
+        """Cache whole prompts, padded on the right, and give the logits after each one's last token."""
+        index = jnp.arange(token_ids.shape[1])
+        positions = jnp.where(index < lengths[:, None], index, -1)
+        hidden, cache = self._hidden(token_ids, Context(positions, page_table=page_table), cache)
+        return self._logits(hidden[jnp.arange(len(hidden)), lengths - 1]), cache
+
+    def decode(
+        self, token_ids: Int32[Array, " B"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
+    ) -> tuple[Float32[Array, "B vocab"], Cache]:
+        """Add a token to each sequence. `lengths` counts it, and is 0 for a row of padding."""
+        context = Context(lengths[:, None] - 1, page_table=page_table, lengths=lengths)
+        hidden, cache = self._hidden(token_ids[:, None], context, cache)
+        return self._logits(hidden[:, 0]), cache
+
+    def init_cache(self, num_pages: int) -> Cache:
+        types = [layer.attention.cache_type(num_pages) for layer in self.layers]
+        return tuple(jnp.zeros(each.shape, each.dtype) for each in types)
+
+    @property
+    def page_bytes(self) -> int:
+        """What one page of the cache takes, over all layers."""
+        types = [layer.attention.cache_type(1) for layer in self.layers]
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in types)
+
+    def _hidden(
+        self, token_ids: Int32[Array, "B T"], context: Context, cache: Cache | None
+    ) -> tuple[Float32[Array, "B T width"], Cache]:
+        x = look_up(self.lm_head.weight if self.embed_tokens is None else self.embed_tokens, token_ids)
+        if self.embed_positions is not None:
+            x += look_up(self.embed_positions, jnp.maximum(context.positions, 0) + self.config.position_offset)
+        if self.config.rope_frequencies is not None:
+            context = context._replace(rotation=rotation(self.config.rope_frequencies, context.positions))
+        updated = []
+        for index, layer in enumerate(self.layers):
+            x, layer_cache = _run_layer(layer, x, context, None if cache is None else cache[index])
+            updated.append(layer_cache)
+        return x, tuple(updated)
+
+    @jax.named_scope("head")
+    def _logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
+        return self.lm_head(self.final_norm(hidden).astype(self.dtype), out_dtype=jnp.float32)
+
+    def _check_token_ids(self, token_ids: Shaped[Array, "..."]) -> None:
+        if token_ids.ndim != 2 or 0 in token_ids.shape or not jnp.issubdtype(token_ids.dtype, jnp.integer):
+            found = f"{token_ids.dtype}{list(token_ids.shape)}"
+            raise ValueError(f"token_ids must be integers of shape [batch, tokens], and not empty; got {found}")
+        if self.embed_positions is not None and token_ids.shape[1] > self.config.max_position_embeddings:
+            limit = self.config.max_position_embeddings
+            raise ValueError(f"this model has learned {limit} positions, too few for {token_ids.shape[1]} tokens")
+        if not isinstance(token_ids, jax.core.Tracer):
+            ids = np.asarray(token_ids)
+            if (outside := ids[(ids < 0) | (ids >= self.config.vocab_size)]).size:
+                raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self.config.vocab_size}")
+
+
+def _shaped_like(token_ids: Int[Array, "B T"], values: ArrayLike, name: str) -> Shaped[Array, "B T"]:
+    values = jnp.asarray(values)
+    if values.shape not in (token_ids.shape, (1, token_ids.shape[1]), token_ids.shape[1:]):
+        raise ValueError(f"{name} must have the shape of token_ids, {token_ids.shape}, not {values.shape}")
+    return jnp.broadcast_to(values, token_ids.shape)

@@ -1,0 +1,81 @@
+"""The small modules in which families differ: embeddings, norms, positions and MLPs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Float32, Int32
+
+from checkpoints_convert.model_config import ModelConfig
+from pallas_kernels import QuantizedArray
+from pallas_kernels.rearrange import take_rows
+from qjax.model.linear import FusedLinear, QuantizedLinear, Weight
+
+ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+Rotation = tuple[Float32[Array, "B T 1 D"], Float32[Array, "B T 1 D"]]
+
+
+def look_up(table: Weight, ids: Int32[Array, "B T"]) -> Float32[Array, "B T width"]:
+    """Rows of an embedding table. A trace cannot raise, so an id outside the table gives NaN."""
+    inside = (ids >= 0) & (ids < table.shape[0])
+    flat = jnp.where(inside, ids, 0).reshape(-1)
+    rows = take_rows(table, flat).dequantize() if isinstance(table, QuantizedArray) else table[flat]
+    return jnp.where(inside[..., None], rows.reshape(*ids.shape, -1).astype(jnp.float32), jnp.nan)
+
+
+def rotation(frequencies: tuple[float, ...], positions: Int32[Array, "B T"]) -> Rotation:
+    """The cosines and signed sines by which `rotate` multiplies."""
+    per_pair = np.asarray(frequencies, np.float32)
+    angles = positions[..., None, None].astype(jnp.float32) * np.concatenate([-per_pair, per_pair])
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: Float[Array, "B T heads D"], by: Rotation) -> Float32[Array, "B T heads D"]:
+    """Rotary embedding, which pairs element i with element i + D / 2."""
+    partners = x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)
+    return x * by[0] + partners * by[1]
+
+
+class Norm(nnx.Module):
+    """RMS norm, or layer norm if `centred`, in float32."""
+
+    def __init__(
+        self, weight: Float[Array, " width"], bias: Float[Array, " width"] | None, *, eps: float, centred: bool
+    ) -> None:
+        self.weight = nnx.data(weight)
+        self.bias = nnx.data(bias)
+        self.eps = eps
+        self.centred = centred
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float32[Array, "*batch width"]:
+        x = x.astype(jnp.float32)
+        if self.centred:
+            x -= x.mean(-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+class MLP(nnx.Module):
+    """Gated or plain. `expand` is column-parallel and `contract` row-parallel."""
+
+    def __init__(self, config: ModelConfig, expand: FusedLinear, contract: QuantizedLinear) -> None:
+        self.activation = config.hidden_act
+        self.gated = config.gated_mlp
+        self.expand = expand
+        self.contract = contract
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: Float[Array, "B T width"]) -> Float[Array, "B T width"]:
+        hidden, activate = self.expand(x).astype(jnp.float32), ACTIVATIONS[self.activation]
+        if self.gated:
+            gate, up = jnp.split(hidden, 2, axis=-1)
+            return self.contract((activate(gate) * up).astype(x.dtype))
+        return self.contract(activate(hidden).astype(x.dtype))

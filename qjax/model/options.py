@@ -1,0 +1,56 @@
+"""The options that shape a model, and what "auto" means for each."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import Scheme, backends
+from pallas_kernels.attention.api import ATTENTION_BACKENDS
+
+DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
+FP8_CACHES = {"fp8_e4m3": jnp.float8_e4m3fn, "fp8": jnp.float8_e4m3fn, "fp8_e5m2": jnp.float8_e5m2}
+# What `quantization=` does to each linear layer but the head: the weights' scheme, and the inputs'.
+QUANTIZATIONS = {
+    "ptpc_fp8": (Scheme(8, "float", "channel"), Scheme(8, "float", "token", dynamic=True)),
+    "w4a16": (Scheme(4, "int", "group", group_size=128), None),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    dtype: Any = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    backend: str = "auto"
+    attention_backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dtype, type | np.dtype):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        self._check("dtype", ("auto", *DTYPES))
+        self._check("quantization", (None, *QUANTIZATIONS))
+        self._check("kv_cache_dtype", ("auto", "model", *FP8_CACHES))
+        self._check("backend", backends.BACKENDS)
+        self._check("attention_backend", ATTENTION_BACKENDS)
+        if self.backend == "pallas":
+            backends.why_not_pallas(self.backend)  # refuse before anything is downloaded
+
+    def _check(self, name: str, allowed: Collection[str | None]) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, str | None) or value not in allowed:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+    def activation_dtype(self, checkpoint_dtype: str | None) -> np.dtype:
+        if self.dtype != "auto":
+            return np.dtype(DTYPES[self.dtype])
+        if backends.default_device().platform == "cpu":
+            return np.dtype(jnp.float32)
+        lacks_bfloat16 = 0 < backends.compute_capability() < 8
+        return np.dtype(jnp.float16 if lacks_bfloat16 or checkpoint_dtype == "float16" else jnp.bfloat16)
+
+    def cache_dtype(self, activation_dtype: np.dtype, has_scales: bool) -> np.dtype:
+        name = "fp8" if self.kv_cache_dtype == "auto" and has_scales else self.kv_cache_dtype
+        return np.dtype(FP8_CACHES.get(name, activation_dtype))
