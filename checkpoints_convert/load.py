@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.gguf import reader as gguf_reader
+from checkpoints_convert.gguf import tokenizer as gguf_tokenizer
 from checkpoints_convert.hf import reader as hf_reader
 from checkpoints_convert.hf import tokenizer as hf_tokenizer
 from checkpoints_convert.sources import SourceLike, resolve
@@ -23,10 +25,14 @@ def load_checkpoint(source: SourceLike, *, revision: str | None = None) -> Check
         UnsupportedError: It is sound, but qjax cannot run it.
     """
     repository, gguf_names = resolve(source, revision)
+    if gguf_names:
+        return gguf_reader.read_checkpoint(repository.fetch(*gguf_names))
     return hf_reader.read_checkpoint(repository)
 
 
 def load_tokenizer(source: SourceLike, *, revision: str | None = None) -> "PreTrainedTokenizerBase":
     """The `transformers` tokenizer of any source that `load_checkpoint` takes. No code of the checkpoint's is run."""
     repository, gguf_names = resolve(source, revision)
+    if gguf_names:
+        return gguf_tokenizer.read_tokenizer(*repository.fetch(gguf_names[0]))
     return hf_tokenizer.read_tokenizer(repository)

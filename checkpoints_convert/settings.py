@@ -55,6 +55,13 @@ class Settings:
 
         return self.checked(key, accepts, "a list of strings", default)
 
+    def pair(self, key: str, default: Any = REQUIRED) -> tuple[int, int]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == 2 and all(is_integer(n) and n > 0 for n in value)
+
+        sizes = self.checked(key, accepts, "two positive integers", default)
+        return sizes and tuple(sizes)
+
     def choice(self, key: str, options: tuple[Any, ...], default: Any = REQUIRED) -> Any:
         """A value that qjax can run. Any other is taken to be sound, but unsupported."""
         value = self.checked(key, lambda _: True, "", default)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from checkpoints_convert.errors import UnsupportedError
+from checkpoints_convert.hf.compressed_tensors import CompressedTensors
+from checkpoints_convert.hf.fp8 import Fp8
 from checkpoints_convert.hf.weight_format import Plain, WeightFormat
 from checkpoints_convert.repository import Repository
 from checkpoints_convert.settings import Settings
 
-FORMATS: dict[str, Callable[[Settings], WeightFormat]] = {}
+FORMATS: dict[str, Callable[[Settings], WeightFormat]] = {"fp8": Fp8, "compressed-tensors": CompressedTensors}
 
 # Producers that may leave config.json without a word about quantization.
 SIDE_FILES = {"hf_quant_config.json": "ModelOpt", "quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}

@@ -1,0 +1,129 @@
+"""The config of compressed-tensors: groups of modules, each with a scheme for its weights and one for its inputs."""
+
+import dataclasses
+import re
+
+from checkpoints_convert.hf.weight_format import Matrix
+from checkpoints_convert.settings import Settings, is_integer
+from pallas_kernels import Scheme
+
+STORAGE_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """`act_order` means that a column's scale is found through `weight_g_idx`."""
+
+    targets: tuple[str, ...]
+    weights: Scheme
+    inputs: Scheme | None
+    act_order: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class CompressedTensorsConfig:
+    groups: tuple[Group, ...]
+    ignore: tuple[str, ...]
+    has_kv_scheme: bool
+
+    def groups_for(self, matrix: Matrix) -> list[Group]:
+        """The groups that cover a module, best first: by exact name, by pattern in alphabetical order, by class."""
+        if any(_matches(entry, matrix) for entry in self.ignore):
+            return []
+        hits = [(target, group) for group in self.groups for target in group.targets if _matches(target, matrix)]
+        hits.sort(key=lambda hit: (hit[0] != matrix.path, not hit[0].startswith("re:"), hit[0]))
+        return [group for _, group in hits]
+
+
+def _matches(entry: str, matrix: Matrix) -> bool:
+    if entry.startswith("re:"):
+        return re.match(entry.removeprefix("re:"), matrix.path) is not None
+    return entry in (matrix.path, matrix.torch_class)
+
+
+def read_config(settings: Settings) -> CompressedTensorsConfig:
+    settings.section("sparsity_config").choice("format", ("dense",), "dense")  # "dense" is a weight that has zeros
+    if settings.section("transform_config"):
+        raise settings.unsupported("transform_config", "qjax does not apply rotations")
+    sections = settings.section("config_groups")
+    groups = []
+    for name in sections.values:
+        if isinstance(sections.get(name), list):
+            raise sections.unsupported(name, "qjax reads groups that spell out their scheme, not named presets")
+        if not _covers_only_attention(sections.section(name)):
+            groups.append(_read_group(sections.section(name), settings))
+    kv_scheme = settings.section("kv_cache_scheme")
+    if kv_scheme:
+        _check_kv_scheme(kv_scheme)
+    return CompressedTensorsConfig(tuple(groups), _module_list(settings, "ignore"), bool(kv_scheme))
+
+
+def _covers_only_attention(group: Settings) -> bool:
+    """Such a group calibrates queries and the cache together. Its cache scales are found by their tensors."""
+    if "weights" in group or not all(target.endswith("Attention") for target in group.texts("targets")):
+        return False
+    _check_kv_scheme(group.section("input_activations"))
+    return True
+
+
+def _read_group(group: Settings, top: Settings) -> Group:
+    (group if "format" in group else top).choice("format", STORAGE_FORMATS)
+    if "output_activations" in group:
+        raise group.unsupported("output_activations", "qjax does not round the outputs of layers")
+    if "weights" not in group:
+        raise group.unsupported("weights", "qjax rounds the inputs only of layers whose weights are quantized")
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    weights.choice("dynamic", (False,), False)
+    order = weights.choice("actorder", (False, True, "weight", "static", "group", "dynamic"), False)
+    return Group(
+        targets=_module_list(group, "targets"),
+        weights=_read_scheme(weights, integer_bits=(4, 8), strategies=("tensor", "channel", "group", "block")),
+        inputs=_read_input_scheme(inputs) if inputs else None,
+        act_order=order in (True, "group", "dynamic"),
+    )
+
+
+def _read_input_scheme(arguments: Settings) -> Scheme:
+    dynamic = arguments.choice("dynamic", (False, True), False)
+    strategies = ("tensor", "token", "group") if dynamic else ("tensor",)
+    return dataclasses.replace(_read_scheme(arguments, integer_bits=(8,), strategies=strategies), dynamic=dynamic)
+
+
+def _read_scheme(arguments: Settings, *, integer_bits: tuple[int, ...], strategies: tuple[str, ...]) -> Scheme:
+    number_type = arguments.choice("type", ("int", "float"), "int")
+    group_size = arguments.checked("group_size", is_integer, "an integer", None)
+    implied = "tensor" if group_size is None else "group" if group_size > 0 else "channel"
+    strategy = arguments.choice("strategy", strategies, implied)
+    return Scheme(
+        bits=int(arguments.choice("num_bits", integer_bits if number_type == "int" else (8,), 8)),
+        type=number_type,
+        strategy=strategy,
+        group_size=arguments.count("group_size") if strategy == "group" else None,
+        block_size=_block_size(arguments) if strategy == "block" else None,
+        symmetric=arguments.choice("symmetric", (True, False) if number_type == "int" else (True,), True),
+    )
+
+
+def _block_size(arguments: Settings) -> tuple[int, int]:
+    spelled = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", str(arguments.get("block_structure")))
+    return (int(spelled[1]), int(spelled[2])) if spelled else arguments.pair("block_structure")
+
+
+def _check_kv_scheme(arguments: Settings) -> None:
+    arguments.choice("type", ("float",), "int")
+    arguments.choice("num_bits", (8,), 8)
+    arguments.choice("strategy", ("tensor", "attn_head"), "tensor")
+    arguments.choice("symmetric", (True,), True)
+    arguments.choice("dynamic", (False,), False)
+
+
+def _module_list(settings: Settings, key: str) -> tuple[str, ...]:
+    entries = settings.texts(key, [])
+    try:
+        for entry in entries:
+            if entry.startswith("re:"):
+                re.compile(entry.removeprefix("re:"))
+    except re.error as error:
+        raise settings.invalid(key, f"a list of names and valid patterns ({error})") from error
+    # OPT's tensor names are normalised in the same way.
+    return tuple(f"model.{entry}" if entry.startswith("decoder.") else entry for entry in entries)
