@@ -1,0 +1,129 @@
+"""Keeps a batch's sampling state on the device, and runs only the stages that its requests need.
+
+The model's step already yields the greedy token. Everything else is a small program of its own, chosen here on the
+host, because a branch inside the step would make a GPU wait for the host.
+"""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32, UInt32
+
+from qjax.engine import buckets, sampling
+from qjax.engine.options import Sampling
+from qjax.engine.request import Request
+
+# Requests for up to this many log-probabilities share one program.
+_USUAL_TOP_LOGPROBS = 20
+_ENTRIES_PER_UPLOAD = 8192
+
+_penalize = jax.jit(sampling.penalize)
+_count = jax.jit(sampling.count, donate_argnames="counts")
+_truncate = jax.jit(sampling.truncate, static_argnames="num_tokens")
+_logprobs = jax.jit(sampling.logprobs, static_argnames="num_top")
+
+
+@functools.partial(jax.jit, static_argnames="num_tokens")
+def _draw(
+    logits: Float32[Array, "B V"],
+    greedy_tokens: Int32[Array, " B"],
+    temperature: Float32[Array, " B"],
+    keys: UInt32[Array, "B 2"],
+    steps: Int32[Array, " B"],
+    num_tokens: int,
+) -> tuple[Int32[Array, " B"], Int32[Array, " B"]]:
+    tokens = sampling.draw(logits, temperature, keys, steps, num_tokens)
+    return jnp.where(greedy_tokens == sampling.NOT_FINITE, greedy_tokens, tokens), steps + 1
+
+
+@functools.partial(jax.jit, donate_argnames="table")
+def _set_entries(
+    table: Float32[Array, "B V"], places: Int32[Array, "N 2"], values: Float32[Array, " N"]
+) -> Float32[Array, "B V"]:
+    return table.at[places[:, 0], places[:, 1]].set(values, mode="drop")
+
+
+class Sampler:
+    """Chooses the tokens of `requests`, step after step. They are the first rows of logits of the given `shape`."""
+
+    def __init__(
+        self, requests: Sequence[Request], shape: tuple[int, int], num_tokens: int, device: jax.Device
+    ) -> None:
+        self._shape = shape
+        self._num_tokens = num_tokens
+        self._device = device
+        settings = [request.sampling for request in requests]
+        self._adjusts = any(row.adjusts for row in settings)
+        self._truncates = any(row.truncates for row in settings)
+        self._draws = self._adjusts or any(row.temperature > 0 for row in settings)
+        self._num_top = max((row.logprobs for row in settings if row.logprobs is not None), default=None)
+
+        if self._adjusts:
+            self._counts = self._table([_token_counts(request) for request in requests], sampling.UNSEEN)
+            self._penalties = sampling.Penalties(
+                repetition=self._rows([row.repetition_penalty for row in settings], np.float32),
+                presence=self._rows([row.presence_penalty for row in settings], np.float32),
+                frequency=self._rows([row.frequency_penalty for row in settings], np.float32),
+                bias=self._table([row.logit_bias for row in settings], 0.0),
+            )
+        if self._truncates:
+            self._filters = sampling.Filters(
+                top_k=self._rows([row.top_k for row in settings], np.int32),
+                top_p=self._rows([row.top_p for row in settings], np.float32),
+                min_p=self._rows([row.min_p for row in settings], np.float32),
+            )
+        if self._draws:
+            self._temperature = self._rows([row.temperature for row in settings], np.float32)
+            self._keys = self._rows([request.key for request in requests], np.uint32)
+            self._steps = self._rows([len(request.token_ids) for request in requests], np.int32)
+
+    def __call__(
+        self, logits: Float32[Array, "B V"], greedy_tokens: Int32[Array, " B"]
+    ) -> tuple[Int32[Array, " B"], sampling.Logprobs | None]:
+        tokens, scores = greedy_tokens, logits
+        if self._adjusts:
+            scores = _penalize(scores, self._penalties, self._counts)
+        if self._truncates:
+            scores = _truncate(scores, self._temperature, self._filters, self._num_tokens)
+        if self._draws:
+            tokens, self._steps = _draw(scores, tokens, self._temperature, self._keys, self._steps, self._num_tokens)
+        if self._adjusts:
+            self._counts = _count(self._counts, tokens)
+        if self._num_top is None:
+            return tokens, None
+        num_top = _USUAL_TOP_LOGPROBS if self._num_top <= _USUAL_TOP_LOGPROBS else buckets.power_of_two(self._num_top)
+        return tokens, _logprobs(logits, tokens, min(num_top, self._shape[1]))
+
+    def _rows(self, values: Sequence[Any], dtype: type[np.generic]) -> Array:
+        """Padding rows repeat the last request's value."""
+        padding = [values[-1]] * (self._shape[0] - len(values))
+        return jax.device_put(np.array([*values, *padding], dtype), self._device)
+
+    def _table(self, rows: Sequence[Mapping[int, float]], fill: float) -> Float32[Array, "B V"]:
+        """A dense table from its few entries, which travel in parts of one size so that their number is no shape."""
+        entries = [(row, token, value) for row, values in enumerate(rows) for token, value in values.items()]
+        table = jnp.full(self._shape, fill, jnp.float32, device=self._device)
+        for start in range(0, len(entries), _ENTRIES_PER_UPLOAD):
+            part = np.full((_ENTRIES_PER_UPLOAD, 3), self._shape[0], np.float64)  # A row past the last is dropped.
+            part[: len(entries) - start] = entries[start : start + _ENTRIES_PER_UPLOAD]
+            table = _set_entries(table, part[:, :2].astype(np.int32), part[:, 2].astype(np.float32))
+        return table
+
+
+@functools.cache
+def compile_stages(shape: tuple[int, int], num_tokens: int, device: jax.Device) -> None:
+    """Runs every stage once for logits of this shape, so that no later choice of settings has to wait for a compile."""
+    everything = Sampling(temperature=1.0, top_k=1, logit_bias={0: 1.0}, logprobs=0)
+    sampler = Sampler([Request(prompt_token_ids=[0], max_tokens=1, sampling=everything)], shape, num_tokens, device)
+    sampler(jnp.full(shape, 0.0, jnp.float32, device=device), jax.device_put(np.zeros(shape[0], np.int32), device))
+
+
+def _token_counts(request: Request) -> dict[int, float]:
+    if not request.sampling.adjusts:
+        return {}
+    return {**dict.fromkeys(request.prompt_token_ids, 0), **collections.Counter(request.token_ids)}

@@ -1,0 +1,46 @@
+"""The two programs that run the model. They take its leaves, since flattening a module at every step is slow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int32, PyTree
+
+from qjax.engine.sampling import greedy
+
+
+class Steps(NamedTuple):
+    prefill: Callable[..., Any]
+    decode: Callable[..., Any]
+
+
+def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
+    """Steps for every model with the tree `structure`. They choose among the first `num_tokens` ids."""
+
+    def prefill(
+        weights: list[Array],
+        cache: PyTree,
+        token_ids: Int32[Array, "B T"],
+        lengths: Int32[Array, " B"],
+        page_table: Int32[Array, "B W"],
+    ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"]]:
+        logits, cache = jax.tree.unflatten(structure, weights).prefill(token_ids, lengths, cache, page_table)
+        return cache, logits, greedy(logits, num_tokens)
+
+    def decode(
+        weights: list[Array],
+        cache: PyTree,
+        tokens: Int32[Array, " B"],
+        lengths: Int32[Array, " B"],
+        max_lengths: Int32[Array, " B"],
+        page_table: Int32[Array, "B W"],
+    ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"], Int32[Array, " B"]]:
+        logits, cache = jax.tree.unflatten(structure, weights).decode(tokens, lengths, cache, page_table)
+        # A row turns into padding before it can leave its own pages, with no word from the host.
+        lengths = jnp.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
+        return cache, logits, greedy(logits, num_tokens), lengths
+
+    if eager:
+        return Steps(prefill, decode)
+    return Steps(jax.jit(prefill, donate_argnames="cache"), jax.jit(decode, donate_argnames="cache"))

@@ -1,0 +1,97 @@
+"""Turns tokens into text as they arrive, with work that does not grow with the length of the text."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# What a tokenizer prints for bytes that are not, or not yet, a character.
+_REPLACEMENT = "\ufffd"
+_MAX_CHARACTER_BYTES = 4
+
+
+class Detokenizer:
+    """Decodes short runs of tokens as they read in the middle of a text."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        # SentencePiece drops the space that starts a text, so runs are decoded behind a plain letter.
+        letter = tuple(tokenizer.encode("a", add_special_tokens=False))
+
+        @functools.lru_cache(maxsize=2**16)
+        def decode(token_ids: tuple[int, ...], skip_special_tokens: bool) -> str:
+            return str(tokenizer.decode(list(token_ids), skip_special_tokens, clean_up_tokenization_spaces=False))
+
+        self._letter = letter
+        self._decode = decode
+
+    def __call__(self, token_ids: Sequence[int], *, skip_special_tokens: bool, starts_text: bool) -> str:
+        lead = () if starts_text else self._letter
+        text = self._decode((*lead, *token_ids), skip_special_tokens)
+        return text[len(self._decode(lead, skip_special_tokens)) :]
+
+
+class TextStream:
+    """The text of one completion. It holds back unfinished characters and whatever may become a stop string.
+
+    Attributes:
+        stopped: Whether a stop string has appeared. Neither it nor anything after it is released.
+    """
+
+    def __init__(
+        self, detokenizer: Detokenizer, stop: Sequence[str], *, skip_special_tokens: bool, starts_text: bool
+    ) -> None:
+        self.stopped = False
+        self._detokenizer = detokenizer
+        self._stop = stop
+        self._skip_special_tokens = skip_special_tokens
+        self._starts_text = starts_text
+        # The tokens since the text last ended on a whole character, and how many of their characters are passed on.
+        self._open_tokens: list[int] = []
+        self._passed_on = 0
+        self._held = ""
+
+    def push(self, token_id: int) -> str:
+        """Adds a token and returns the text that has become certain."""
+        self._open_tokens.append(token_id)
+        text = self._decode(self._open_tokens, self._starts_text)
+        settled_tokens, settled_length = self._settled_prefix(text)
+        certain = max(len(text.rstrip(_REPLACEMENT)), settled_length, self._passed_on)
+        fresh = text[self._passed_on : certain]
+        del self._open_tokens[:settled_tokens]
+        self._passed_on = certain - settled_length
+        self._starts_text = self._starts_text and not settled_tokens
+        return self._release(fresh)
+
+    def finish(self) -> str:
+        """Returns the text that was still held back."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decode(self._open_tokens, self._starts_text)[self._passed_on :])
+        return text + self._held
+
+    def _decode(self, token_ids: Sequence[int], starts_text: bool) -> str:
+        return self._detokenizer(token_ids, skip_special_tokens=self._skip_special_tokens, starts_text=starts_text)
+
+    def _settled_prefix(self, text: str) -> tuple[int, int]:
+        """How many of the open tokens, and of the characters of their `text`, no later token can change."""
+        if not text.endswith(_REPLACEMENT):
+            return len(self._open_tokens), len(text)
+        # Invalid bytes never become a character, and a long run of them must not be decoded again and again.
+        head, tail = self._open_tokens[:-_MAX_CHARACTER_BYTES], self._open_tokens[-_MAX_CHARACTER_BYTES:]
+        head_text = self._decode(head, self._starts_text)
+        if head and head_text + self._decode(tail, starts_text=False) == text:
+            return len(head), len(head_text)
+        return 0, 0
+
+    def _release(self, fresh: str) -> str:
+        if not self._stop:
+            return fresh
+        text = self._held + fresh
+        if matches := [index for string in self._stop if (index := text.find(string)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)]
+        cut = next(i for i in range(len(text) + 1) if any(string.startswith(text[i:]) for string in self._stop))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,215 @@
+"""A loaded model, ready to generate."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+
+from checkpoints_convert.checkpoint import GenerationDefaults
+from qjax import prompts
+from qjax.engine import checks
+from qjax.engine.capacity import Capacity
+from qjax.engine.engine import Engine
+from qjax.engine.options import GenerateOptions, random_keys, read_sampling, read_stopping, refuse_unknown
+from qjax.engine.outputs import Completion, Piece
+from qjax.engine.request import Request
+from qjax.engine.text import Detokenizer, TextStream
+from qjax.model import Decoder
+from qjax.prompts import Chat, Prompt
+from qjax.summary import Summary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class LLM:
+    """A model with its tokenizer and KV cache. `qjax.load` makes one."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        tokenizer: "PreTrainedTokenizerBase | None",
+        *,
+        summary: Summary,
+        defaults: GenerationDefaults,
+        capacity: Capacity,
+        enforce_eager: bool,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._summary: Summary | None = summary
+        self._defaults = defaults
+        self._eos_token_ids = set(defaults.eos_token_ids)
+        self._detokenizer = None
+        num_tokens = model.config.vocab_size
+        if tokenizer is not None:
+            self._detokenizer = Detokenizer(tokenizer)
+            # Embedding tables are often padded with rows that spell nothing.
+            num_tokens = min(num_tokens, max(tokenizer.get_vocab().values()) + 1)
+            if tokenizer.eos_token_id is not None:
+                self._eos_token_ids.add(tokenizer.eos_token_id)
+        self.engine = Engine(model, capacity, num_tokens, eager=enforce_eager)
+
+    @property
+    def model(self) -> Decoder:
+        """The model as a Flax NNX module and pytree. Assign another of the same shape to generate with that."""
+        return self.engine.runner.model
+
+    @model.setter
+    def model(self, model: Decoder) -> None:
+        if not isinstance(model, Decoder):
+            raise checks.refusal("llm.model", "a qjax model", model)
+        self.engine.use_model(model)
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """The `transformers` tokenizer."""
+        if self._tokenizer is None:
+            raise AttributeError("This model was built without a tokenizer.")
+        return self._tokenizer
+
+    @overload
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[GenerateOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[GenerateOptions]) -> list[Completion]: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: None = None, **options: Unpack[GenerateOptions]
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: int, **options: Unpack[GenerateOptions]
+    ) -> list[list[Completion]]: ...
+    def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[GenerateOptions]) -> Any:
+        """Continues a prompt, which is text or token ids. A list of prompts gives a list of results, in order.
+
+        `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the checkpoint's own settings.
+        Without a temperature from either, decoding is greedy.
+
+        Args:
+            n: Gives a list of this many completions for each prompt, in place of one.
+            max_tokens: 256 by default. None means the rest of the context.
+            temperature: 0 is greedy.
+            top_k: Keeps this many of the likeliest tokens. 0 is off.
+            top_p: Keeps the fewest tokens that together have this probability. 1 is off.
+            min_p: Keeps tokens at least this share as likely as the likeliest. 0 is off.
+            seed: An integer, or a list with one for each prompt.
+            repetition_penalty: Scales down the logits of tokens in the prompt or the completion. 1 is off.
+            presence_penalty: Subtracted from the logit of each token that is in the completion.
+            frequency_penalty: Subtracted once for every time that a token is in the completion.
+            logit_bias: `{token id: number}`, added to the logits.
+            stop: A string, or a list of them, that ends the completion.
+            stop_token_ids: Tokens that end the completion, besides the model's end tokens.
+            ignore_eos: Runs past the model's end tokens.
+            logprobs: Reports the log-probabilities of this many of the likeliest tokens, and of the chosen one.
+            add_special_tokens: Lets the tokenizer add its BOS to a text prompt. True by default.
+            skip_special_tokens: Leaves control tokens out of the text. True by default.
+        """
+        prompt = checks.plain(prompt)
+        if prompts.is_batch(prompt):
+            return self._complete(prompt, n, options, is_chat=False)
+        return self._complete([prompt], n, options, is_chat=False)[0]
+
+    def chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        n: int | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Any:
+        """Answers a list of `{"role": ..., "content": ...}` messages. A list of such chats gives a list of results.
+
+        Options and results are those of `generate`, but `add_special_tokens` is off, since the template adds them.
+
+        Args:
+            chat_template: A Jinja template to use in place of the tokenizer's.
+            chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`.
+        """
+        is_batch = prompts.is_batch(messages)
+        chats = messages if is_batch else [messages]
+        texts = [prompts.render_chat(chat, self._tokenizer, chat_template, chat_template_kwargs) for chat in chats]
+        results = self._complete(texts, n, options, is_chat=True)
+        return results if is_batch else results[0]
+
+    def stream(
+        self,
+        prompt_or_messages: Prompt | Chat,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Iterator[Piece]:
+        """Yields one completion of a prompt or a chat as it is made. The options are those of `generate` and `chat`."""
+        prompt = checks.plain(prompt_or_messages)
+        if prompts.is_batch(prompt) or "n" in options:
+            raise ValueError("stream makes one completion of one prompt. Use generate or chat for a list or for n.")
+        if is_chat := prompts.is_chat(prompt):
+            prompt = prompts.render_chat(prompt, self._tokenizer, chat_template, chat_template_kwargs)
+        elif chat_template is not None or chat_template_kwargs is not None:
+            raise ValueError("chat_template and chat_template_kwargs need a list of messages, not a plain prompt.")
+        (request,) = self._requests([prompt], 1, options, is_chat=is_chat)
+        return self.engine.stream(request)
+
+    def summary(self) -> Summary:
+        """How each layer is stored, and which kernel runs it."""
+        if self._summary is None:
+            raise RuntimeError("This LLM is closed. Load it again with qjax.load.")
+        return self._summary
+
+    def close(self) -> None:
+        """Lets go of the weights and the cache."""
+        self.engine.close()
+        self._summary = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _complete(self, batch: Sequence[Any], n: int | None, options: GenerateOptions, *, is_chat: bool) -> list[Any]:
+        n = checks.optional_integer("n", n, minimum=1)
+        completions = self.engine.complete(self._requests(batch, n or 1, options, is_chat=is_chat))
+        if n is None:
+            return completions
+        return [completions[start : start + n] for start in range(0, len(completions), n)]
+
+    def _requests(self, batch: Sequence[Any], n: int, options: GenerateOptions, *, is_chat: bool) -> list[Request]:
+        """Checks everything before anything runs, and returns `n` requests for each prompt."""
+        refuse_unknown(options)
+        vocab_size, max_model_len = self.model.config.vocab_size, self.engine.capacity.max_model_len
+        sampling = read_sampling(options, self._defaults, vocab_size)
+        stopping = read_stopping(options, self._eos_token_ids, vocab_size)
+        add_special_tokens = checks.flag("add_special_tokens", options.get("add_special_tokens", not is_chat))
+        skip_special_tokens = checks.flag("skip_special_tokens", options.get("skip_special_tokens", True))
+        if stopping.strings and self._detokenizer is None:
+            raise ValueError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
+
+        def text_stream() -> TextStream | None:
+            if self._detokenizer is None:
+                return None
+            return TextStream(
+                self._detokenizer, stopping.strings, skip_special_tokens=skip_special_tokens, starts_text=is_chat
+            )
+
+        requests = []
+        for index, keys in enumerate(random_keys(options.get("seed"), len(batch), n)):
+            token_ids = prompts.encode(
+                batch[index],
+                self._tokenizer,
+                name=f"prompt {index}" if len(batch) > 1 else "the prompt",
+                add_special_tokens=add_special_tokens,
+                vocab_size=vocab_size,
+                max_model_len=max_model_len,
+            )
+            requests += [
+                Request(
+                    prompt_token_ids=token_ids,
+                    max_tokens=min(stopping.max_tokens or max_model_len, max_model_len - len(token_ids)),
+                    sampling=sampling,
+                    key=key,
+                    end_token_ids=stopping.token_ids,
+                    text=text_stream(),
+                )
+                for key in keys
+            ]
+        return requests

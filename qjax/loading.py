@@ -1,0 +1,189 @@
+"""From a checkpoint's name to an `LLM`."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from jax.typing import DTypeLike
+from rich.console import Console
+from rich.progress import Progress
+
+from checkpoints_convert import load_checkpoint, load_tokenizer
+from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults
+from checkpoints_convert.kv_scales import read_kv_scales_file
+from qjax.engine import checks
+from qjax.engine.capacity import Memory, plan_capacity
+from qjax.engine.options import refuse_unknown
+from qjax.engine.runner import device_of
+from qjax.llm import LLM
+from qjax.model import ModelOptions, build_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Source = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(kw_only=True)
+class _EngineOptions:
+    """The options of `load` that do not describe the model."""
+
+    quantization_param_path: Source | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    kv_cache_bytes: int | None = None
+    generation_config: Literal["auto"] | None = "auto"
+    enforce_eager: bool = False
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.quantization_param_path, str | os.PathLike | None):
+            raise checks.refusal("quantization_param_path", "a path", self.quantization_param_path)
+        self.max_model_len = checks.optional_integer("max_model_len", self.max_model_len, minimum=2)
+        self.max_num_seqs = checks.optional_integer("max_num_seqs", self.max_num_seqs, minimum=1)
+        self.kv_cache_bytes = checks.optional_integer("kv_cache_bytes", self.kv_cache_bytes, minimum=1)
+        if self.generation_config not in ("auto", None):
+            raise checks.refusal("generation_config", "'auto' or None", self.generation_config)
+        self.enforce_eager = checks.flag("enforce_eager", self.enforce_eager)
+        self.progress = None if self.progress is None else checks.flag("progress", self.progress)
+
+
+def load(
+    source: Source,
+    *,
+    revision: str | None = None,
+    tokenizer: "Source | PreTrainedTokenizerBase | None" = None,
+    dtype: DTypeLike = "auto",
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    quantization_param_path: Source | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    kv_cache_bytes: int | None = None,
+    generation_config: Literal["auto"] | None = "auto",
+    backend: str = "auto",
+    attention_backend: str = "auto",
+    enforce_eager: bool = False,
+    progress: bool | None = None,
+) -> LLM:
+    """Loads a checkpoint with its weights still packed.
+
+    Args:
+        source: A Hub id, "repo:Q4_K_M", "repo/file.gguf", a folder or a .gguf file.
+        revision: A branch, tag or commit on the Hub.
+        tokenizer: Another source to take the tokenizer from, or a `transformers` tokenizer.
+        dtype: Of the activations: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU.
+        quantization: Quantizes a float checkpoint as it loads, such as "w4a16" or "ptpc_fp8".
+        kv_cache_dtype: "model", "fp8" ("fp8_e4m3") or "fp8_e5m2". "auto" is fp8 if the checkpoint has cache scales.
+        quantization_param_path: A kv_cache_scales.json.
+        max_model_len: The most tokens in a prompt and its completion. By default the model's own, or what fits.
+        max_num_seqs: The most sequences that run at once.
+        kv_cache_bytes: The size of the KV cache.
+        generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
+        backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
+        attention_backend: The same for attention, which also takes "cudnn".
+        enforce_eager: Runs each step without its outer `jit`, for debugging.
+        progress: Whether to show a progress bar. By default only in a terminal or a notebook.
+
+    Raises:
+        CheckpointError: The checkpoint is missing or broken, or (`UnsupportedError`) qjax cannot run it.
+        ValueError: An option is wrong.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise checks.refusal("source", "a Hub id or a path", source)
+    if not isinstance(revision, str | None):
+        raise checks.refusal("revision", "a branch, tag or commit", revision)
+    model_options = ModelOptions(
+        dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        backend=backend,
+        attention_backend=attention_backend,
+    )
+    options = _EngineOptions(
+        quantization_param_path=quantization_param_path,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        kv_cache_bytes=kv_cache_bytes,
+        generation_config=generation_config,
+        enforce_eager=enforce_eager,
+        progress=progress,
+    )
+    own_tokenizer = None if tokenizer is None else _given_tokenizer(tokenizer)
+    checkpoint = load_checkpoint(source, revision=revision)
+    if own_tokenizer is None:
+        own_tokenizer = load_tokenizer(source, revision=revision)
+    return _build(checkpoint, own_tokenizer, model_options, options)
+
+
+def from_checkpoint(checkpoint: Checkpoint, tokenizer: "PreTrainedTokenizerBase | None", **options: Any) -> LLM:
+    """`load` for a checkpoint that is already open. Without a tokenizer, prompts are token ids and text is empty."""
+    names = [field.name for field in dataclasses.fields(ModelOptions) if field.name in options]
+    model_options = ModelOptions(**{name: options.pop(name) for name in names})
+    return _build(checkpoint, tokenizer, model_options, _EngineOptions(**options))
+
+
+def generate(source_or_llm: Source | LLM, prompt: Any, **options: Any) -> Any:
+    """`LLM.generate` in one line. Given a source, it also takes the options of `load`, and closes the model after."""
+    if isinstance(source_or_llm, LLM):
+        return source_or_llm.generate(prompt, **options)
+    load_options = {name: options.pop(name) for name in inspect.signature(load).parameters if name in options}
+    refuse_unknown(options.keys() - {"n"})
+    with load(source_or_llm, **load_options) as llm:
+        return llm.generate(prompt, **options)
+
+
+def _given_tokenizer(tokenizer: object) -> "PreTrainedTokenizerBase":
+    from transformers import PreTrainedTokenizerBase  # Slow to import, and not needed with `from_checkpoint`.
+
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        return tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        return load_tokenizer(tokenizer)
+    raise checks.refusal("tokenizer", "a Hub id, a path or a transformers tokenizer", tokenizer)
+
+
+def _build(
+    checkpoint: Checkpoint,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    model_options: ModelOptions,
+    options: _EngineOptions,
+) -> LLM:
+    context = checkpoint.config.max_position_embeddings
+    if options.max_model_len is not None and options.max_model_len > context:
+        raise checks.refusal("max_model_len", f"at most this model's context of {context}", options.max_model_len)
+    if options.quantization_param_path is not None:
+        kv_scales = read_kv_scales_file(options.quantization_param_path, checkpoint.config)
+        checkpoint = dataclasses.replace(checkpoint, kv_scales=kv_scales)
+
+    with _progress_bar(len(checkpoint.tensors), options.progress) as advance:
+        model, summary = build_model(checkpoint, model_options, on_tensor=advance)
+    capacity = plan_capacity(
+        Memory.of(device_of(model)),
+        page_bytes=model.page_bytes,
+        model_context=context,
+        max_model_len=options.max_model_len,
+        max_num_seqs=options.max_num_seqs,
+        kv_cache_bytes=options.kv_cache_bytes,
+    )
+    defaults = checkpoint.generation
+    if options.generation_config is None:
+        defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)
+    return LLM(
+        model, tokenizer, summary=summary, defaults=defaults, capacity=capacity, enforce_eager=options.enforce_eager
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, show: bool | None) -> Iterator[Callable[[], None] | None]:
+    console = Console(stderr=True)
+    watched = console.is_terminal or console.is_jupyter
+    if not (watched if show is None else show):
+        yield None
+        return
+    with Progress(console=console, transient=watched, redirect_stdout=False) as bar:
+        task = bar.add_task("Loading weights", total=total)
+        yield lambda: bar.advance(task)
