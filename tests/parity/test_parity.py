@@ -97,7 +97,9 @@ def through_generate(llm, token_ids):
 
 
 def assert_kernels_in_use(summary):
-    on_xla = {path: layer.reason for path, layer in summary.layers.items() if layer.weights and layer.kernel != "pallas"}
+    on_xla = {
+        path: layer.reason for path, layer in summary.layers.items() if layer.weights and layer.kernel != "pallas"
+    }
     assert not on_xla
     assert summary.attention["decode"] == "pallas"
 

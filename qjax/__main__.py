@@ -1,0 +1,5 @@
+"""`python -m qjax`."""
+
+from qjax.cli import main
+
+main()

@@ -1,0 +1,86 @@
+import dataclasses
+import json
+import logging
+import math
+
+import jax
+import pytest
+
+from checkpoints_convert.checkpoint import ModulePaths
+from checkpoints_convert.modules import expected_modules
+from qjax import bench
+from qjax.bench import timing
+from qjax.engine.outputs import Completion, Timing
+
+WORKLOAD = bench.Workload(batch_size=2, input_len=10, output_len=4, prefill_len=40, repeats=1)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with bench.build("tiny", "w4a16", WORKLOAD, dtype="float32") as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [
+        ("llama-3-8b", 8.03),
+        ("llama-3-70b", 70.55),
+        ("llama-3.2-1b", 1.236),
+        ("qwen2.5-7b", 7.616),
+        ("smollm2-135m", 0.1345),
+    ],
+)
+def test_shapes_have_the_published_parameter_counts(shape, billions):
+    count = sum(math.prod(module.shape) for module in expected_modules(bench.SHAPES[shape], ModulePaths()))
+    assert count / 1e9 == pytest.approx(billions, rel=1e-3)
+
+
+def test_decode_is_timed_from_the_last_first_token(llm, monkeypatch):
+    def completion(first, last):
+        return Completion(
+            text="", token_ids=[0] * 4, prompt_token_ids=[], finish_reason="length", timing=Timing(0, first, last)
+        )
+
+    monkeypatch.setattr(llm, "generate", lambda *_, **__: [completion(5, 8), completion(6, 8)])
+    assert bench.time_decode(llm, WORKLOAD) == 2 * 3 / (8 - 6)
+
+
+def test_measure_leaves_the_first_call_out_of_the_median(monkeypatch):
+    clock, durations = [0.0], iter([10, 1, 4, 2])
+
+    def timer(llm, workload):
+        seconds = next(durations)
+        clock[0] += seconds
+        return 100 / seconds
+
+    with monkeypatch.context() as patch:
+        patch.setattr(timing.time, "perf_counter", lambda: clock[0])
+        assert bench.measure(None, bench.Workload(repeats=3), timer) == (50, 8)
+
+
+def test_nothing_compiles_after_warming_up(llm, caplog):
+    for timer in (bench.time_decode, bench.time_prefill):
+        bench.warm_up(llm, WORKLOAD, timer)
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            timer(llm, WORKLOAD)
+    assert "Compiling" not in caplog.text
+
+
+def test_a_batch_that_would_queue_is_refused(llm):
+    with pytest.raises(ValueError, match="3 x 14 tokens does not run at once"):
+        bench.time_decode(llm, dataclasses.replace(WORKLOAD, batch_size=3))
+
+
+def test_a_report_counts_the_bytes_of_a_step():
+    report = bench.run("tiny", "w4a16", WORKLOAD, dtype="bfloat16")
+    layer_weights = (256 + 128 + 128 + 256 + 3 * 512) * 256
+    token_bytes = 2 * 2 * 128 * 2  # layers, keys and values, width, bytes
+    head = 512 * 256 * 2
+    assert report.step_bytes == 2 * layer_weights * (1 / 2 + 2 / 128) + head + 2 * 12 * token_bytes
+    assert report.cache_bytes == 2 * 64 * token_bytes
+    steps_per_second = report.decode_tokens_per_second / 2
+    assert report.bandwidth_share == pytest.approx(report.step_bytes * steps_per_second / report.bandwidth)
+    assert report.weight_bytes < report.peak_bytes_after_decode <= report.peak_bytes_after_prefill
+    assert f"{report.prefill_tokens_per_second:,.0f} tokens/s (40 tokens)" in str(report)
+    assert bench.Report(**json.loads(report.to_json())) == report
