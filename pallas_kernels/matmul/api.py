@@ -80,7 +80,8 @@ def matmul(
         from pallas_kernels.matmul.hopper_bytes import byte_matmul
 
         assert inputs is not None
-        return byte_matmul(inputs.round(rows, axis_name), w, out_dtype).reshape(*x.shape[:-1], -1)
+        y = byte_matmul(inputs.round(rows, axis_name), inputs.group_size(w.shape[1]), w, out_dtype)
+        return y.reshape(*x.shape[:-1], -1)
 
     if inputs is not None:
         # Without the barrier XLA may drop a narrowing that is undone at once.

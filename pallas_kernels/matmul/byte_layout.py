@@ -10,11 +10,10 @@ from jaxtyping import Int32
 
 from pallas_kernels.arrays import AnyArray, pad_to, round_up
 from pallas_kernels.bit_planes import pack_planes
+from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.quantized_array import Encoding, QuantizedArray
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.rearrange import take_rows
-
-BLOCK = 128
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""8-bit codes times 8-bit codes for few rows, on Hopper.
+
+A block is one warpgroup, with 64 weight rows and a share of K. It streams its weights and activations
+into shared memory, and wgmma reads both there, with the tokens as its narrow side. Tensor cores sum fp8
+with less than float32 precision, so every 128 columns get a fresh accumulator, scaled into a true sum.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32, Shaped
+
+from pallas_kernels import mosaic
+from pallas_kernels.arrays import pad_to
+from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.split_k import WEIGHT_ROWS, Plan, sum_splits
+
+
+def narrow_matmul(a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: BlockScales | None) -> Shaped[Array, "M N"]:
+    """`a @ b.T` in float32, or exactly in int32 for int8. N and K are multiples of 128."""
+    (tokens, width), rows = a.shape, len(b)
+    step = 2 * BLOCK if width % (2 * BLOCK) == 0 else BLOCK
+    plan = Plan.of(tokens, rows, width // step)
+    if scales is not None:
+        scales = scales._replace(a=pad_to(scales.a, (plan.padded_tokens,)))
+    return sum_splits(streamed_product(pad_to(a, (plan.padded_tokens, width)), b, scales, plan, step), tokens, rows)
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "step_width"))
+def streamed_product(
+    a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: BlockScales | None, plan: Plan, step_width: int
+) -> Shaped[Array, "splits M N"]:
+    steps, blocks = a.shape[1] // step_width, step_width // BLOCK
+    sum_dtype = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
+
+    def byte_matmul(a_gmem: Ref, b_gmem: Ref, s_gmem: Ref, out_gmem: Ref, a_smem: Ref, b_smem: Ref, ready: Ref) -> None:
+        first_row, part = lax.axis_index("rows") * WEIGHT_ROWS, lax.axis_index("split")
+        my_rows, my_tokens = pl.ds(first_row, WEIGHT_ROWS), pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens)
+
+        def fetch(step: Any, slot: Any) -> None:
+            for i in range(blocks):
+                columns = pl.ds(step * step_width + i * BLOCK, BLOCK)
+                plgpu.copy_gmem_to_smem(b_gmem.at[my_rows, columns], b_smem.at[slot, i], ready.at[slot])
+                plgpu.copy_gmem_to_smem(a_gmem.at[my_tokens, columns], a_smem.at[slot, i], ready.at[slot])
+
+        def load_scales(step: Any) -> list[tuple[Float32[Array, " tokens"], Float32[Array, ""]]]:
+            if s_gmem is None:
+                return []
+            first = jnp.minimum(step, steps - 1) * blocks
+            return [
+                (
+                    plgpu.load(s_gmem.a.at[first + i, my_tokens], layout=mosaic.PER_COLUMN, optimized=False),
+                    s_gmem.b[lax.div(first_row, BLOCK), first + i],
+                )
+                for i in range(blocks)
+            ]
+
+        def consume(step: Any, slot: Any, carry: Any) -> Any:
+            # Scales are loaded a step early, so that nothing waits for them.
+            (total, current), upcoming = carry, load_scales(step + 1)
+            for i in range(blocks):
+                partial = mosaic.multiply(b_smem.at[slot, i], a_smem.at[slot, i].T)
+                if current:
+                    partial *= mosaic.along_columns(current[i][0] * current[i][1], WEIGHT_ROWS)
+                total += partial
+            return total, upcoming
+
+        first, count = mosaic.share(steps, part, plan.splits)
+        start = mosaic.zeros((WEIGHT_ROWS, plan.tokens), sum_dtype), load_scales(first)
+        total, _ = mosaic.stream(first, count, ready, plan.stages, fetch, consume, start)
+        mosaic.store_transposed(out_gmem.at[part, my_tokens, my_rows], total)
+
+    return plgpu.kernel(
+        byte_matmul,
+        out_type=jax.ShapeDtypeStruct((plan.splits, len(a), len(b)), sum_dtype),
+        scratch_types=[
+            mosaic.swizzled((plan.stages, blocks, plan.tokens, BLOCK), a.dtype),
+            mosaic.swizzled((plan.stages, blocks, WEIGHT_ROWS, BLOCK), b.dtype),
+            plgpu.Barrier(num_arrivals=2 * blocks, num_barriers=plan.stages),
+        ],
+        grid=(len(b) // WEIGHT_ROWS, plan.splits, plan.token_tiles),
+        grid_names=("rows", "split", "tokens"),
+        # No thread touches shared memory itself.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )(a, b, scales)

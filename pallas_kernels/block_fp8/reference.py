@@ -1,0 +1,37 @@
+"""The block-scaled product in plain XLA: the definition, and what every device but Hopper runs."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.grid import Grid, product
+from pallas_kernels.matmul.reference import dot
+
+# The kernels' blocks are this many rows and columns.
+BLOCK = 128
+
+
+class BlockScales(NamedTuple):
+    """Scales as the kernels read them."""
+
+    a: Float32[Array, "K/128 M"]
+    b: Float32[Array, "N/128 K/128"]
+
+    @classmethod
+    def of(cls, a: Grid, b: Grid, m: int, n: int, k: int) -> "BlockScales":
+        """From grids whose blocks are made of whole kernel blocks."""
+        return cls(jnp.asarray(product((a,), (m, k), (1, BLOCK))).T, jnp.asarray(product((b,), (n, k), (BLOCK, BLOCK))))
+
+
+@functools.partial(jax.jit, static_argnames="out_dtype")
+def block_matmul(
+    a: Float[Array, "M K"], b: Float[Array, "N K"], a_scales: Grid, b_scales: Grid, out_dtype: DTypeLike
+) -> Float[Array, "M N"]:
+    def widen(codes: Float[Array, "R K"], scales: Grid) -> Float32[Array, "R K"]:
+        return codes.astype(jnp.float32) * product((scales,), (codes.shape[0], codes.shape[1]), (1, 1))
+
+    return dot(widen(a, a_scales), widen(b, b_scales), out_dtype)

@@ -1,0 +1,111 @@
+"""Hopper kernels over weights in `WordLayout`, for 16-bit activations.
+
+Few rows: a block is one warpgroup, with 64 weight rows and a share of K. It streams its own tiles and
+the matching activations into shared memory, widens each tile in registers and gives it to wgmma as the
+wide operand, so that the tokens are the narrow one and a batch of one wastes little. Several blocks
+share a multiprocessor and hide each other's waits.
+
+Many rows: each block widens one tile and writes it out, and cuBLAS multiplies.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels import mosaic
+from pallas_kernels.arrays import pad_to
+from pallas_kernels.matmul import word_tile
+from pallas_kernels.matmul.reference import widen_then_dot
+from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.quantized_array import QuantizedArray
+from pallas_kernels.split_k import Plan, sum_splits
+
+MOST_STREAMED_ROWS = 256
+
+
+def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike) -> Float[Array, "M N"]:
+    assert isinstance(w.layout, WordLayout)
+    steps, rows, _ = w.planes[0].shape
+    x = w.layout.to_positions(pad_to(x if w.column_order is None else x[:, w.column_order], (steps * STEP,)))
+    row_scale = w.scale[0].values if w.scale[0].values.ndim == 1 else None
+    tiled = dataclasses.replace(w, column_order=None, scale=w.scale if row_scale is None else ())
+    if len(x) <= MOST_STREAMED_ROWS:
+        plan = Plan.of(len(x), rows, steps)
+        y = sum_splits(streamed_product(pad_to(x, (plan.padded_tokens, x.shape[1])), tiled, plan), len(x), w.shape[0])
+    else:
+        widen = functools.partial(widened, dtype=x.dtype)
+        y = widen_then_dot(x, tiled, widen, out_dtype if row_scale is None else jnp.float32)[:, : w.shape[0]]
+    return (y if row_scale is None else y * row_scale).astype(out_dtype)
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def streamed_product(x: Float[Array, "M K"], w: QuantizedArray, plan: Plan) -> Float32[Array, "splits M N"]:
+    steps, rows, _ = w.planes[0].shape
+    w_buffers = word_tile.buffers(w, plan.stages)
+
+    def word_matmul(x_gmem: Ref, w_gmem: Ref, out_gmem: Ref, x_smem: Ref, w_smem: list[Ref], ready: Ref) -> None:
+        my_rows = pl.ds(lax.axis_index("rows") * ROW_TILE, ROW_TILE)
+        my_tokens, part = pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens), lax.axis_index("split")
+
+        def fetch(step: Any, slot: Any) -> None:
+            word_tile.fetch(w_gmem, w_smem, my_rows, step, slot, ready.at[slot])
+            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
+
+        def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
+            def consume(step: Any, slot: Any, _: None) -> None:
+                plgpu.wgmma(total, word_tile.values(w_gmem, w_smem, slot, x.dtype), x_smem.at[slot].T)
+                plgpu.wgmma_wait(0)
+
+            mosaic.stream(*mosaic.share(steps, part, plan.splits), ready, plan.stages, fetch, consume, None)
+            return total[...]
+
+        total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))
+        mosaic.store_transposed(out_gmem.at[part, my_tokens, my_rows], total)
+
+    return plgpu.kernel(
+        word_matmul,
+        out_type=jax.ShapeDtypeStruct((plan.splits, len(x), rows), jnp.float32),
+        scratch_types=[
+            mosaic.swizzled((plan.stages, plan.tokens, STEP), x.dtype),
+            w_buffers,
+            plgpu.Barrier(num_arrivals=1 + len(w_buffers), num_barriers=plan.stages),
+        ],
+        grid=(plan.splits, rows // ROW_TILE, plan.token_tiles),
+        grid_names=("split", "rows", "tokens"),
+        # Threads only read shared memory, and `stream` commits before each refill.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )(x, w)
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def widened(w: QuantizedArray, dtype: np.dtype) -> Float[Array, "N K"]:
+    """The padded matrix, with its columns in the order of the layout's positions."""
+    steps, rows, _ = w.planes[0].shape
+    w_buffers = word_tile.buffers(w, 1)
+
+    def widen_words(w_gmem: Ref, out_gmem: Ref, w_smem: list[Ref], out_smem: Ref, ready: Ref) -> None:
+        my_rows, step = pl.ds(lax.axis_index("rows") * ROW_TILE, ROW_TILE), lax.axis_index("step")
+        word_tile.fetch(w_gmem, w_smem, my_rows, step, 0, ready)
+        plgpu.barrier_wait(ready)
+        out_smem[...] = word_tile.values(w_gmem, w_smem, 0, dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[my_rows, pl.ds(step * STEP, STEP)])
+        plgpu.wait_smem_to_gmem(0)
+
+    return plgpu.kernel(
+        widen_words,
+        out_type=jax.ShapeDtypeStruct((rows, steps * STEP), dtype),
+        scratch_types=[w_buffers, mosaic.swizzled((ROW_TILE, STEP), dtype), plgpu.Barrier(num_arrivals=len(w_buffers))],
+        grid=(rows // ROW_TILE, steps),
+        grid_names=("rows", "step"),
+    )(w)

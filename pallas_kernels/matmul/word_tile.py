@@ -1,0 +1,86 @@
+"""One tile of weights in `WordLayout`, 64 rows by one step: fetching it, and working out its values."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.grid import Grid
+from pallas_kernels.matmul.widen import widen
+from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
+from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, along_rows, swizzled
+from pallas_kernels.quantized_array import QuantizedArray
+
+# Here a QuantizedArray's leaves are references: to the whole weight, or to its tiles in shared memory.
+
+
+def buffers(w: QuantizedArray, stages: int) -> list[Ref]:
+    """Shared memory for `stages` tiles, in the order of the weight's leaves."""
+
+    def for_grid(grid: Grid) -> Ref:
+        shape = (ROW_TILE * STEP // grid.block[1],) if _by_lane(grid) else (STEP // grid.block[1], ROW_TILE)
+        return plgpu.SMEM((stages, *shape), grid.values.dtype)
+
+    return [swizzled((stages, ROW_TILE, p.shape[-1]), p.dtype) for p in w.planes] + list(map(for_grid, w.grids))
+
+
+def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], rows: Any, step: Any, slot: Any, barrier: Ref) -> None:
+    """Start one copy for each leaf."""
+    sources = [plane.at[step, rows] for plane in w_gmem.planes]
+    for grid in w_gmem.grids:
+        groups = STEP // grid.block[1]
+        where = (pl.ds(rows.start * groups, rows.size * groups),) if _by_lane(grid) else (slice(None), rows)
+        sources.append(grid.values.at[step, *where])
+    for source, buffer in zip(sources, w_smem, strict=True):
+        plgpu.copy_gmem_to_smem(source, buffer.at[slot], barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype) -> Float[Array, "64 256"]:
+    """The weights in a slot. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
+    w = jax.tree.unflatten(jax.tree.structure(w_gmem), [buffer.at[slot] for buffer in w_smem])
+    # Codes that start at 0 are centred, and their offset moved to match, so that rounding the scale costs least.
+    centre = 2 ** (w.scheme.bits - 1) - w.encoding.bias if w.offset and w.encoding.table is None else 0
+    planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
+    codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, dtype), axis=1)
+
+    # A run is the most positions over which every factor repeats with a period of 8.
+    run = min((g.block[1] * LANES if _by_lane(g) else g.block[1] for g in w.grids), default=STEP)
+    runs = []
+    for start in range(0, STEP, run):
+
+        def factor(*grids: Grid, start: int = start) -> Float32[Array, "64 8"]:
+            return functools.reduce(operator.mul, (_load_factor(grid, start) for grid in grids))
+
+        def spread(lanes: Float32[Array, "64 8"]) -> Float[Array, "64 run"]:
+            return jnp.concatenate([lanes.astype(dtype)] * (run // LANES), axis=1)
+
+        tile = codes[:, start : start + run]
+        if w.zero_point is not None:
+            tile -= spread(factor(w.zero_point))
+        if w.scale:
+            scale = factor(*w.scale)
+            tile *= spread(scale)
+            if w.offset:
+                tile += spread(factor(*w.offset) + centre * scale)
+        runs.append(tile)
+    return jnp.concatenate(runs, axis=1)
+
+
+def _by_lane(grid: Grid) -> bool:
+    return grid.block[1] <= LANE_COLUMNS
+
+
+def _load_factor(grid: Grid, position: int) -> Float32[Array, "64 8"]:
+    """A grid's numbers for the 8 positions that start at `position`."""
+    if _by_lane(grid):
+        first = position // (grid.block[1] * LANES) * LANES
+        lanes = plgpu.load(grid.values.reshape(ROW_TILE, STEP // grid.block[1]), layout=WGMMA, optimized=False)
+        return lanes[:, first : first + LANES].astype(jnp.float32)
+    per_row = plgpu.load(grid.values.at[position // grid.block[1]], layout=PER_ROW, optimized=False)
+    return along_rows(per_row.astype(jnp.float32), LANES)

@@ -1,0 +1,104 @@
+"""Pieces that the Hopper kernels share. Importing this needs jax 0.11.2 or later."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Shaped
+
+from pallas_kernels.backends import default_device
+
+# A reference to global or shared memory, a barrier or an accumulator.
+Ref = Any
+
+WGMMA = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
+
+
+def multiprocessors() -> int:
+    """The card's count, or an H100's when kernels are lowered without one."""
+    return getattr(default_device(), "core_count", 132)
+
+
+def interpreting() -> bool:
+    """Whether kernels are being traced for the CPU interpreter, which cannot run PTX."""
+    from jax._src.config import pallas_tpu_interpret_mode_context_manager as mode  # JAX has no public getter
+
+    return mode.value is not None
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
+    """Shared memory that tensor cores and `ldmatrix` can read without bank conflicts."""
+    bits = jax.dtypes.itemsize_bits(dtype)
+    swizzle = plgpu.find_swizzle(shape[-1] * bits)
+    tiling = plgpu.TilingTransform((8, swizzle * 8 // bits))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def zeros(shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Shaped[Array, "R C"]:
+    return plgpu.layout_cast(jnp.zeros(shape, dtype), WGMMA)
+
+
+def along_rows(per_row: Shaped[Array, " R"], columns: int) -> Shaped[Array, "R C"]:
+    return lax.broadcast_in_dim(per_row, (len(per_row), columns), [0])
+
+
+def along_columns(per_column: Shaped[Array, " C"], rows: int) -> Shaped[Array, "R C"]:
+    return lax.broadcast_in_dim(per_column, (rows, len(per_column)), [1])
+
+
+def multiply(lhs: Any, rhs: Ref, meanwhile: Callable[[], None] = lambda: None) -> Shaped[Array, "R C"]:
+    """`lhs @ rhs` on the tensor cores, in a fresh accumulator. `meanwhile` runs before the wait for it."""
+
+    def run(accumulator: Ref) -> Shaped[Array, "R C"]:
+        plgpu.wgmma(accumulator, lhs, rhs)
+        meanwhile()
+        return accumulator[...]
+
+    total = jnp.int32 if rhs.dtype == jnp.int8 else jnp.float32
+    return pl.run_scoped(run, plgpu.ACC((lhs.shape[0], rhs.shape[1]), total))
+
+
+def share(total: Any, part: Any, parts: int) -> tuple[Any, Any]:
+    """The first of `total` steps that falls to `part`, and how many do."""
+    first = lax.div(total * part, parts)
+    return first, lax.div(total * (part + 1), parts) - first
+
+
+def stream(
+    first: Any,
+    count: Any,
+    ready: Ref,
+    stages: int,
+    fetch: Callable[[Any, Any], None],
+    consume: Callable[[Any, Any, Any], Any],
+    carry: Any,
+) -> Any:
+    """Fold `consume(step, slot, carry)` over `count` steps, with the next `stages` already on their way.
+
+    `fetch(step, slot)` starts the copies that arrive on `ready.at[slot]`. `consume` waits for its own wgmmas.
+    """
+
+    def fetch_if_any(index: Any, slot: Any) -> None:
+        pl.when(index < count)(lambda: fetch(first + index, slot))
+
+    pl.loop(0, stages)(lambda slot: fetch_if_any(slot, slot))
+
+    def advance(index: Any, carry: Any) -> Any:
+        slot = lax.rem(index, stages)
+        plgpu.barrier_wait(ready.at[slot])
+        carry = consume(first + index, slot, carry)
+        plgpu.commit_smem()  # orders this slot's loads before the copy that refills it
+        fetch_if_any(index + stages, slot)
+        return carry
+
+    return lax.fori_loop(0, count, advance, carry)
+
+
+def store_transposed(ref: Ref, tile: Shaped[Array, "R C"]) -> None:
+    ref.T[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)

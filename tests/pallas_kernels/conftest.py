@@ -1,0 +1,52 @@
+"""Each operation is checked four ways: on XLA, lowered for CUDA, in the interpreter, and on a Hopper GPU."""
+
+import functools
+
+import jax
+import pytest
+
+from pallas_kernels import backends
+
+lowers = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+interprets = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs jax 0.12")
+
+
+def execute(backend, operation, arguments, verify):
+    verify(jax.jit(functools.partial(operation, backend=backend))(*arguments))
+
+
+def lower(operation, arguments, verify):
+    traced = jax.jit(functools.partial(operation, backend="pallas")).trace(*arguments)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def interpret(operation, arguments, verify):
+    from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        execute("pallas", operation, arguments, verify)
+    assert not get_races().races_found
+
+
+WAYS = {
+    "xla": functools.partial(execute, "xla"),
+    "lowered": lower,
+    "interpreted": interpret,
+    "hopper": functools.partial(execute, "pallas"),
+}
+
+
+@pytest.fixture(
+    params=[
+        "xla",
+        pytest.param("lowered", marks=[pytest.mark.lowering, lowers]),
+        pytest.param("interpreted", marks=interprets),
+        pytest.param("hopper", marks=pytest.mark.gpu),
+    ]
+)
+def check(request, monkeypatch):
+    """`check(operation, arguments, verify)` gives `operation(*arguments, backend=...)` to `verify`."""
+    if request.param in ("lowered", "interpreted"):
+        monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+    return WAYS[request.param]

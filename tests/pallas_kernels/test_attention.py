@@ -1,0 +1,119 @@
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from pallas_kernels import init_kv_pages, paged_attention, write_kv
+from pallas_kernels.attention import reference
+from pallas_kernels.attention.api import causal_attention
+from tests.pallas_kernels.references import BF16, E4M3, relative_error
+
+E5M2 = ml_dtypes.float8_e5m2
+TOLERANCE = {"bfloat16": 2**-7 * 0.75, "float16": 2**-10, "float32": 2e-6}
+
+
+def softmax_attention(q, k, v):
+    """q [heads, D] over k and v [tokens, kv_heads, D], in float64."""
+    if len(k) == 0:
+        return np.zeros(q.shape)
+    k, v = (np.repeat(x.astype(np.float64), len(q) // x.shape[1], axis=1) for x in (k, v))
+    scores = np.einsum("hd,thd->ht", q.astype(np.float64), k) / np.sqrt(q.shape[1])
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    return np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v)
+
+
+def case(lengths, heads, kv_heads, size, dtype, cache_dtype, tokens=1):
+    """Shuffled pages with NaN wherever no token is, and the answer."""
+    rng, batch, width = np.random.default_rng(0), len(lengths), -(-max(lengths) // 64)
+    q = rng.normal(size=(batch, tokens, heads, size)).astype(dtype)
+    kv = rng.normal(size=(2, batch, width * 64, kv_heads, size)).astype(np.float32)
+    for row, length in enumerate(lengths):
+        kv[:, row, length:] = np.nan
+    # Powers of two, so that no tie depends on how a division is done.
+    scales = 2.0 ** rng.integers(-5, 0, (2, kv_heads)) if np.dtype(cache_dtype).itemsize == 1 else (None, None)
+    pages = init_kv_pages(batch * width, kv_heads, size, cache_dtype, k_scale=scales[0], v_scale=scales[1])
+    table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
+    pages = write_kv(pages, *kv, table, np.tile(np.arange(width * 64), (batch, 1)))
+    scales = 1 if scales[0] is None else scales[:, None, None, :, None].astype(np.float32)
+    k, v = (kv / scales).astype(cache_dtype).astype(np.float64) * scales
+    ends = np.array(lengths)[:, None] + np.arange(1 - tokens, 1)
+    want = [[softmax_attention(q[b, t], k[b, :end], v[b, :end]) for t, end in enumerate(ends[b])] for b in range(batch)]
+    return (q, pages, table, np.array(lengths, np.int32)), np.array(want)
+
+
+def assert_close(got, want):
+    for got_row, want_row in zip(np.asarray(got), want, strict=True):
+        if want_row.any():
+            assert relative_error(got_row, want_row) < TOLERANCE[got.dtype.name]
+        else:
+            assert not got_row.any()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "dtype", "cache_dtype"),
+    [
+        (8, 2, 128, BF16, E4M3),
+        (7, 1, 64, np.float16, E5M2),
+        (2, 2, 32, BF16, E4M3),
+        (12, 1, 128, BF16, BF16),
+        (3, 1, 64, BF16, BF16),
+        (2, 1, 32, np.float16, np.float16),
+    ],
+)
+def test_ragged_decode(check, heads, kv_heads, size, dtype, cache_dtype):
+    arguments, want = case([1, 0, 64, 131], heads, kv_heads, size, dtype, cache_dtype)
+    check(paged_attention, arguments, lambda got: assert_close(got, want))
+
+
+def test_more_pages_than_splits_and_stages(check):
+    arguments, want = case([2200], 4, 1, 64, BF16, E4M3)
+    check(paged_attention, arguments, lambda got: assert_close(got, want))
+
+
+def test_several_queries_are_causal(check):
+    arguments, want = case([3, 66], 2, 1, 64, BF16, BF16, tokens=3)
+    check(paged_attention, arguments, lambda got: assert_close(got, want))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["pallas", "cudnn"])
+@pytest.mark.parametrize("cache_dtype", [E4M3, BF16])
+@pytest.mark.parametrize("lengths", [[8192], list(range(0, 900, 13))], ids=["long", "many"])
+def test_real_shapes(backend, cache_dtype, lengths):
+    arguments, want = case(lengths, 32, 8, 128, BF16, cache_dtype)
+    assert_close(paged_attention(*arguments, backend=backend), want)
+
+
+def test_float32_in_chunks_of_queries(monkeypatch):
+    monkeypatch.setattr(reference, "MOST_SCORES_AT_ONCE", 2 * 4 * 128 * 6)
+    arguments, want = case([20, 100], 4, 2, 24, np.float32, np.float32, tokens=20)
+    assert_close(paged_attention(*arguments), want)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_causal_attention(masked):
+    q, k, v = (np.random.default_rng(i).normal(size=(2, 21, heads, 32)).astype(BF16) for i, heads in enumerate((4, 2, 2)))
+    first = 5 if masked else 0
+    got = causal_attention(q, k, v, key_mask=jnp.tile(jnp.arange(21) >= first, (2, 1)) if masked else None)
+    want = [[softmax_attention(q[b, t], k[b, first : t + 1], v[b, first : t + 1]) for t in range(first, 21)] for b in range(2)]
+    assert_close(got[:, first:], np.array(want))
+    assert jnp.isfinite(got).all()
+
+
+@pytest.mark.parametrize(("cache_dtype", "largest"), [(E4M3, 448), (E5M2, 57344)])
+def test_writes_clip_and_skip_padding(cache_dtype, largest):
+    table, values = np.array([[1]]), jnp.array([1e9, 5.0, 7.0]).reshape(1, 3, 1, 1) * jnp.ones(32)
+    pages = init_kv_pages(2, 1, 32, cache_dtype, v_scale=0.5)
+    pages = write_kv(pages, 0 * values, values, table, np.array([[0, -1, 64]]))
+    got = paged_attention(jnp.ones((1, 1, 1, 32)), pages, table, np.array([64]))
+    np.testing.assert_allclose(got, largest * 0.5 / 64, rtol=1e-6)
+
+
+def test_bad_shapes():
+    pages, table, lengths = init_kv_pages(1, 2, 32), np.zeros((1, 1), int), np.ones(1, int)
+    with pytest.raises(ValueError, match="a multiple of 2"):
+        paged_attention(jnp.ones((1, 1, 3, 32)), pages, table, lengths)
+    with pytest.raises(ValueError, match="q's 2 rows"):
+        paged_attention(jnp.ones((2, 1, 2, 32)), pages, table, lengths)
+    with pytest.raises(ValueError, match="a cache's dtype"):
+        init_kv_pages(1, 2, 32, jnp.int8)
