@@ -15,11 +15,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def prompt_length(length: int, max_model_len: int) -> int:
+def prompt_length(length: int, max_model_len: int, model_context: int) -> int:
     """Powers of two from one page up to 1024, then steps of 512, and from 4096 on four steps to each doubling."""
     ceiling = max(PAGE_SIZE, power_of_two(length))
     step = min(ceiling, max(512, ceiling // 8))
-    return min(-(-length // step) * step, pages_for(max_model_len) * PAGE_SIZE)
+    return min(-(-length // step) * step, pages_for(max_model_len) * PAGE_SIZE, model_context)
 
 
 def table_width(length: int, max_model_len: int) -> int:

@@ -1,7 +1,6 @@
 """Checks of arguments. Each returns the value as a plain Python type, or raises a ValueError that names the option."""
 
 import math
-import numbers
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +46,7 @@ def number(
     name: str, value: Any, *, above: float = -math.inf, minimum: float = -math.inf, maximum: float = math.inf
 ) -> float:
     value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _FLOAT32_MAX:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= _FLOAT32_MAX:
         raise refusal(name, "a finite number", value)
     result = float(value)
     if result <= above:

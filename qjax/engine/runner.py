@@ -87,7 +87,8 @@ class Runner:
         if self._cache is None:
             self._cache = jax.device_put(self.model.init_cache(self._capacity.num_pages), self._device)
         prompt = request.prompt_token_ids
-        length = buckets.prompt_length(len(prompt), self._capacity.max_model_len)
+        context = self.model.config.max_position_embeddings
+        length = buckets.prompt_length(len(prompt), self._capacity.max_model_len, context)
         inputs = (
             _padded([prompt], 1, length),
             np.array([len(prompt)], np.int32),

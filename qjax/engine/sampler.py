@@ -6,6 +6,7 @@ host, because a branch inside the step would make a GPU wait for the host.
 
 import collections
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,9 +44,12 @@ def _draw(
 
 @functools.partial(jax.jit, donate_argnames="table")
 def _set_entries(
-    table: Float32[Array, "B V"], places: Int32[Array, "N 2"], values: Float32[Array, " N"]
+    table: Float32[Array, "B V"],
+    row_ids: Int32[Array, " N"],
+    token_ids: Int32[Array, " N"],
+    values: Float32[Array, " N"],
 ) -> Float32[Array, "B V"]:
-    return table.at[places[:, 0], places[:, 1]].set(values, mode="drop")
+    return table.at[row_ids, token_ids].set(values, mode="drop")
 
 
 class Sampler:
@@ -106,12 +110,15 @@ class Sampler:
 
     def _table(self, rows: Sequence[Mapping[int, float]], fill: float) -> Float32[Array, "B V"]:
         """A dense table from its few entries, which travel in parts of one size so that their number is no shape."""
-        entries = [(row, token, value) for row, values in enumerate(rows) for token, value in values.items()]
+        row_ids = np.repeat(np.arange(len(rows), dtype=np.int32), [len(row) for row in rows])
+        token_ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        values = np.fromiter(itertools.chain.from_iterable(row.values() for row in rows), np.float32)
+        # Padding entries name a row past the last, and are dropped.
+        padding = (0, -len(values) % _ENTRIES_PER_UPLOAD)
+        columns = [np.pad(column, padding, constant_values=self._shape[0]) for column in (row_ids, token_ids, values)]
         table = jnp.full(self._shape, fill, jnp.float32, device=self._device)
-        for start in range(0, len(entries), _ENTRIES_PER_UPLOAD):
-            part = np.full((_ENTRIES_PER_UPLOAD, 3), self._shape[0], np.float64)  # A row past the last is dropped.
-            part[: len(entries) - start] = entries[start : start + _ENTRIES_PER_UPLOAD]
-            table = _set_entries(table, part[:, :2].astype(np.int32), part[:, 2].astype(np.float32))
+        for part in zip(*(column.reshape(-1, _ENTRIES_PER_UPLOAD) for column in columns), strict=True):
+            table = _set_entries(table, *part)
         return table
 
 

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float32, Int32, UInt32
 NOT_FINITE = -1
 # In `counts`, a token that is in neither the prompt nor the completion. One that is only in the prompt counts 0.
 UNSEEN = -1.0
-_BITS_PER_PASS = 4
 
 
 class Penalties(NamedTuple):
@@ -116,12 +115,17 @@ def _ordered_bits(values: Float32[Array, "B V"]) -> UInt32[Array, "B V"]:
 def _threshold(ranks: UInt32[Array, "B V"], weights: Array, goal: Array) -> UInt32[Array, " B"]:
     """The highest rank such that the weights at or above it reach `goal`, or 0 if none does.
 
-    Each pass fixes the next few bits. The passes are unrolled, since a loop would break a GPU's command graph.
+    Each pass fixes the next few bits. An accelerator pays for launches and loops, so it gets few passes, unrolled.
+    A CPU pays for comparisons and for compiling.
     """
-    digits = jnp.arange(1, 2**_BITS_PER_PASS, dtype=jnp.uint32)
-    threshold = jnp.zeros(len(ranks), jnp.uint32)
-    for shift in reversed(range(0, 32, _BITS_PER_PASS)):
+    accelerated = jax.default_backend() != "cpu"
+    bits = 4 if accelerated else 1
+    digits = jnp.arange(1, 2**bits, dtype=jnp.uint32)
+
+    def refine(threshold: UInt32[Array, " B"], shift: UInt32[Array, ""]) -> tuple[UInt32[Array, " B"], None]:
         candidates = threshold[:, None] | (digits << shift)
         totals = jnp.where(ranks[:, None, :] >= candidates[:, :, None], weights[:, None, :], 0).sum(axis=-1)
-        threshold = jnp.where(totals >= goal[:, None], candidates, threshold[:, None]).max(axis=-1)
-    return threshold
+        return jnp.where(totals >= goal[:, None], candidates, threshold[:, None]).max(axis=-1), None
+
+    shifts = jnp.array(list(reversed(range(0, 32, bits))), jnp.uint32)
+    return jax.lax.scan(refine, jnp.zeros(len(ranks), jnp.uint32), shifts, unroll=accelerated)[0]

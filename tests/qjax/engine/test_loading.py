@@ -1,0 +1,106 @@
+import dataclasses
+import gc
+import json
+import shutil
+import subprocess
+import sys
+import weakref
+
+import jax
+import numpy as np
+import pytest
+
+import qjax
+from checkpoints_convert import load_checkpoint
+from checkpoints_convert.checkpoint import StoredTensor
+from qjax.loading import from_checkpoint
+
+
+def test_importing_qjax_does_not_import_jax(zoo):
+    code = "import sys, qjax; assert 'load' in dir(qjax) and 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=zoo.parents[2])
+    assert all(callable(getattr(qjax, name)) for name in qjax.__all__)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "float8"},
+        {"max_model_len": 1},
+        {"max_num_seqs": 0},
+        {"kv_cache_bytes": "1GB"},
+        {"generation_config": "vllm"},
+        {"enforce_eager": "yes"},
+        {"tokenizer": 3},
+        {"quantization_param_path": 3},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_before_the_checkpoint_is_opened(tmp_path, options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} must be"):
+        qjax.load(tmp_path / "missing", **options)
+
+
+def test_a_context_beyond_the_models_own_is_refused(zoo):
+    with pytest.raises(ValueError, match="at most this model's context of 128, got 129"):
+        qjax.load(zoo / "base-opt", max_model_len=129)
+
+
+def test_generation_config_gives_defaults_and_end_tokens(zoo, tmp_path, assert_greedy, capsys):
+    folder = shutil.copytree(zoo / "base-opt", tmp_path / "model")
+    settings = {"do_sample": True, "temperature": 3.0, "top_k": 30, "eos_token_id": [2, 77]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    common = {"max_tokens": 6, "seed": 0}
+
+    llm = qjax.load(folder, dtype="float32", progress=True)
+    assert "Loading weights" in capsys.readouterr().err
+    sampled, greedy = llm.generate("The", **common), llm.generate("The", temperature=0, **common)
+    assert sampled == llm.generate("The", temperature=3, top_k=30, **common) != greedy
+    assert_greedy(llm.model, greedy)
+    with pytest.raises(ValueError, match="no chat template"):
+        llm.chat([{"role": "user", "content": "Hello"}])
+
+    plain = {"dtype": "float32", "generation_config": None, "tokenizer": llm.tokenizer, "enforce_eager": True}
+    assert qjax.generate(folder, "The", **plain, **common) == greedy
+    assert qjax.generate(folder, "The", logit_bias={77: 100}, **plain).token_ids == [77]
+    assert capsys.readouterr().err == ""
+
+
+def test_ids_beyond_the_tokenizer_are_never_chosen(zoo):
+    llm = qjax.load(zoo / "gguf-qwen2-q4_k_m" / "model.gguf")
+    assert len(llm.tokenizer) == 503 < llm.model.config.vocab_size
+    outs = llm.generate("The", n=20, max_tokens=1, temperature=100, logit_bias={503: 1e4, 511: 1e4}, seed=0)
+    assert max(out.token_ids[0] for out in outs) < 503
+    for end_token in (500, 502):
+        assert llm.generate("The", max_tokens=1, logit_bias={end_token: 100}).finish_reason == "stop"
+
+
+def test_a_scales_file_reaches_the_cache(zoo, tmp_path):
+    scales = {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 0.25, "1": 0.5}}}
+    (tmp_path / "scales.json").write_text(json.dumps({"model_type": "opt", "kv_cache": scales}))
+    llm = qjax.load(zoo / "base-opt", kv_cache_dtype="fp8", quantization_param_path=tmp_path / "scales.json")
+    np.testing.assert_array_equal(llm.summary().k_scales, [[0.25] * 4, [0.5] * 4])
+
+
+def test_a_float16_overflow_is_named(zoo):
+    checkpoint = load_checkpoint(zoo / "base-opt")
+    name = next(name for name in checkpoint.tensors if name.endswith("layers.0.final_layer_norm.weight"))
+    huge = StoredTensor("float16", lambda: np.full(128, 6e4, np.float16))
+    checkpoint = dataclasses.replace(checkpoint, tensors={**checkpoint.tensors, name: huge})
+    with pytest.raises(ValueError, match=r"overflow float16.*bfloat16"):
+        from_checkpoint(checkpoint, None, dtype="float16").generate([2, 50, 60], max_tokens=1)
+
+
+def test_ids_stream_without_a_tokenizer_and_closing_frees_the_arrays(zoo):
+    with from_checkpoint(load_checkpoint(zoo / "base-opt"), None) as llm:
+        pieces = list(llm.stream([2, 50, 60], max_tokens=4))
+        out = llm.generate([2, 50, 60], max_tokens=4)
+        assert [(piece.text, *piece.token_ids) for piece in pieces] == [("", token) for token in out.token_ids]
+        with pytest.raises(ValueError, match="no tokenizer"):
+            llm.generate("The")
+        arrays = [weakref.ref(array) for array in jax.tree.leaves((llm.model, llm.engine.runner._cache))]
+
+    gc.collect()
+    assert all(array() is None for array in arrays)
+    with pytest.raises(RuntimeError, match="closed"):
+        llm.generate([2])
