@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.grid import Grid
 from pallas_kernels.matmul.widen import widen
 from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
-from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, along_rows, swizzled
+from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, along_rows, interpreting, swizzled
 from pallas_kernels.quantized_array import QuantizedArray
 
 # Here a QuantizedArray's leaves are references: to the whole weight, or to its tiles in shared memory.
@@ -80,7 +80,11 @@ def _load_factor(grid: Grid, position: int) -> Float32[Array, "64 8"]:
     """A grid's numbers for the 8 positions that start at `position`."""
     if _by_lane(grid):
         first = position // (grid.block[1] * LANES) * LANES
-        lanes = plgpu.load(grid.values.reshape(ROW_TILE, STEP // grid.block[1]), layout=WGMMA, optimized=False)
+        shape = ROW_TILE, STEP // grid.block[1]  # kept flat, since a copy's rows must be multiples of 16 bytes
+        if interpreting():  # which cannot reshape a reference
+            lanes = grid.values[...].reshape(shape)
+        else:
+            lanes = plgpu.load(grid.values.reshape(shape), layout=WGMMA, optimized=False)
         return lanes[:, first : first + LANES].astype(jnp.float32)
     per_row = plgpu.load(grid.values.at[position // grid.block[1]], layout=PER_ROW, optimized=False)
     return along_rows(per_row.astype(jnp.float32), LANES)
