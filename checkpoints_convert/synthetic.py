@@ -103,7 +103,7 @@ def _constant(shape: tuple[int, ...], value: float) -> StoredTensor:
 
 
 def _key(seed: int) -> PRNGKeyArray:
-    # XLA's own generator compiles and runs far quicker than the default one.
+    # XLA's own generator, which is quicker than JAX's default.
     return jax.random.key(seed, impl="rbg")
 
 
@@ -129,16 +129,19 @@ def _one_row(columns: int, kind: str | _Recipe) -> QuantizedArray:
 @functools.partial(jax.jit, static_argnames=("shape", "kind"))
 def _random_quantized(seed: int, shape: tuple[int, int], kind: str | _Recipe) -> QuantizedArray:
     row = _one_row(shape[1], kind)
-    keys = iter(jax.random.split(_key(seed), len(row.planes) + len(row.scale)))
+    # One draw for all leaves, since each draw is slow to compile.
+    widths = [plane.shape[1] for plane in row.planes] + [grid.values.shape[1] for grid in row.scale]
+    words = jax.random.bits(_key(seed), (shape[0], sum(widths)), jnp.uint32)
+    parts = iter(jnp.split(words, np.cumsum(widths[:-1]), axis=1))
     mask = np.uint32(_FINITE_FP8 if row.encoding.fp8 else 0xFFFFFFFF)
-    planes = tuple(jax.random.bits(next(keys), (shape[0], plane.shape[1]), jnp.uint32) & mask for plane in row.planes)
+    planes = tuple(next(parts) & mask for _ in row.planes)
 
     values = row.encoding.values(jnp.arange(2**row.scheme.bits, dtype=jnp.uint32) & mask)
     inner_size = np.mean(_INNER_SCALES) ** (len(row.scale) - 1)
     size = 1 / (values.std() * inner_size * math.sqrt(shape[1]))
 
     def draw(grid: Grid, from_byte: Callable[[Array], Array]) -> Grid:
-        random_bytes = jax.random.bits(next(keys), grid_shape(shape, grid.block), jnp.uint8)
+        random_bytes = next(parts)[:: grid.block[0]] & 0xFF
         return Grid(from_byte(random_bytes).astype(grid.values.dtype), grid.block)
 
     # Codes do not average zero, so half of the scales are negative.
