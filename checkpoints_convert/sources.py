@@ -32,8 +32,8 @@ def resolve(source: SourceLike, revision: str | None) -> Source:
             raise ValueError(f"revision={revision!r} applies to Hub repositories, but {path} is a local path")
         return _choose(open_folder(path)) if path.is_dir() else _local_file(path)
     match = HUB_SOURCE.fullmatch(source) if isinstance(source, str) else None
-    # "folder/model.gguf" has the form of a Hub id, but is far more often a mistyped path.
-    if match is None or (not match["tag"] and GGUF_NAME.fullmatch(match["repo"]) and os.path.isdir(path.parent)):
+    # "folder/model.gguf" has the form of a Hub id, but if the folder exists it is a mistyped path.
+    if match is None or (GGUF_NAME.fullmatch(path.name) and os.path.isdir(path.parent)):
         raise CheckpointError(f"{path} does not exist")
     repository = open_hub_repository(match["repo"], revision)
     if match["file"]:

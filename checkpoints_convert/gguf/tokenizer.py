@@ -43,11 +43,11 @@ def _build_backend(metadata: Settings, tokens: list[str], types: list[int], name
     count = 1 + max(i for i, kind in enumerate(types) if kind != TokenType.UNUSED or tokens[i] in named.values())
     vocabulary = {token: i for i, token in enumerate(tokens[:count])}
     backend, adds_bos = build_model(metadata, vocabulary)
-    for token, kind in zip(tokens, types, strict=True):
-        if kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token in END_SPELLINGS or token in named.values():
-            backend.add_special_tokens([AddedToken(token, normalized=False, special=True)])
-        elif kind == TokenType.USER_DEFINED:
-            backend.add_tokens([AddedToken(token, normalized=False, special=False)])
+    kinds = dict(zip(tokens[:count], types, strict=False))
+    control = {token for token, kind in kinds.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
+    control |= END_SPELLINGS.intersection(kinds).union(named.values())
+    whole = [token for token, kind in kinds.items() if kind == TokenType.USER_DEFINED or token in control]
+    backend.add_tokens([AddedToken(token, normalized=False, special=token in control) for token in whole])
 
     def added(name: str, default: bool) -> list[str]:
         return [name] if metadata.flag(f"tokenizer.ggml.add_{name}", default) and name in named else []

@@ -140,7 +140,7 @@ def _read_plane(codes: RawTensor, scheme: Scheme) -> UInt32[np.ndarray, "N words
     if scheme.type == "float":
         return byte_plane(codes.array().view(np.uint8))
     unsigned = _unsigned(codes, scheme)
-    return byte_plane(unsigned) if scheme.bits == 8 else pack_planes(unsigned, scheme.bits)[0]
+    return byte_plane(unsigned) if scheme.bits == 8 else np.asarray(pack_planes(unsigned, scheme.bits)[0])
 
 
 def _unsigned(signed: RawTensor, scheme: Scheme) -> UInt8[np.ndarray, "N K"]:
@@ -176,4 +176,4 @@ def _gather_columns(
     byte, field = np.divmod(order, 8 // bits)
     codes = plane.view(np.uint8).take(byte, axis=1)
     codes >>= (field * bits).astype(np.uint8)
-    return pack_planes(codes, bits)[0]  # which masks each code to its width
+    return np.asarray(pack_planes(codes, bits)[0])  # which masks each code to its width

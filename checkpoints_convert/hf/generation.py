@@ -6,10 +6,11 @@ from checkpoints_convert.checkpoint import GenerationDefaults
 from checkpoints_convert.settings import Settings, is_integer, is_number
 
 
-def read_generation_defaults(config: Settings, generation: Settings) -> GenerationDefaults:
+def read_generation_defaults(config: Settings, generation: Settings, vocab_size: int) -> GenerationDefaults:
     top_k = generation.checked("top_k", lambda k: is_integer(k) and k >= -1, "an integer of at least -1", None)
+    end_tokens = dict.fromkeys(_end_tokens(config) + _end_tokens(generation))
     return GenerationDefaults(
-        eos_token_ids=tuple(dict.fromkeys(_end_tokens(config) + _end_tokens(generation))),
+        eos_token_ids=tuple(token for token in end_tokens if 0 <= token < vocab_size),  # some write -1 for none
         temperature=_temperature(generation),
         top_k=0 if top_k == -1 else top_k,  # vLLM's spelling of "off"
         top_p=generation.checked("top_p", lambda p: is_number(p) and 0 < p <= 1, "in (0, 1]", None),
@@ -31,4 +32,4 @@ def _end_tokens(settings: Settings) -> list[int]:
         return value if isinstance(value, list) else [value]
 
     ids = settings.checked("eos_token_id", lambda ids: all(map(is_integer, as_list(ids))), "one or more token ids", [])
-    return [token for token in as_list(ids) if token >= 0]  # some configs write -1 for none
+    return as_list(ids)

@@ -26,7 +26,7 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     settings = read_json(*repository.fetch("config.json"))
     architecture = read_architecture(settings)
     weight_format = choose_format(settings, repository)
-    generation = read_generation_defaults(settings, _generation_settings(repository))
+    generation = read_generation_defaults(settings, _generation_settings(repository), architecture.config.vocab_size)
 
     # Only now that the config has been accepted are the weights downloaded.
     raw_tensors = [_with_model_prefix(tensor) for tensor in read_tensors(repository)]

@@ -29,9 +29,12 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
     companions = [name for name in repository.names if name in COMPANIONS or name.startswith(NAMED_TEMPLATES)]
     paths = repository.fetch(*vocabulary, *companions)
     map_file(paths[0]).close()  # names an empty file or a Git LFS pointer
-    auto_tokenizer = import_transformers().AutoTokenizer
+    transformers = import_transformers()
+    # A family's own class rebuilds the rules for splitting text, and so can depart from tokenizer.json (for
+    # SmolLM2 it loses the splitting of digits). The generic class runs the file as it is written.
+    loader = transformers.PreTrainedTokenizerFast if "tokenizer.json" in vocabulary else transformers.AutoTokenizer
     try:
-        return auto_tokenizer.from_pretrained(paths[0].parent, local_files_only=True, trust_remote_code=False)
+        return loader.from_pretrained(paths[0].parent, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises nothing more specific
         raise CheckpointError(
             f"cannot load the tokenizer of {repository.label} ({first_line(error)}); "
