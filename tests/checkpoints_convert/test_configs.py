@@ -1,0 +1,147 @@
+"""What `config.json` and `generation_config.json` are taken to mean, and what is refused."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+
+from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint
+from checkpoints_convert.checkpoint import GenerationDefaults
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
+QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+OPT = {"model_type": "opt", "architectures": ["OPTForCausalLM"], "ffn_dim": 90}
+
+
+def frequencies(theta):
+    return np.array([theta ** (-i / 8) for i in range(8)])
+
+
+def by_wavelength(frequency):
+    """Llama 3's rule, in the three cases of its definition."""
+    wavelength = 2 * math.pi / frequency
+    if wavelength < 256 / 4:
+        return frequency
+    if wavelength > 256:
+        return frequency / 8
+    smooth = (256 / wavelength - 1) / (4 - 1)
+    return (1 - smooth) * frequency / 8 + smooth * frequency
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, frequencies(1e4)),
+        ({"rope_theta": 500, "rope_scaling": None}, frequencies(500)),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}, frequencies(1e6)),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, frequencies(1e4) / 4),
+        ({"rope_scaling": {"rope_type": "llama3", **LLAMA3}}, [by_wavelength(f) for f in frequencies(1e4)]),
+        (
+            {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
+            [by_wavelength(f) for f in frequencies(5e5)],
+        ),
+    ],
+)
+def test_rotary_frequencies(llama, keys, expected):
+    llama.config |= keys
+    np.testing.assert_allclose(llama.load().config.rope_frequencies, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model_type": "granite"}, "granite"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"residual_multiplier": 0.22}, "residual_multiplier"),
+        ({"hidden_act": "relu2"}, "relu2"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (QWEN2 | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
+        (OPT | {"do_layer_norm_before": False}, "post-norm"),
+        (OPT | {"word_embed_proj_dim": 32}, "projected embeddings"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"quantization_config": {"quant_algo": "FP8"}}, "ModelOpt"),
+        ({"quantization_config": {"bits": 4}}, "cannot tell"),
+    ],
+)
+def test_other_arithmetic_is_refused(llama, keys, message):
+    llama.config |= keys
+    llama.assert_refused(UnsupportedError, message)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"hidden_size": None}, "config.json has no hidden_size"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers is '2', but must be a positive integer"),
+        ({"num_hidden_layers": 10**12}, "no tensor model.layers.2"),
+        ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
+        ({"rms_norm_eps": math.nan}, "rms_norm_eps is nan"),
+        ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_bad_values_are_named(llama, keys, message):
+    llama.config |= keys
+    llama.assert_refused(CheckpointError, message)
+
+
+def test_idle_and_descriptive_keys_are_accepted(llama):
+    llama.config |= {"sliding_window": 128, "rope_interleaved": False, "pretraining_tp": 2, "notes": {"by": "me"}}
+    assert llama.load().config.head_dim == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {}),
+        ({"eos_token_id": [7, 2, -1]}, {"eos_token_ids": (2, 7)}),
+        ({"do_sample": True}, {"temperature": 1.0}),
+        ({"do_sample": True, "temperature": 0.6, "top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}),
+        ({"temperature": 0.7, "top_k": -1}, {"temperature": 0.7, "top_k": 0}),
+        ({"do_sample": False, "temperature": 0.7, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
+    ],
+)
+def test_generation_defaults(llama, settings, expected):
+    (llama.folder / "generation_config.json").write_text(json.dumps(settings))
+    assert llama.load().generation == GenerationDefaults(**{"eos_token_ids": (2,), **expected})
+
+
+# These folders hold no weights, so a config that is accepted gets as far as asking for them.
+ACCEPTED = (CheckpointError, "has no weights")
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        ("llama-3.2-1b-instruct", *ACCEPTED),
+        ("opt-125m", *ACCEPTED),
+        ("qwen2.5-1.5b", *ACCEPTED),
+        ("qwen3-0.6b-ct-w4a16", *ACCEPTED),
+        ("qwen3-8b-fp8", *ACCEPTED),
+        ("tinyllama-ct-fp8-static", *ACCEPTED),
+        ("deepseek-v3.2", UnsupportedError, "deepseek_v32"),
+        ("gemma-2-2b-it", UnsupportedError, "gemma2"),
+        ("gemma-3-1b-it", UnsupportedError, "gemma3_text"),
+        ("gemma-7b", UnsupportedError, "'gemma'"),
+        ("genz-70b-gptq", UnsupportedError, "GPTQ"),
+        ("granite-3.3-8b-ct-fp8-dynamic", UnsupportedError, "granite"),
+        ("kimi-k2.5-ct-w4a16", UnsupportedError, "kimi_k25"),
+        ("llama-3.1-405b-fbgemm-fp8", UnsupportedError, "fbgemm_fp8"),
+        ("llama-3.1-70b-modelopt-fp8", UnsupportedError, "ModelOpt"),
+        ("mistral-7b-v0.1", UnsupportedError, "mistral"),
+        ("mixtral-8x7b", UnsupportedError, "mixtral"),
+        ("qwen2.5-7b-instruct-awq", UnsupportedError, "AWQ"),
+        ("qwen3-30b-a3b-fp8", UnsupportedError, "qwen3_moe"),
+        ("qwen3-32b-modelopt-fp8", UnsupportedError, "ModelOpt"),
+        ("stories42m-ct-sparse-24-bitmask", UnsupportedError, "sparse-24-bitmask"),
+    ],
+)
+def test_published_configs(shared, name, error, message):
+    with pytest.raises(error, match=message):
+        load_checkpoint(shared / "public-configs" / name)

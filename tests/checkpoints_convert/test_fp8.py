@@ -1,0 +1,83 @@
+"""`quant_method: "fp8"`, against plain numpy."""
+
+import numpy as np
+import pytest
+
+from checkpoints_convert import CheckpointError, UnsupportedError
+from pallas_kernels import Scheme
+
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+@pytest.fixture
+def fp8(llama):
+    """One layer is quantized and no skip list mentions the rest, as happens in published files."""
+    llama.config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    llama.tensors[f"{DOWN}.weight"] = llama.tensors[f"{DOWN}.weight"].astype("float8_e4m3fn")
+    llama.tensors[f"{DOWN}.weight_scale"] = np.array(0.3, np.float32)
+    return llama
+
+
+def test_per_tensor_weights_with_dynamic_inputs(fp8):
+    checkpoint = fp8.load()
+    weight = checkpoint.tensors[f"{DOWN}.weight"].read()
+    assert weight.scheme == Scheme(8, "float", "tensor")
+    np.testing.assert_array_equal(
+        weight.dequantize(), fp8.tensors[f"{DOWN}.weight"].astype(np.float32) * np.float32(0.3)
+    )
+    assert {path: inputs.scheme for path, inputs in checkpoint.input_schemes.items()} == {
+        DOWN: Scheme(8, "float", "tensor", dynamic=True)
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_blocks_with_partial_edges(fp8, rng, dtype):
+    fp8.config["quantization_config"]["weight_block_size"] = [48, 32]
+    del fp8.tensors[f"{DOWN}.weight_scale"]
+    scale = fp8.tensors[f"{DOWN}.weight_scale_inv"] = rng.uniform(0.1, 1, (2, 3)).astype(dtype)
+    checkpoint = fp8.load()
+    weight = checkpoint.tensors[f"{DOWN}.weight"].read()
+    spread = np.kron(scale.astype(np.float32), np.ones((48, 32), np.float32))[:64, :90]
+    np.testing.assert_array_equal(weight.dequantize(), fp8.tensors[f"{DOWN}.weight"].astype(np.float32) * spread)
+    assert weight.scale[0].values.dtype == dtype
+    assert checkpoint.input_schemes[DOWN].scheme == Scheme(8, "float", "group", group_size=32, dynamic=True)
+
+
+@pytest.mark.parametrize("spelling", ["input_scale", "activation_scale"])
+def test_static_inputs(fp8, spelling):
+    fp8.config["quantization_config"]["activation_scheme"] = "static"
+    fp8.assert_refused(CheckpointError, f"no tensor {DOWN}.input_scale")
+    fp8.tensors[f"{DOWN}.{spelling}"] = np.array([0.25], "bfloat16")
+    inputs = fp8.load().input_schemes[DOWN]
+    assert inputs.scheme == Scheme(8, "float", "tensor")
+    np.testing.assert_array_equal(inputs.scale, np.array(0.25, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf])
+def test_an_input_scale_must_be_finite_and_positive(fp8, scale):
+    fp8.config["quantization_config"]["activation_scheme"] = "static"
+    fp8.tensors[f"{DOWN}.input_scale"] = np.array(scale, np.float32)
+    fp8.assert_refused(CheckpointError, "input_scale holds .* finite and positive")
+
+
+def test_a_weight_scale_must_be_there_and_finite(fp8):
+    fp8.tensors[f"{DOWN}.weight_scale"] = np.array(np.nan, np.float32)
+    with pytest.raises(CheckpointError, match="weight_scale holds a NaN"):
+        fp8.read(f"{DOWN}.weight")
+    del fp8.tensors[f"{DOWN}.weight_scale"]
+    fp8.assert_refused(CheckpointError, f"no tensor {DOWN}.weight_scale")
+
+
+def test_other_floats_are_refused(fp8):
+    fp8.tensors[f"{DOWN}.weight"] = fp8.tensors[f"{DOWN}.weight"].view("float8_e5m2")
+    fp8.assert_refused(UnsupportedError, "float8_e5m2")
+    fp8.config["quantization_config"]["scale_fmt"] = "ue8m0"
+    fp8.assert_refused(UnsupportedError, "ue8m0")
+
+
+def test_aligned_codes_are_not_copied(fp8):
+    up = "model.layers.0.mlp.up_proj"
+    fp8.tensors[f"{up}.weight"] = fp8.tensors[f"{up}.weight"].astype("float8_e4m3fn")
+    fp8.tensors[f"{up}.weight_scale"] = np.array(1, np.float32)
+    tensor = fp8.load().tensors[f"{up}.weight"]
+    assert np.shares_memory(tensor.read().planes[0], tensor.read().planes[0])

@@ -1,0 +1,153 @@
+"""Paths and Hub ids. The Hub is a mock that fills a real cache."""
+
+import shutil
+import types
+
+import huggingface_hub
+import pytest
+from huggingface_hub import errors as hub_errors
+
+from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
+
+COMMIT = "0" * 40
+
+
+class MockHub:
+    """Serves a folder as every repository."""
+
+    def __init__(self, folder, cache):
+        self.folder, self.cache = folder, cache / "models--owner--model"
+        self.downloads, self.listing_error, self.download_error = [], None, None
+
+    def model_info(self, repo_id, revision, timeout):
+        if self.listing_error:
+            raise self.listing_error
+        names = [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+        return types.SimpleNamespace(siblings=[types.SimpleNamespace(rfilename=name) for name in names])
+
+    def hf_hub_download(self, repo_id, name, revision):
+        if self.download_error:
+            raise self.download_error
+        self.downloads.append(name)
+        target, ref = self.cache / "snapshots" / COMMIT / name, self.cache / "refs" / (revision or "main")
+        for path in (target, ref):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(COMMIT)
+        return shutil.copy(self.folder / name, target)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, tmp_path_factory, monkeypatch):
+    cache = tmp_path_factory.mktemp("cache")
+    mock = MockHub(tmp_path, cache)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub, "model_info", mock.model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.hf_hub_download)
+    return mock
+
+
+def http_error(kind):
+    return kind("refused", response=types.SimpleNamespace(headers={}, request=None))
+
+
+def test_local_spellings(llama_gguf, monkeypatch):
+    path = llama_gguf.write("Model.GGUF")
+    monkeypatch.setenv("HOME", str(path.parent))
+    monkeypatch.chdir(path.parent)
+    for source in (path, str(path), path.parent, "~/Model.GGUF", "Model.GGUF", "."):
+        assert load_checkpoint(source).config.vocab_size == 11
+
+
+def test_local_mistakes(llama, monkeypatch):
+    monkeypatch.chdir(llama.write())
+    for source in (llama.folder / "absent", "./absent", "absent.gguf", "~/absent"):
+        with pytest.raises(CheckpointError, match="does not exist"):
+            load_checkpoint(source)
+    with pytest.raises(CheckpointError, match="give the folder"):
+        load_checkpoint("model.safetensors")
+    with pytest.raises(ValueError, match="revision"):
+        load_checkpoint(llama.folder, revision="main")
+    with pytest.raises(ValueError, match="source must be"):
+        load_checkpoint("")
+
+
+def test_only_what_is_needed_is_downloaded(hub, llama, zoo):
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "model.gguf", "vocab.json", "merges.txt"):
+        (llama.folder / name).touch()
+    shutil.copy(zoo / "base-opt" / "tokenizer.json", llama.write())
+    load_tokenizer("owner/model")
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+    load_checkpoint("owner/model")
+    assert hub.downloads[2:] == ["config.json", "model.safetensors"]
+
+
+def test_a_config_is_refused_before_weights_are_downloaded(hub, llama):
+    llama.config["quantization_config"] = {"quant_method": "awq"}
+    llama.write()
+    with pytest.raises(UnsupportedError, match="AWQ"):
+        load_checkpoint("owner/model")
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("owner/model:Q4_K_M", ["tiny.q4_k_m.gguf"]),
+        ("owner/model:Q4_K", ["tiny-Q4_K.gguf"]),
+        ("owner/model:F16", ["tiny-F16.gguf"]),
+        ("owner/model/tiny-BF16.gguf", ["tiny-BF16.gguf"]),
+        ("owner/model:Q8_0", ["Q8_0/tiny-00001-of-00002.gguf", "Q8_0/tiny-00002-of-00002.gguf"]),
+    ],
+)
+def test_one_gguf_model_is_downloaded(hub, llama_gguf, source, expected):
+    for name in ("tiny.q4_k_m.gguf", "tiny-Q4_K.gguf", "tiny-F16.gguf", "tiny-BF16.gguf", "mmproj-F16.gguf"):
+        llama_gguf.write(name)
+    (llama_gguf.folder / "Q8_0").mkdir()
+    llama_gguf.write("Q8_0/tiny.gguf", split_max_tensors=6)
+    load_checkpoint(source)
+    assert hub.downloads == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("owner/model", r"several GGUF models.*a-Q8_0\.gguf, b-Q8_0\.gguf"),
+        ("owner/model:Q8_0", "fits several files"),
+        ("owner/model:Q4_0", r"no GGUF file for Q4_0; it has a-Q8_0\.gguf"),
+        ("owner/model/c.gguf", r"has no file c\.gguf"),
+    ],
+)
+def test_an_unclear_choice_lists_the_files(hub, source, message):
+    for name in ("a-Q8_0.gguf", "b-Q8_0.gguf", "config.json"):
+        (hub.folder / name).touch()
+    with pytest.raises(CheckpointError, match=message):
+        load_checkpoint(source)
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize("revision", [None, "v2"])
+def test_a_cached_repository_loads_offline(hub, llama, revision):
+    llama.write()
+    load_checkpoint("owner/model", revision=revision)
+    hub.listing_error = hub.download_error = hub_errors.HTTPError("no route")
+    assert load_checkpoint("owner/model", revision=revision).config.hidden_size == 64
+    with pytest.raises(CheckpointError, match="cached copy of owner/model"):
+        load_tokenizer("owner/model", revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("stage", "error", "message"),
+    [
+        ("download_error", http_error(hub_errors.GatedRepoError), "owner/model is gated.*hf auth login"),
+        ("download_error", OSError("No space left"), "cannot download config.json from owner/model: No space left"),
+        ("listing_error", http_error(hub_errors.RepositoryNotFoundError), "neither an existing path nor a repository"),
+        ("listing_error", http_error(hub_errors.RevisionNotFoundError), "no revision 'v2'"),
+        ("listing_error", hub_errors.HTTPError("timed out\nat length"), "Hub is not available: timed out$"),
+        ("listing_error", hub_errors.OfflineModeIsEnabled("offline mode"), "Hub is not available: offline mode"),
+    ],
+)
+def test_hub_failures_name_their_cause(hub, llama, stage, error, message):
+    llama.write()
+    setattr(hub, stage, error)
+    with pytest.raises(CheckpointError, match=message):
+        load_checkpoint("owner/model", revision="v2")

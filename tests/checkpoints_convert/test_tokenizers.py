@@ -1,0 +1,97 @@
+"""Tokenizers, against ids recorded from llama.cpp and transformers."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, pre_tokenizers
+
+from checkpoints_convert import CheckpointError, UnsupportedError, load_tokenizer
+
+
+@pytest.mark.parametrize("name", ["gguf-llama-split", "gguf-llama3-q8_0", "gguf-qwen2-q4_k_m", "fp8-block"])
+def test_recorded_ids(zoo, name):
+    check_case(zoo, name)
+
+
+def test_sentencepiece_puts_a_space_after_special_tokens(shared):
+    check_case(shared / "zoo", "gguf-llama-q4_k_m")
+
+
+def check_case(zoo, name):
+    case = next(case for case in json.loads((zoo / "index.json").read_text()) if case["name"] == name)
+    tokenizer = load_tokenizer(zoo / case["path"])
+    assert tokenizer.encode(case["text"]) == case["text_ids"]
+    assert tokenizer.decode(case["text_ids"], skip_special_tokens=True) == case["text"]
+    assert tokenizer.apply_chat_template(case["chat"], add_generation_prompt=True, tokenize=False) == case["chat_text"]
+    assert tokenizer.apply_chat_template(case["chat"], add_generation_prompt=True)["input_ids"] == case["chat_ids"]
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gpt-2"])
+def test_llama_cpp_test_vectors(shared, name):
+    path = shared / "public-vocabs" / f"{name}.gguf"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    tokenizer = load_tokenizer(path)
+    for text, line in zip(texts, lines, strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        assert ids == [int(token) for token in line.split()]
+        assert tokenizer.decode(ids) == text
+
+
+def test_token_types(llama_gguf):
+    tokenizer = load_tokenizer(llama_gguf.write())
+    assert tokenizer.encode("ab<think>a<|im_end|>") == [1, 3, 7, 9, 6, 8]
+    assert tokenizer.decode([1, 6, 9, 8, 10], skip_special_tokens=True) == "a<think>"
+
+
+def test_added_tokens_follow_the_file_and_survive_saving(llama_gguf, tmp_path):
+    llama_gguf.config |= {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_eos_token": True}
+    llama_gguf.config |= {"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b"}
+    load_tokenizer(llama_gguf.write()).save_pretrained(tmp_path / "saved")
+    for source in (llama_gguf.write(), tmp_path / "saved"):
+        tokenizer = load_tokenizer(source)
+        assert tokenizer.encode("a") == [6, 2]
+        assert tokenizer.chat_template == {"default": "a", "tool_use": "b"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "error"),
+    [
+        ({"model": "gpt2", "pre": "new-splitter"}, UnsupportedError),
+        ({"model": "gpt2"}, UnsupportedError),
+        ({"model": "t5"}, UnsupportedError),
+        ({"model": "gpt2", "pre": "qwen2", "merges": ["x y"]}, CheckpointError),
+    ],
+)
+def test_an_unusable_vocabulary_suggests_another_tokenizer(llama_gguf, keys, error):
+    llama_gguf.config |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    assert llama_gguf.load().config.vocab_size == 11
+    with pytest.raises(error, match="tokenizer="):
+        load_tokenizer(llama_gguf.write())
+
+
+def test_a_folder_without_a_vocabulary(llama):
+    with pytest.raises(CheckpointError, match=r"no tokenizer\.json.*tokenizer="):
+        load_tokenizer(llama.write())
+    (llama.folder / "tokenizer.json").write_text("{")
+    with pytest.raises(CheckpointError, match="cannot load the tokenizer"):
+        load_tokenizer(llama.folder)
+
+
+def test_tokenizer_json_is_run_as_written(zoo, tmp_path):
+    shutil.copy(zoo / "base-opt" / "tokenizer_config.json", tmp_path)
+    reference = Tokenizer.from_file(str(zoo / "base-opt" / "tokenizer.json"))
+    reference.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("h", "isolated"), reference.pre_tokenizer])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode("in the end") == reference.encode("in the end").ids
+
+
+def test_code_in_a_checkpoint_is_not_run(tmp_path):
+    (tmp_path / "tokenizer.model").write_text("for the custom class")
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    settings = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(CheckpointError, match="custom code"):
+        load_tokenizer(tmp_path)
+    assert not (tmp_path / "ran").exists()
