@@ -9,13 +9,13 @@ from qjax.bench.device import peak_memory
 from qjax.summary import format_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Why is the sky blue?"
+QUESTION = "Give me three tips for staying healthy."
 
 print(f"Loading {MODEL}", flush=True)
 with qjax.load(MODEL, quantization="w4a16", max_num_seqs=1) as llm:
     print(f"{llm.summary()}\n\n> {QUESTION}\n", flush=True)
     arrivals = []
-    for piece in llm.stream([{"role": "user", "content": QUESTION}], max_tokens=120, temperature=0):
+    for piece in llm.stream([{"role": "user", "content": QUESTION}], max_tokens=160, temperature=0):
         print(piece.text, end="", flush=True)
         arrivals += [time.perf_counter()] * len(piece.token_ids)
     weight_bytes = llm.summary().weight_bytes
