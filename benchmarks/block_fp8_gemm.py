@@ -17,7 +17,9 @@ SHAPES = [(4096, 7168, 16384), (4096, 13824, 4096), (4096, 4096, 4096)]
 
 def compare(m: int, n: int, k: int) -> None:
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 4)
-    a, b = (jax.random.normal(key, (rows, k)).astype(jnp.float8_e4m3fn) for key, rows in zip(keys[:2], (m, n), strict=True))
+    a, b = (
+        jax.random.normal(key, (rows, k)).astype(jnp.float8_e4m3fn) for key, rows in zip(keys[:2], (m, n), strict=True)
+    )
     a_scales, b_scales = jax.random.uniform(keys[2], (m, k // 128)), jax.random.uniform(keys[3], (n // 128, k // 128))
     multiply = jax.jit(lambda *operands: w8a8_block_fp8_matmul(*operands, backend="pallas"))
 
@@ -28,7 +30,10 @@ def compare(m: int, n: int, k: int) -> None:
         return torch._scaled_mm(peer_a, peer_b.t(), *peer_scales, out_dtype=torch.bfloat16)
 
     rounds = [
-        (seconds_each(lambda: multiply(a, b, a_scales, b_scales), 30), seconds_each(peer, 30, lambda _: torch.cuda.synchronize()))
+        (
+            seconds_each(lambda: multiply(a, b, a_scales, b_scales), 30),
+            seconds_each(peer, 30, lambda _: torch.cuda.synchronize()),
+        )
         for _ in range(5)
     ]
     ours, theirs = (2 * m * n * k / statistics.median(times) / 1e12 for times in zip(*rounds, strict=True))

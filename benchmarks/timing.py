@@ -7,7 +7,9 @@ from collections.abc import Callable
 import jax
 
 
-def seconds_each(launch: Callable[[], object], calls: int, wait: Callable[[object], object] = jax.block_until_ready) -> float:
+def seconds_each(
+    launch: Callable[[], object], calls: int, wait: Callable[[object], object] = jax.block_until_ready
+) -> float:
     """The median, over five rounds, of the time for each of `calls` launches in a row."""
     wait(launch())
     rounds = []

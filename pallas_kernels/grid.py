@@ -55,4 +55,5 @@ def grid_shape(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int
 
 def product(factors: tuple[Grid, ...], shape: tuple[int, int], block: tuple[int, int]) -> Float32[AnyArray, "R C"]:
     """Nested factors multiplied out in float32, one result for each `block`."""
-    return functools.reduce(operator.mul, (f.refine(shape, block).values.astype(np.float32) for f in factors))
+    widened = (Grid(factor.values.astype(np.float32), factor.block) for factor in factors)
+    return functools.reduce(operator.mul, (factor.refine(shape, block).values for factor in widened))

@@ -27,7 +27,9 @@ class KVFormat:
         """Pages hold integers, since XLA's CPU scatter widens a whole buffer of narrow floats."""
         return np.dtype(f"uint{8 * self.dtype.itemsize}")
 
-    def encode(self, keys: Float[Array, "*B heads D"], values: Float[Array, "*B heads D"]) -> UInt[Array, "*B heads 2D"]:
+    def encode(
+        self, keys: Float[Array, "*B heads D"], values: Float[Array, "*B heads D"]
+    ) -> UInt[Array, "*B heads 2D"]:
         both = jnp.concatenate([keys, values], -1).astype(jnp.float32)
         if self.scales is not None:
             both /= jnp.repeat(self.scales, keys.shape[-1], axis=1)
@@ -89,7 +91,7 @@ def init_kv_pages(
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> KVPages:
-    """An empty cache for one layer. Each scale is one number, or one for each head; keys are stored as `k / k_scale`."""
+    """An empty cache for one layer. Each scale is one number, or one for each head, and divides what is stored."""
     if np.dtype(dtype) not in CACHE_DTYPES:
         raise ValueError(f"a cache's dtype must be one of {[d.name for d in CACHE_DTYPES]}, not {np.dtype(dtype).name}")
     scales = None

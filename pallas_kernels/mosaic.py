@@ -36,8 +36,8 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     """Shared memory that tensor cores and `ldmatrix` can read without bank conflicts."""
     bits = jax.dtypes.itemsize_bits(dtype)
     swizzle = plgpu.find_swizzle(shape[-1] * bits)
-    tiling = plgpu.TilingTransform((8, swizzle * 8 // bits))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    transforms = plgpu.TilingTransform((8, swizzle * 8 // bits)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def zeros(shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Shaped[Array, "R C"]:
@@ -100,5 +100,14 @@ def stream(
     return lax.fori_loop(0, count, advance, carry)
 
 
-def store_transposed(ref: Ref, tile: Shaped[Array, "R C"]) -> None:
-    ref.T[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+def store(ref: Ref, values: Shaped[Array, "..."]) -> None:
+    """Store a few values however their layout falls. From jax 0.12, plain assignment insists on whole cache lines."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values
+
+
+def transposed(tile: Shaped[Array, "R C"]) -> Shaped[Array, "R C"]:
+    """The same tile, laid out for a store through a transposed reference."""
+    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)

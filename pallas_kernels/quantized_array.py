@@ -90,7 +90,9 @@ class QuantizedArray:
                 raise ValueError("a zero_point needs a scheme with symmetric=False")
             zeros = Grid.over(shape, block, zero_point, "zero_point")
             zeros = Grid(_as_int8("zero_point", zeros.values, scheme), block)
-        return cls(shape, scheme, encoding, pack_planes(unsigned, scheme.bits), (Grid.over(shape, block, scale),), zeros)
+        return cls(
+            shape, scheme, encoding, pack_planes(unsigned, scheme.bits), (Grid.over(shape, block, scale),), zeros
+        )
 
     @property
     def nbytes(self) -> int:

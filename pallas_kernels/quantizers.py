@@ -62,6 +62,7 @@ class InputQuantizer:
         block = (1, self.group_size(x.shape[1]))
         if self.scheme.dynamic:
             return round_blocks(x, self.scheme, block, None if self.scheme.group_size else axis_name)
+        assert self.scale is not None
         scale = jnp.full((len(x), 1), self.scale, jnp.float32)
         zero_point = None if self.zero_point is None else jnp.full((len(x), 1), self.zero_point, jnp.float32)
         return Rounded(to_codes(x, scale, zero_point, self.scheme), scale, zero_point)

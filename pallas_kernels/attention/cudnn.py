@@ -46,5 +46,7 @@ def decode_attention(
 ) -> Float[Array, "B heads D"]:
     k, v = gather_pages(pages, page_table, lengths, q.dtype)
     seen = jnp.maximum(lengths, 1)  # an empty sequence sees one row of zeros
-    out = jax.nn.dot_product_attention(q[:, None], k, v, scale=scale, key_value_seq_lengths=seen, implementation="cudnn")
+    out = jax.nn.dot_product_attention(
+        q[:, None], k, v, scale=scale, key_value_seq_lengths=seen, implementation="cudnn"
+    )
     return out[:, 0]

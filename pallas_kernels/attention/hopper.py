@@ -40,7 +40,9 @@ def decode_attention(
     group = heads // pages.kv_heads
     splits = max(1, min(4 * mosaic.multiprocessors() // (batch * pages.kv_heads), page_table.shape[1], MOST_SPLITS))
     grouped = q.reshape(batch, pages.kv_heads, group, size)
-    grouped = pad_to(grouped.astype(jnp.float16 if pages.format.dtype.itemsize == 1 else q.dtype), (round_up(group, 8), size))
+    grouped = pad_to(
+        grouped.astype(jnp.float16 if pages.format.dtype.itemsize == 1 else q.dtype), (round_up(group, 8), size)
+    )
     means, log_weights = attend_shares(grouped, pages, page_table, lengths, scale, splits)
     return merge_shares(means[..., :group, -size:], log_weights[..., :group, None]).reshape(q.shape).astype(q.dtype)
 
@@ -70,7 +72,9 @@ def attend_shares(
     # wgmma's wide side is at least 64, so a head of 32 brings its key along, and that half is ignored.
     value_size = max(size, 64)
 
-    def paged_attention(q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, lengths_gmem: Ref, *refs: Ref) -> None:
+    def paged_attention(
+        q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, lengths_gmem: Ref, *refs: Ref
+    ) -> None:
         mean_gmem, log_weight_gmem, q_smem, k_smem, v_smem, wide_smem, p_smem, ready, q_ready = refs
         part, b, h = lax.axis_index("split"), lax.axis_index("sequence"), lax.axis_index("head")
         plgpu.copy_gmem_to_smem(q_gmem.at[b, h], q_smem, q_ready)
@@ -104,7 +108,7 @@ def attend_shares(
             new_peak = jnp.maximum(peak, scores.max(axis=0))
             decay = jnp.exp2(peak - new_peak)
             p = jnp.exp2(scores - along_columns(new_peak, PAGE_SIZE)).astype(q.dtype)
-            mosaic.store_transposed(p_smem, p)
+            p_smem.T[...] = mosaic.transposed(p)
             plgpu.commit_smem()
             out = out * along_columns(decay, value_size) + mosaic.multiply(values.T, p_smem.T)
             return out, new_peak, weights * along_columns(decay, PAGE_SIZE) + p.astype(jnp.float32)
@@ -117,8 +121,8 @@ def attend_shares(
         plgpu.barrier_wait(q_ready)
         out, peak, weights = mosaic.stream(first, count, ready, stages, fetch, consume, start)
         total = jnp.maximum(weights.sum(axis=0), 1.0)  # the peak itself weighs 1, so this only lifts an empty share
-        mosaic.store_transposed(mean_gmem.at[part, b, h], out * along_columns(v_scale / total, value_size))
-        log_weight_gmem[part, b, h] = peak + jnp.log2(total)
+        mosaic.store(mean_gmem.at[part, b, h].T, mosaic.transposed(out * along_columns(v_scale / total, value_size)))
+        mosaic.store(log_weight_gmem.at[part, b, h], peak + jnp.log2(total))
 
     shares = (splits, batch, kv_heads, group)
     return plgpu.kernel(

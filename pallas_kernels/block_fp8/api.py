@@ -69,7 +69,9 @@ def w8a8_block_fp8_matmul(
     b_grid = Grid.over(b_shape, block, b_scales, "b_scales")
     obstacle = None
     if block[0] % BLOCK or block[1] % BLOCK or out_dtype not in KERNEL_FLOATS:
-        obstacle = f"the kernel takes blocks in multiples of 128 and gives 16- or 32-bit floats, not {block}, {out_dtype}"
+        obstacle = (
+            f"the kernel takes blocks in multiples of 128 and gives 16- or 32-bit floats, not {block}, {out_dtype}"
+        )
     multiply = reference.block_matmul if backends.why_not_pallas(backend, obstacle) else kernel_matmul
     return multiply(rows, b, a_grid, b_grid, out_dtype).reshape(*a.shape[:-1], -1)
 
@@ -103,7 +105,9 @@ def _block_scheme(block_size: Sequence[int]) -> Scheme:
     return Scheme(8, "float", "block", block_size=block_size)  # type: ignore[arg-type]  # Scheme checks the length
 
 
-def _round_to_fp8(x: Float[Array, "M K"], scheme: Scheme, backend: str) -> tuple[Float[Array, "M K"], Float32[Array, "R C"]]:
+def _round_to_fp8(
+    x: Float[Array, "M K"], scheme: Scheme, backend: str
+) -> tuple[Float[Array, "M K"], Float32[Array, "R C"]]:
     block = rows, columns = scheme.block((x.shape[0], x.shape[1]))
     obstacle = None
     if rows not in (1, 64, 128) or columns % 64 or max(rows, 64) * columns > 2**15 or x.dtype not in KERNEL_FLOATS:

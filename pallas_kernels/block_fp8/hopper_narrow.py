@@ -74,7 +74,7 @@ def streamed_product(
         first, count = mosaic.share(steps, part, plan.splits)
         start = mosaic.zeros((WEIGHT_ROWS, plan.tokens), sum_dtype), load_scales(first)
         total, _ = mosaic.stream(first, count, ready, plan.stages, fetch, consume, start)
-        mosaic.store_transposed(out_gmem.at[part, my_tokens, my_rows], total)
+        mosaic.store(out_gmem.at[part, my_tokens, my_rows].T, mosaic.transposed(total))
 
     return plgpu.kernel(
         byte_matmul,

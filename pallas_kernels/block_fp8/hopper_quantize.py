@@ -42,7 +42,7 @@ def round_to_fp8(
         if block[0] > 1:
             peak = jnp.maximum(peak, peak.max())
         scale = jnp.maximum(peak, SMALLEST_RANGE) / LARGEST_CODE
-        scales_gmem[group, rows] = scale
+        mosaic.store(scales_gmem.at[group, rows], scale)
         for chunk in chunks:
             codes = jnp.clip(load(chunk) / mosaic.along_rows(scale, CHUNK), -LARGEST_CODE, LARGEST_CODE)
             codes_smem[chunk.start // CHUNK] = codes.astype(E4M3)
@@ -56,7 +56,11 @@ def round_to_fp8(
     codes, scales = plgpu.kernel(
         quantize_fp8,
         out_type=(jax.ShapeDtypeStruct(shape, E4M3), jax.ShapeDtypeStruct((groups, shape[0]), jnp.float32)),
-        scratch_types=[mosaic.swizzled(tile, x.dtype), mosaic.swizzled((len(chunks), tile[0], CHUNK), E4M3), plgpu.Barrier()],
+        scratch_types=[
+            mosaic.swizzled(tile, x.dtype),
+            mosaic.swizzled((len(chunks), tile[0], CHUNK), E4M3),
+            plgpu.Barrier(),
+        ],
         grid=(shape[0] // tile[0], groups),
         grid_names=("rows", "group"),
     )(pad_to(x, shape))

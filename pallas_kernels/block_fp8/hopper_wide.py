@@ -90,7 +90,9 @@ def tiled_product(
                 slot, depth = lax.rem(done + step, stages), pl.ds(step * BLOCK, BLOCK)
                 plgpu.barrier_wait(free.at[slot])
                 plgpu.copy_gmem_to_smem(a_gmem.at[rows, depth], a_smem.at[slot], ready.at[slot])
-                plgpu.copy_gmem_to_smem(b_gmem.at[columns, depth], b_smem.at[slot], ready.at[slot], collective_axes=pair)
+                plgpu.copy_gmem_to_smem(
+                    b_gmem.at[columns, depth], b_smem.at[slot], ready.at[slot], collective_axes=pair
+                )
                 plgpu.copy_gmem_to_smem(s_gmem.a.at[step, rows], s_smem.at[slot], ready.at[slot])
 
         def multiply_tile(first_row: Any, first_block: Any, done: Any) -> None:
@@ -106,7 +108,9 @@ def tiled_product(
                     last = j == len(totals) - 1
                     # The commit orders the load of the scales before the copy that refills the slot.
                     meanwhile = plgpu.commit_smem if last else lambda: None
-                    partial = mosaic.multiply(a_smem.at[slot, mine], b_smem.at[slot, pl.ds(j * BLOCK, BLOCK)].T, meanwhile)
+                    partial = mosaic.multiply(
+                        a_smem.at[slot, mine], b_smem.at[slot, pl.ds(j * BLOCK, BLOCK)].T, meanwhile
+                    )
                     if last:
                         plgpu.barrier_arrive(free.at[slot])
                     updated.append(total + partial * mosaic.along_rows(a_scales * b_scales[j], BLOCK))

@@ -72,7 +72,9 @@ def matmul(
     `axis_name` is the mesh axis across which K is cut, if any. The caller sums across it.
     """
     if x.ndim == 0 or x.shape[-1] != w.shape[1] or not jnp.issubdtype(x.dtype, jnp.floating):
-        raise ValueError(f"x must be floats of shape [..., {w.shape[1]}] to match w {w.shape}, not {x.dtype}{list(x.shape)}")
+        raise ValueError(
+            f"x must be floats of shape [..., {w.shape[1]}] to match w {w.shape}, not {x.dtype}{list(x.shape)}"
+        )
     rows, out_dtype = x.reshape(-1, w.shape[1]), out_dtype or x.dtype
     if len(rows) == 0:
         return jnp.zeros((*x.shape[:-1], w.shape[0]), out_dtype)

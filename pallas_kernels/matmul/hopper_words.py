@@ -54,11 +54,14 @@ def streamed_product(x: Float[Array, "M K"], w: QuantizedArray, plan: Plan) -> F
     w_buffers = word_tile.buffers(w, plan.stages)
 
     def word_matmul(x_gmem: Ref, w_gmem: Ref, out_gmem: Ref, x_smem: Ref, w_smem: list[Ref], ready: Ref) -> None:
-        my_rows = pl.ds(lax.axis_index("rows") * ROW_TILE, ROW_TILE)
-        my_tokens, part = pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens), lax.axis_index("split")
+        tile, part = lax.axis_index("rows"), lax.axis_index("split")
+        my_rows, my_tokens = (
+            pl.ds(tile * ROW_TILE, ROW_TILE),
+            pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens),
+        )
 
         def fetch(step: Any, slot: Any) -> None:
-            word_tile.fetch(w_gmem, w_smem, my_rows, step, slot, ready.at[slot])
+            word_tile.fetch(w_gmem, w_smem, tile, step, slot, ready.at[slot])
             plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
 
         def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
@@ -70,7 +73,7 @@ def streamed_product(x: Float[Array, "M K"], w: QuantizedArray, plan: Plan) -> F
             return total[...]
 
         total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))
-        mosaic.store_transposed(out_gmem.at[part, my_tokens, my_rows], total)
+        mosaic.store(out_gmem.at[part, my_tokens, my_rows].T, mosaic.transposed(total))
 
     return plgpu.kernel(
         word_matmul,
@@ -94,12 +97,12 @@ def widened(w: QuantizedArray, dtype: np.dtype) -> Float[Array, "N K"]:
     w_buffers = word_tile.buffers(w, 1)
 
     def widen_words(w_gmem: Ref, out_gmem: Ref, w_smem: list[Ref], out_smem: Ref, ready: Ref) -> None:
-        my_rows, step = pl.ds(lax.axis_index("rows") * ROW_TILE, ROW_TILE), lax.axis_index("step")
-        word_tile.fetch(w_gmem, w_smem, my_rows, step, 0, ready)
+        tile, step = lax.axis_index("rows"), lax.axis_index("step")
+        word_tile.fetch(w_gmem, w_smem, tile, step, 0, ready)
         plgpu.barrier_wait(ready)
         out_smem[...] = word_tile.values(w_gmem, w_smem, 0, dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[my_rows, pl.ds(step * STEP, STEP)])
+        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[pl.ds(tile * ROW_TILE, ROW_TILE), pl.ds(step * STEP, STEP)])
         plgpu.wait_smem_to_gmem(0)
 
     return plgpu.kernel(

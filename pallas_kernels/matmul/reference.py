@@ -1,6 +1,8 @@
 """The matmul in plain XLA: the definition, and what every device but Hopper runs."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,7 @@ def packed_matmul(
     """`x` times a canonical `w`. Where the weights have to be widened, both operands become `dtype`."""
     span = _span(w)
     if len(x) <= MOST_FUSED_ROWS and span % _codes_per_word(w) == 0:
-        return _fused_matvec(x, w, span).astype(out_dtype)
+        return _fused_matvec(x, w, _codes_per_word(w) if _on_cpu() else span).astype(out_dtype)
     return widen_then_dot(x.astype(dtype), w, lambda w: w.dequantize(dtype), out_dtype)
 
 
@@ -35,7 +37,9 @@ def float_matmul(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTyp
     if w.dtype == x.dtype:
         return dot(x, w, out_dtype)
     if len(x) <= MOST_FUSED_ROWS:
-        return (x.astype(jnp.float32)[:, None] * w.astype(jnp.float32)).sum(-1).astype(out_dtype)
+        xs, ws = (jnp.split(each, math.gcd(w.shape[1], 8), axis=-1) for each in (x[:, None], w))
+        products = (a.astype(jnp.float32) * b.astype(jnp.float32) for a, b in zip(xs, ws, strict=True))
+        return _sum_last(functools.reduce(operator.add, products)).astype(out_dtype)
     return widen_then_dot(x, w, lambda w: w.astype(x.dtype), out_dtype)
 
 
@@ -48,7 +52,7 @@ def widen_then_dot(
     x: Float[Array, "M K"], w: Any, widen: Callable[[Any], Float[Array, "N K"]], out_dtype: DTypeLike
 ) -> Float[Array, "M N"]:
     """Widen `w` only once `x` is ready. Left to itself, XLA widens every layer's weights at the start."""
-    if default_device().platform != "cpu":
+    if not _on_cpu():
         x, w = lax.optimization_barrier((x, w))
         return dot(x, lax.optimization_barrier(widen(w)), out_dtype)
 
@@ -57,6 +61,15 @@ def widen_then_dot(
         return dot(x, widen(w), out_dtype)
 
     return lax.cond(jnp.abs(x[0, 0]) != -1, multiply, lambda: jnp.zeros_like(jax.eval_shape(multiply)))
+
+
+def _on_cpu() -> bool:
+    return default_device().platform == "cpu"
+
+
+def _sum_last(terms: Float32[Array, "M N terms"]) -> Float32[Array, "M N"]:
+    """On a CPU, XLA hands a sum and the products before it to a library that wants their factors widened in memory."""
+    return terms @ lax.optimization_barrier(jnp.ones(terms.shape[-1], jnp.float32)) if _on_cpu() else terms.sum(-1)
 
 
 def _codes_per_word(w: QuantizedArray) -> int:
@@ -92,7 +105,7 @@ def _fused_matvec(x: Float[Array, "M K"], w: QuantizedArray, span: int) -> Float
     total *= per_span(*w.scale)
     if w.offset:
         total += per_span(*w.offset) * x.sum(0)
-    return total.reshape(len(total), rows, -1).sum(-1)
+    return _sum_last(total.reshape(len(total), rows, -1))
 
 
 def _aligned_planes(w: QuantizedArray) -> list[UInt32[Array, "N words"]]:

@@ -62,7 +62,7 @@ def _from_planes(fields: list[tuple[Words, int]], bits: int, zero: int, dtype: n
 
 def _from_byte(words: Words, at: int, zero: int, dtype: np.dtype) -> Tile:
     """bfloat16 has room for seven bits. The eighth picks what is subtracted: 128 + 128, or just 128."""
-    unit, pattern = _unit(dtype)
+    _, pattern = _unit(dtype)
     low = lax.bitcast_convert_type(_move_bits(words, -at, 0x7F, pattern), dtype)
     centred = low - lax.bitcast_convert_type(_move_bits(words, -at, 0x80, pattern | 0x80), dtype)
     return centred if zero == 128 else centred + dtype.type(128 - zero)
@@ -96,15 +96,19 @@ def _look_up(words: Words, at: int, table: Float[np.ndarray, " 16"]) -> Tile:
     ptx += "and.b32 a, a, 0x7777;"
     for result, byte in (("c", 0), ("d", 1)):
         t = table.view(np.uint8)[byte::2].copy().view(np.uint32)
-        ptx += f"prmt.b32 {result}, {t[0]}, {t[1]}, a; prmt.b32 e, {t[2]}, {t[3]}, a; prmt.b32 {result}, {result}, e, b;"
-    return lax.bitcast_convert_type(_ptx(ptx + f"prmt.b32 $0, c, d, {0x7351 if at % 8 else 0x6240};", words), table.dtype)
+        ptx += (
+            f"prmt.b32 {result}, {t[0]}, {t[1]}, a; prmt.b32 e, {t[2]}, {t[3]}, a; prmt.b32 {result}, {result}, e, b;"
+        )
+    return lax.bitcast_convert_type(
+        _ptx(ptx + f"prmt.b32 $0, c, d, {0x7351 if at % 8 else 0x6240};", words), table.dtype
+    )
 
 
 def _ptx(code: str, *tiles: Words) -> Words:
     """Run `code` on each register of the tiles: $0 is the result, $1 onward the tiles, and a to e are scratch."""
 
     @plgpu.inline_mgpu(
-        arg_types=(WGMMA,) * len(tiles), return_type=plgpu.ShapeDtypeStruct(tiles[0].shape, jnp.int16, WGMMA)
+        arg_types=(WGMMA,) * len(tiles), return_type=plgpu.ShapeDtypeStruct(tiles[0].shape, tiles[0].dtype, WGMMA)
     )
     def run(_: Any, *arrays: Any) -> Any:
         i32, registers = ir.IntegerType.get_signless(32), np.empty_like(arrays[0].registers)

@@ -6,7 +6,7 @@ A plane of `width` bits becomes int16 words [steps, N, 16 * width], and field j 
 `16 * width * j + c` of the step. One shift and mask of a tile of words thus gives a run of adjacent positions.
 
 With groups of 64 columns or more, a position is just a column, and a grid is [steps, groups, N].
-With groups of 16 or 32, position `8 * i + c` is column `32 * c + i`, and such a grid is [steps, N * groups].
+With groups of 16 or 32, position `8 * i + c` is column `32 * c + i`, and such a grid is [steps, N, groups].
 Every 8 adjacent positions then belong to the same 8 groups, so a tile of scales multiplies a tile of
 values element by element, and no two threads work out the same nested scale. The activations'
 columns are put in the same order.
@@ -69,7 +69,8 @@ class WordLayout:
             if columns > LANE_COLUMNS:
                 return Grid(values.T.reshape(steps, -1, rows), (1, columns))
             by_lane = values.reshape(rows, steps, LANES, -1).transpose(1, 0, 3, 2)
-            return Grid(by_lane.reshape(steps, -1), (1, columns))
+            # A copy's rows must be at least 16 bytes, so rows of 8 bytes are stored in pairs.
+            return Grid(by_lane.reshape(steps, -1, max(STEP // columns, 16 // values.dtype.itemsize)), (1, columns))
 
         grids = [arrange_grid(grid) for grid in w.grids]
         if len(w.scale) == 1 and w.scale[0].values.shape[1] == 1 and not w.offset:

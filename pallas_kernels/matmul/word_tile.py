@@ -22,21 +22,20 @@ from pallas_kernels.quantized_array import QuantizedArray
 
 def buffers(w: QuantizedArray, stages: int) -> list[Ref]:
     """Shared memory for `stages` tiles, in the order of the weight's leaves."""
-
-    def for_grid(grid: Grid) -> Ref:
-        shape = (ROW_TILE * STEP // grid.block[1],) if _by_lane(grid) else (STEP // grid.block[1], ROW_TILE)
-        return plgpu.SMEM((stages, *shape), grid.values.dtype)
-
-    return [swizzled((stages, ROW_TILE, p.shape[-1]), p.dtype) for p in w.planes] + list(map(for_grid, w.grids))
+    planes = [swizzled((stages, ROW_TILE, plane.shape[-1]), plane.dtype) for plane in w.planes]
+    return planes + [plgpu.SMEM((stages, *_tile_shape(grid)), grid.values.dtype) for grid in w.grids]
 
 
-def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], rows: Any, step: Any, slot: Any, barrier: Ref) -> None:
+def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
     """Start one copy for each leaf."""
-    sources = [plane.at[step, rows] for plane in w_gmem.planes]
+
+    def part(ref: Ref, count: int = ROW_TILE, rows_last: bool = False) -> Ref:
+        mine = pl.ds(tile * count, count)
+        return ref.at[step, :, mine] if rows_last else ref.at[step, mine]
+
+    sources = [part(plane) for plane in w_gmem.planes]
     for grid in w_gmem.grids:
-        groups = STEP // grid.block[1]
-        where = (pl.ds(rows.start * groups, rows.size * groups),) if _by_lane(grid) else (slice(None), rows)
-        sources.append(grid.values.at[step, *where])
+        sources.append(part(grid.values, _tile_shape(grid)[0]) if _by_lane(grid) else part(grid.values, rows_last=True))
     for source, buffer in zip(sources, w_smem, strict=True):
         plgpu.copy_gmem_to_smem(source, buffer.at[slot], barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
@@ -76,15 +75,21 @@ def _by_lane(grid: Grid) -> bool:
     return grid.block[1] <= LANE_COLUMNS
 
 
+def _tile_shape(grid: Grid) -> tuple[int, int]:
+    groups, stored_width = STEP // grid.block[1], grid.values.shape[2]
+    return (ROW_TILE * groups // stored_width, stored_width) if _by_lane(grid) else (groups, ROW_TILE)
+
+
 def _load_factor(grid: Grid, position: int) -> Float32[Array, "64 8"]:
     """A grid's numbers for the 8 positions that start at `position`."""
-    if _by_lane(grid):
-        first = position // (grid.block[1] * LANES) * LANES
-        shape = ROW_TILE, STEP // grid.block[1]  # kept flat, since a copy's rows must be multiples of 16 bytes
-        if interpreting():  # which cannot reshape a reference
-            lanes = grid.values[...].reshape(shape)
-        else:
-            lanes = plgpu.load(grid.values.reshape(shape), layout=WGMMA, optimized=False)
-        return lanes[:, first : first + LANES].astype(jnp.float32)
-    per_row = plgpu.load(grid.values.at[position // grid.block[1]], layout=PER_ROW, optimized=False)
-    return along_rows(per_row.astype(jnp.float32), LANES)
+    ref: Ref = grid.values
+    if not _by_lane(grid):
+        per_row = plgpu.load(ref.at[position // grid.block[1]], layout=PER_ROW, optimized=False)
+        return along_rows(per_row.astype(jnp.float32), LANES)
+    shape = ROW_TILE, STEP // grid.block[1]
+    if interpreting():  # which cannot reshape a reference
+        lanes = ref[...].reshape(shape)
+    else:
+        lanes = plgpu.load(ref if ref.shape == shape else ref.reshape(shape), layout=WGMMA, optimized=False)
+    first = position // (grid.block[1] * LANES) * LANES
+    return lanes[:, first : first + LANES].astype(jnp.float32)

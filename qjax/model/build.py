@@ -61,7 +61,9 @@ def build_model(
             prefill_backend=prefill_backend,
             decode_backend=decode_backend,
         )
-        mlp = MLP(config, load.column_parallel([at(path) for path in paths.mlp_in]), load.row_parallel(at(paths.mlp_out)))
+        mlp = MLP(
+            config, load.column_parallel([at(path) for path in paths.mlp_in]), load.row_parallel(at(paths.mlp_out))
+        )
         return DecoderLayer(load.norm(at(paths.attention_norm)), attention, load.norm(at(paths.mlp_norm)), mlp, dtype)
 
     # The largest tensors come first, while there is most room to rearrange them.

@@ -1,6 +1,7 @@
 """The small modules in which families differ: embeddings, norms, positions and MLPs."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from pallas_kernels import QuantizedArray
 from pallas_kernels.rearrange import take_rows
 from qjax.model.linear import FusedLinear, QuantizedLinear, Weight
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),

@@ -23,6 +23,10 @@ from qjax.summary import LayerSummary
 _concatenate_rows = jax.jit(concatenate_rows)
 
 
+def _by_value(inputs: InputQuantizer | None) -> tuple | None:
+    return inputs and (inputs.scheme, *map(float, jax.tree.leaves(inputs)))
+
+
 class Projection(NamedTuple):
     """One linear layer as the checkpoint has it."""
 
@@ -32,11 +36,7 @@ class Projection(NamedTuple):
 
     def fuses_with(self, other: "Projection") -> bool:
         """Whether one matmul gives exactly what the two would."""
-        leaves, description = jax.tree.flatten(self.inputs)
-        other_leaves, other_description = jax.tree.flatten(other.inputs)
-        if description != other_description or not all(map(np.array_equal, leaves, other_leaves)):
-            return False
-        if (self.bias is None) != (other.bias is None):
+        if _by_value(self.inputs) != _by_value(other.inputs) or (self.bias is None) != (other.bias is None):
             return False
         a, b = self.weight, other.weight
         if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):

@@ -61,7 +61,10 @@ def random_weight(name, shape, seed=0):
         inner, s = per_block((1, group), 1 if has_offset else -64, 64, np.int8)
         offset, matrix = (), d * s * values
         if has_offset:
-            (outer_min, dmin), (inner_min, n) = per_block((1, 256), -2e-3, -1e-3, np.float16), per_block((1, 32), 0, 64, np.int8)
+            (outer_min, dmin), (inner_min, n) = (
+                per_block((1, 256), -2e-3, -1e-3, np.float16),
+                per_block((1, 32), 0, 64, np.int8),
+            )
             offset, matrix = (outer_min, inner_min), matrix + dmin * n
         scheme = Scheme(bits, "int", "group", group, symmetric=not has_offset)
         return QuantizedArray(shape, scheme, encoding, pack_planes(codes, bits), (outer, inner), None, offset), matrix
@@ -83,7 +86,9 @@ def rounded(x, scheme, scale=None, zero_point=0):
     """Activations after quantization, by the formulas of compressed-tensors."""
     x = np.asarray(x).astype(np.float32)
     if scheme.group_size and x.shape[1] > scheme.group_size:
-        return np.hstack([rounded(x[:, i : i + scheme.group_size], scheme) for i in range(0, x.shape[1], scheme.group_size)])
+        return np.hstack(
+            [rounded(x[:, i : i + scheme.group_size], scheme) for i in range(0, x.shape[1], scheme.group_size)]
+        )
     if scheme.type == "float":
         scale = np.abs(x).max(1, keepdims=True) / np.float32(448) if scale is None else np.float32(scale)
         return np.clip(x / scale, -448, 448).astype(E4M3).astype(np.float64) * scale

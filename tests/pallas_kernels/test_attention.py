@@ -92,10 +92,15 @@ def test_float32_in_chunks_of_queries(monkeypatch):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_causal_attention(masked):
-    q, k, v = (np.random.default_rng(i).normal(size=(2, 21, heads, 32)).astype(BF16) for i, heads in enumerate((4, 2, 2)))
+    q, k, v = (
+        np.random.default_rng(i).normal(size=(2, 21, heads, 32)).astype(BF16) for i, heads in enumerate((4, 2, 2))
+    )
     first = 5 if masked else 0
     got = causal_attention(q, k, v, key_mask=jnp.tile(jnp.arange(21) >= first, (2, 1)) if masked else None)
-    want = [[softmax_attention(q[b, t], k[b, first : t + 1], v[b, first : t + 1]) for t in range(first, 21)] for b in range(2)]
+    want = [
+        [softmax_attention(q[b, t], k[b, first : t + 1], v[b, first : t + 1]) for t in range(first, 21)]
+        for b in range(2)
+    ]
     assert_close(got[:, first:], np.array(want))
     assert jnp.isfinite(got).all()
 

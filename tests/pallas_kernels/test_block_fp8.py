@@ -90,7 +90,9 @@ def test_product_of_quantized_floats(m, low, k, bound, record_property):
     """All-positive inputs show the tensor cores' truncation most, so they are reported, under a looser bound."""
     a, a_scales = per_token_group_quant_fp8(uniform(0, (m, k), low, 1), 128, backend="pallas")
     b, b_scales = per_block_cast_to_fp8(uniform(1, (7748, k), low, 1), backend="pallas")
-    error = relative_error(w8a8_block_fp8_matmul(a, b, a_scales, b_scales, backend="pallas"), expected(a, b, a_scales, b_scales))
+    error = relative_error(
+        w8a8_block_fp8_matmul(a, b, a_scales, b_scales, backend="pallas"), expected(a, b, a_scales, b_scales)
+    )
     record_property("gap", (f"block fp8 [{low}, 1) {m} x {k}", "relative", error, bound))
     assert error < bound
 
@@ -112,7 +114,11 @@ def assert_quantized(result, x, block):
 def test_per_token_group_quant(check, group, dtype):
     x = (uniform(0, (7, 600), -1, 1) * uniform(1, (7, 1), 0, 100)).astype(dtype)
     x[3] = 0
-    check(functools.partial(per_token_group_quant_fp8, group_size=group), (x,), lambda got: assert_quantized(got, x, (1, group)))
+    check(
+        functools.partial(per_token_group_quant_fp8, group_size=group),
+        (x,),
+        lambda got: assert_quantized(got, x, (1, group)),
+    )
 
 
 def test_per_block_cast(check):

@@ -64,7 +64,10 @@ def test_row_counts(check, name, m, n, k):
 )
 def test_real_shapes(name, m, n, k):
     (w, matrix), x = random_weight(name, (n, k)), activations(m, k)
-    assert relative_error(quantized_matmul(x, w, backend="pallas"), x.astype(np.float64) @ matrix.T) < TOLERANCE["bfloat16"]
+    assert (
+        relative_error(quantized_matmul(x, w, backend="pallas"), x.astype(np.float64) @ matrix.T)
+        < TOLERANCE["bfloat16"]
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -81,7 +84,10 @@ def dynamic(*arguments, **options):
 ROUNDED_INPUTS = {
     "int8-token": ("int8-channel", dynamic("int", "token")),
     "int8-token-asymmetric": ("int8-tensor", dynamic("int", "token", symmetric=False)),
-    "int8-static-asymmetric": ("int8-channel", InputQuantizer(Scheme(8, "int", "tensor", symmetric=False), np.float32(0.03), np.int32(-40))),
+    "int8-static-asymmetric": (
+        "int8-channel",
+        InputQuantizer(Scheme(8, "int", "tensor", symmetric=False), np.float32(0.03), np.int32(-40)),
+    ),
     "fp8-tensor-is-per-token": ("fp8-channel", dynamic("float", "tensor")),
     "fp8-static-clips": ("fp8-tensor", InputQuantizer(Scheme(8, "float", "tensor"), np.float32(0.005))),
     "fp8-group": ("fp8-block", dynamic("float", "group", 128)),
