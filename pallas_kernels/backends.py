@@ -17,8 +17,8 @@ def default_device() -> Any:
 
 def compute_capability() -> float:
     """The default device's CUDA compute capability, or 0 if it has none."""
-    device = default_device()
-    return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0.0
+    capability = str(getattr(default_device(), "compute_capability", ""))  # AMD's reads "gfx942"
+    return float(capability) if capability[:1].isdigit() else 0.0
 
 
 def hopper_obstacle() -> str | None:

@@ -24,7 +24,7 @@ _concatenate_rows = jax.jit(concatenate_rows)
 
 
 def _by_value(inputs: InputQuantizer | None) -> tuple | None:
-    return inputs and (inputs.scheme, *map(float, jax.tree.leaves(inputs)))
+    return None if inputs is None else (inputs.scheme, *map(float, jax.tree.leaves(inputs)))
 
 
 class Projection(NamedTuple):

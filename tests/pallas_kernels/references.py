@@ -104,4 +104,4 @@ def rounded(x, scheme, scale=None, zero_point=0):
 def relative_error(got, want):
     """mean |error| / mean |reference|, which a NaN fails."""
     assert got.shape == want.shape
-    return np.abs(np.asarray(got).astype(np.float64) - want).mean() / np.abs(want).mean()
+    return float(np.abs(np.asarray(got).astype(np.float64) - want).mean() / np.abs(want).mean())
