@@ -48,6 +48,8 @@ class ModulePaths:
     layers: str = "model.layers"
     embed_tokens: str = "model.embed_tokens"
     embed_positions: str = "model.embed_positions"
+    project_in: str = "model.project_in"
+    project_out: str = "model.project_out"
     final_norm: str = "model.norm"
     lm_head: str = "lm_head"
     attention_norm: str = "input_layernorm"

@@ -23,6 +23,11 @@ class ModelConfig:
 
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-6
+    # False puts each norm after its residual sum, not before its block.
+    pre_norm: bool = True
+    final_norm: bool = True
+    # The embeddings' width, if they are projected to the model's and back.
+    word_embed_proj_dim: int | None = None
     qk_norm: bool = False
     hidden_act: Literal["silu", "relu", "gelu", "gelu_tanh"] = "silu"
     gated_mlp: bool = True
