@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -53,7 +54,17 @@ def grid_shape(shape: tuple[int, int], block: tuple[int, int]) -> tuple[int, int
     return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
 
 
-def product(factors: tuple[Grid, ...], shape: tuple[int, int], block: tuple[int, int]) -> Float32[AnyArray, "R C"]:
-    """Nested factors multiplied out in float32, one result for each `block`."""
+def combine(factors: Iterable[Any], first_divides: bool = False) -> Any:
+    """The product of nested factors. NVFP4's outer one divides, and its reciprocal would round differently."""
+    first, *rest = factors
+    return (
+        functools.reduce(operator.mul, rest) / first if first_divides else functools.reduce(operator.mul, rest, first)
+    )
+
+
+def product(
+    factors: tuple[Grid, ...], shape: tuple[int, int], block: tuple[int, int], first_divides: bool = False
+) -> Float32[AnyArray, "R C"]:
+    """Nested factors worked out in float32, one result for each `block`."""
     widened = (Grid(factor.values.astype(np.float32), factor.block) for factor in factors)
-    return functools.reduce(operator.mul, (factor.refine(shape, block).values for factor in widened))
+    return combine((factor.refine(shape, block).values for factor in widened), first_divides)

@@ -16,6 +16,8 @@ from pallas_kernels.bit_planes import Planes, pack_planes, unpack_planes
 from pallas_kernels.grid import Grid, product
 from pallas_kernels.scheme import Scheme
 
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
@@ -24,17 +26,22 @@ class Encoding:
     bias: int = 0
     table: tuple[float, ...] | None = None
     fp8: bool = False
+    # AMD's e4m3: each number is worth half as much, and the top one is finite.
+    fnuz: bool = False
 
     @classmethod
     def of(cls, scheme: Scheme) -> "Encoding":
         """The encoding of a scheme's plain signed codes."""
-        return cls(fp8=True) if scheme.type == "float" else cls(bias=2 ** (scheme.bits - 1))
+        if scheme.type == "int":
+            return cls(bias=2 ** (scheme.bits - 1))
+        return cls(fp8=True) if scheme.bits == 8 else cls(table=(*E2M1, *(-value for value in E2M1)))
 
     def values(self, codes: Shaped[Array, "*shape"]) -> Float32[Array, "*shape"]:
         if self.table is not None:
             return jnp.asarray(self.table, jnp.float32).at[codes].get(mode="promise_in_bounds")
         if self.fp8:
-            return jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e4m3fn).astype(jnp.float32)
+            dtype = jnp.float8_e4m3fnuz if self.fnuz else jnp.float8_e4m3fn
+            return jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), dtype).astype(jnp.float32)
         return (codes.astype(jnp.int32) - self.bias).astype(jnp.float32)
 
 
@@ -66,13 +73,15 @@ class QuantizedArray:
     offset: tuple[Grid, ...] = ()
     # Act-order: stored column j is the matrix's column `column_order[j]`. Blocks count stored columns.
     column_order: Int32[AnyArray, " K"] | None = None
+    # Whether the scale's first factor divides the others.
+    scale_divides: bool = dataclasses.field(default=False, metadata={"static": True})
     layout: Layout | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_codes(
         cls, codes: Shaped[AnyArray, "N K"], scale: Any, scheme: Scheme, zero_point: Any = None
     ) -> "QuantizedArray":
-        """Pack signed integer or e4m3 codes. `scale` and `zero_point` have one entry for each block of `scheme`."""
+        """Pack signed integer or float codes. `scale` and `zero_point` have one entry for each block of `scheme`."""
         codes = codes if isinstance(codes, jax.Array) else np.asarray(codes)
         if codes.ndim != 2 or 0 in codes.shape:
             raise ValueError(f"codes must be a matrix [out, in] with at least one entry, not of shape {codes.shape}")
@@ -80,8 +89,8 @@ class QuantizedArray:
         block = scheme.block(shape)
         if scheme.type == "float":
             if codes.dtype != scheme.dtype:
-                raise ValueError(f"the codes of a 'float' scheme must be float8_e4m3fn, not {codes.dtype}")
-            unsigned = codes.view(np.uint8)
+                raise ValueError(f"the codes of a 'float' scheme must be {scheme.dtype}, not {codes.dtype}")
+            unsigned = codes.view(np.uint8) if scheme.bits == 8 else _e2m1_bits(codes)
         else:
             unsigned = _as_int8("codes", codes, scheme).view(np.uint8) + np.uint8(encoding.bias)
         zeros = None
@@ -105,7 +114,7 @@ class QuantizedArray:
         values = w.encoding.values(jnp.asarray(unpack_planes(w.planes, w.scheme.bits, w.shape[1])))
         if w.zero_point is not None:
             values -= product((w.zero_point,), w.shape, (1, 1))
-        values *= product(w.scale, w.shape, (1, 1))
+        values *= product(w.scale, w.shape, (1, 1), w.scale_divides)
         if w.offset:
             values += product(w.offset, w.shape, (1, 1))
         if w.column_order is not None:
@@ -131,6 +140,11 @@ class QuantizedArray:
 
     def __repr__(self) -> str:
         return f"QuantizedArray({self.shape}, {self.scheme})"
+
+
+def _e2m1_bits(codes: AnyArray) -> AnyArray:
+    xp, values = namespace(codes), codes.astype(np.float32)
+    return (xp.searchsorted(xp.asarray(E2M1), abs(values)) + 8 * xp.signbit(values)).astype(np.uint8)
 
 
 def _as_int8(name: str, values: AnyArray, scheme: Scheme) -> AnyArray:

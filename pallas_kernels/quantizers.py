@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -37,11 +38,19 @@ class Rounded(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class InputQuantizer:
-    """How a linear layer rounds its input: by a dynamic scheme, or by a stored scale and zero point."""
+    """How a linear layer rounds its input: by a dynamic scheme, or by a stored scale and zero point.
+
+    Attributes:
+        scale: With a dynamic scheme this is NVFP4's global scale: each computed one is rounded to `e4m3 / scale`.
+        max_magnitude: Caps the range that a computed scale covers.
+        power_of_two: Rounds a computed scale up to a power of two.
+    """
 
     scheme: Scheme = dataclasses.field(metadata={"static": True})
     scale: Float32[AnyArray, ""] | None = None
     zero_point: Shaped[AnyArray, ""] | None = None
+    max_magnitude: float | None = dataclasses.field(default=None, metadata={"static": True})
+    power_of_two: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, inputs: "Scheme | InputQuantizer | None") -> "InputQuantizer | None":
@@ -61,11 +70,22 @@ class InputQuantizer:
         """Round `x`. If each row is cut across the mesh axis `axis_name`, a row's scale still covers all of it."""
         block = (1, self.group_size(x.shape[1]))
         if self.scheme.dynamic:
-            return round_blocks(x, self.scheme, block, None if self.scheme.group_size else axis_name)
+            return round_blocks(x, self.scheme, block, None if self.scheme.group_size else axis_name, self._adjust)
         assert self.scale is not None
         scale = jnp.full((len(x), 1), self.scale, jnp.float32)
         zero_point = None if self.zero_point is None else jnp.full((len(x), 1), self.zero_point, jnp.float32)
         return Rounded(to_codes(x, scale, zero_point, self.scheme), scale, zero_point)
+
+    def _adjust(self, scale: Float32[Array, "..."]) -> Float32[Array, "..."]:
+        if self.max_magnitude is not None:
+            scale = jnp.minimum(scale, self.max_magnitude / self.scheme.code_range[1])
+        if self.power_of_two:  # filling the mantissa carries into the exponent unless it was empty
+            scale = ((scale.view(jnp.uint32) + 0x007FFFFF) & 0x7F800000).view(jnp.float32)
+        if self.scale is not None:
+            # A group so small that its scale rounds to 0 gets the least that e4m3 has.
+            local = jnp.clip(scale * self.scale, 2.0**-9, 448).astype(jnp.float8_e4m3fn)
+            scale = jax.lax.optimization_barrier(local).astype(jnp.float32) / self.scale
+        return scale
 
 
 def to_codes(x: Float[Array, "..."], scale: Any, zero_point: Any, scheme: Scheme) -> Shaped[Array, "..."]:
@@ -76,7 +96,11 @@ def to_codes(x: Float[Array, "..."], scale: Any, zero_point: Any, scheme: Scheme
 
 
 def round_blocks(
-    x: Float[Array, "M K"], scheme: Scheme, block: tuple[int, int], axis_name: str | None = None
+    x: Float[Array, "M K"],
+    scheme: Scheme,
+    block: tuple[int, int],
+    axis_name: str | None = None,
+    adjust: Callable[[Array], Array] = lambda scale: scale,
 ) -> Rounded:
     """Round to nearest, with scales that fit each block's range to the codes' as compressed-tensors does."""
     shape = (x.shape[0], x.shape[1])
@@ -90,7 +114,7 @@ def round_blocks(
 
     low, high = scheme.code_range
     if scheme.symmetric:
-        scale, zero_point = jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE) / ((high - low) / 2), None
+        scale, zero_point = adjust(jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE) / ((high - low) / 2)), None
     else:
         below_zero = peak(-blocks)
         scale = jnp.maximum(peak(blocks) + below_zero, SMALLEST_RANGE) / (high - low)

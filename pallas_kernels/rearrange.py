@@ -48,9 +48,9 @@ def can_concatenate(a: QuantizedArray, b: QuantizedArray) -> bool:
 
     def description(w: QuantizedArray) -> tuple:
         grids = [(grid.block[1], grid.values.dtype) for grid in w.grids]
-        return w.shape[1], w.scheme, w.encoding, len(w.scale), len(w.offset), grids, w.column_order is None
+        return w.shape[1], w.scheme, w.encoding, w.scale_divides, len(w.scale), len(w.offset), grids
 
-    if description(a) != description(b):
+    if description(a) != description(b) or (a.column_order is None) != (b.column_order is None):
         return False
     return a.column_order is None or np.array_equal(a.column_order, np.asarray(b.column_order))
 

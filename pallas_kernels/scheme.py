@@ -15,7 +15,7 @@ class Scheme:
     """The codes' type and the part of a matrix that shares one scale.
 
     Attributes:
-        bits: 1 to 8 for integers. Floats are 8-bit e4m3.
+        bits: 1 to 8 for integers. Floats are 8-bit e4m3 or 4-bit e2m1.
         type: "int" or "float".
         strategy: One scale per "tensor", per row ("channel" for weights, "token" for activations),
             per `group_size` columns of a row ("group"), or per `block_size` rows by columns ("block").
@@ -36,8 +36,10 @@ class Scheme:
             raise ValueError(f"type must be 'int' or 'float', not {self.type!r}")
         if self.strategy not in get_args(Strategy):
             raise ValueError(f"strategy must be one of {get_args(Strategy)}, not {self.strategy!r}")
-        if self.bits not in (range(1, 9) if self.type == "int" else (8,)):
-            raise ValueError(f"bits must be 1 to 8 for 'int' and 8 for 'float', not {self.bits!r} for {self.type!r}")
+        if self.bits not in (range(1, 9) if self.type == "int" else (4, 8)):
+            raise ValueError(
+                f"bits must be 1 to 8 for 'int' and 4 or 8 for 'float', not {self.bits!r} for {self.type!r}"
+            )
         if self.type == "float" and not self.symmetric:
             raise ValueError("a 'float' scheme has no zero point, so it must be symmetric")
         self._check_sizes("group", None if self.group_size is None else (self.group_size,), count=1)
@@ -59,12 +61,16 @@ class Scheme:
     @property
     def dtype(self) -> np.dtype:
         """The type that holds one unpacked code."""
-        return np.dtype(jnp.float8_e4m3fn if self.type == "float" else np.int8)
+        if self.type == "int":
+            return np.dtype(np.int8)
+        return np.dtype(jnp.float8_e4m3fn if self.bits == 8 else jnp.float4_e2m1fn)
 
     @property
     def code_range(self) -> tuple[int, int]:
         """The least and the greatest code."""
-        return (-448, 448) if self.type == "float" else (-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1)
+        if self.type == "int":
+            return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        return (-448, 448) if self.bits == 8 else (-6, 6)
 
     def block(self, shape: tuple[int, int]) -> tuple[int, int]:
         """The rows and columns that one scale covers in a matrix of this shape."""

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32, Shaped
 
+from checkpoints_convert.checkpoint import Sparsity
 from checkpoints_convert.model_config import ModelConfig
 from pallas_kernels import QuantizedArray, Scheme
 from pallas_kernels.arrays import AnyArray
@@ -36,10 +37,12 @@ class Quantization:
     _shape: tuple[int, int] = dataclasses.field(repr=False)
     _scale_factors: tuple[Grid, ...] = dataclasses.field(repr=False)
     _zero_point: Grid | None = dataclasses.field(repr=False)
+    _scale_divides: bool = dataclasses.field(default=False, repr=False)
 
     @classmethod
     def of_weights(cls, weight: QuantizedArray) -> "Quantization":
-        return cls._of(weight.scheme, weight.shape, weight.scale, weight.zero_point)
+        described = cls._of(weight.scheme, weight.shape, weight.scale, weight.zero_point)
+        return dataclasses.replace(described, _scale_divides=weight.scale_divides)
 
     @classmethod
     def of_inputs(cls, inputs: InputQuantizer) -> "Quantization":
@@ -63,7 +66,7 @@ class Quantization:
         if not self._scale_factors:
             return None
         rows, columns = (min(factor.block[axis] for factor in self._scale_factors) for axis in (0, 1))
-        return self._shaped(product(self._scale_factors, self._shape, (rows, columns)))
+        return self._shaped(product(self._scale_factors, self._shape, (rows, columns), self._scale_divides))
 
     @property
     def zero_point(self) -> Shaped[np.ndarray, "..."] | None:
@@ -97,6 +100,7 @@ class LayerSummary:
         weights: None for float weights.
         inputs: None if the input is not rounded.
         nbytes: The weight's bytes, before any padding.
+        sparsity: How the file stored a sparse weight, which runs as a dense one.
     """
 
     source: str
@@ -106,7 +110,8 @@ class LayerSummary:
     inputs: Quantization | None
     shape: tuple[int, ...]
     nbytes: int
-    sparsity: None = None
+    sparsity: Sparsity | None = None
+    blocks: tuple[tuple[int, int], ...] = dataclasses.field(default=(), repr=False)
 
     @classmethod
     def of(
@@ -116,12 +121,15 @@ class LayerSummary:
         inputs: InputQuantizer | None,
         kernel: str,
         reason: str | None,
+        sparsity: Sparsity | None = None,
     ) -> "LayerSummary":
         """Describe a canonical weight. The result does not keep its codes alive."""
         return cls(
             source=source,
             kernel=kernel,
             reason=reason,
+            sparsity=sparsity,
+            blocks=tuple(grid.block for grid in weight.grids) if isinstance(weight, QuantizedArray) else (),
             weights=Quantization.of_weights(weight) if isinstance(weight, QuantizedArray) else None,
             inputs=None if inputs is None else Quantization.of_inputs(inputs),
             shape=tuple(weight.shape),

@@ -45,7 +45,9 @@ def float_matmul(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTyp
 
 def dot(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike) -> Float[Array, "M N"]:
     precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum("mk,nk->mn", x, w, precision=precision, preferred_element_type=jnp.float32).astype(out_dtype)
+    # A GPU sums in float32 whatever it writes, and writing float32 would cost it another pass.
+    written = jnp.float32 if _on_cpu() or x.dtype != out_dtype else out_dtype
+    return jnp.einsum("mk,nk->mn", x, w, precision=precision, preferred_element_type=written).astype(out_dtype)
 
 
 def widen_then_dot(
@@ -87,8 +89,8 @@ def _fused_matvec(x: Float[Array, "M K"], w: QuantizedArray, span: int) -> Float
     (rows, words), per_word = w.planes[0].shape, _codes_per_word(w)
     spans = words * per_word // span
 
-    def per_span(*factors: Grid) -> Float32[Array, "N spans 1"]:
-        return jnp.asarray(product(factors, (rows, spans * span), (1, span)))[..., None]
+    def per_span(*factors: Grid, first_divides: bool = False) -> Float32[Array, "N spans 1"]:
+        return jnp.asarray(product(factors, (rows, spans * span), (1, span), first_divides))[..., None]
 
     if w.column_order is not None:
         x = x[:, w.column_order]
@@ -102,7 +104,7 @@ def _fused_matvec(x: Float[Array, "M K"], w: QuantizedArray, span: int) -> Float
             codes |= ((plane >> (i * width)) & (2**width - 1)) << lowest
         values = w.encoding.values(codes)
         total += (values if w.zero_point is None else values - per_span(w.zero_point)) * x[i]
-    total *= per_span(*w.scale)
+    total *= per_span(*w.scale, first_divides=w.scale_divides)
     if w.offset:
         total += per_span(*w.offset) * x.sum(0)
     return _sum_last(total.reshape(len(total), rows, -1))

@@ -38,7 +38,7 @@ def widen(planes: Sequence[Words], bits: int, encoding: Encoding, centre: int, d
         if encoding.table is not None:
             tiles.append(_look_up(*fields[0], np.asarray(encoding.table, dtype) - dtype.type(centre)))
         elif encoding.fp8:
-            tiles.append(_from_e4m3(*fields[0], dtype))
+            tiles.append(_from_e4m3(*fields[0], 8 if encoding.fnuz else 7, dtype))
         elif bits == 8:
             tiles.append(_from_byte(*fields[0], encoding.bias + centre, dtype))
         else:
@@ -68,12 +68,12 @@ def _from_byte(words: Words, at: int, zero: int, dtype: np.dtype) -> Tile:
     return centred if zero == 128 else centred + dtype.type(128 - zero)
 
 
-def _from_e4m3(words: Words, at: int, dtype: np.dtype) -> Tile:
+def _from_e4m3(words: Words, at: int, exponent_bias: int, dtype: np.dtype) -> Tile:
     """With its fields in a wider float's places, a number is only too small by the exponent biases' difference."""
     info = jnp.finfo(dtype)
     gap = info.nmant - 3
     number = _move_bits(words, gap - at, 0x7F << gap, _move_bits(words, 8 - at, 0x8000, 0))
-    return lax.bitcast_convert_type(number, dtype) * dtype.type(2.0 ** (info.maxexp - 8))
+    return lax.bitcast_convert_type(number, dtype) * dtype.type(2.0 ** (info.maxexp - 1 - exponent_bias))
 
 
 def _move_bits(words: Words, left: int, mask: int, onto: Words | int) -> Words:

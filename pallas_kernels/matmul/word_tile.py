@@ -1,7 +1,5 @@
 """One tile of weights in `WordLayout`, 64 rows by one step: fetching it, and working out its values."""
 
-import functools
-import operator
 from typing import Any
 
 import jax
@@ -11,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.grid import Grid
+from pallas_kernels.grid import Grid, combine
 from pallas_kernels.matmul.widen import widen
 from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, along_rows, interpreting, swizzled
@@ -53,8 +51,8 @@ def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype
     runs = []
     for start in range(0, STEP, run):
 
-        def factor(*grids: Grid, start: int = start) -> Float32[Array, "64 8"]:
-            return functools.reduce(operator.mul, (_load_factor(grid, start) for grid in grids))
+        def factor(*grids: Grid, first_divides: bool = False, start: int = start) -> Float32[Array, "64 8"]:
+            return combine((_load_factor(grid, start) for grid in grids), first_divides)
 
         def spread(lanes: Float32[Array, "64 8"]) -> Float[Array, "64 run"]:
             return jnp.concatenate([lanes.astype(dtype)] * (run // LANES), axis=1)
@@ -63,7 +61,7 @@ def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype
         if w.zero_point is not None:
             tile -= spread(factor(w.zero_point))
         if w.scale:
-            scale = factor(*w.scale)
+            scale = factor(*w.scale, first_divides=w.scale_divides)
             tile *= spread(scale)
             if w.offset:
                 tile += spread(factor(*w.offset) + centre * scale)

@@ -73,7 +73,8 @@ class Attention(nnx.Module):
             pages = write_kv(KVPages(cache, self.kv_format), k, v, context.page_table, context.positions)
             cache = pages.rows
         if context.page_table is not None and context.lengths is not None:
-            mixed = paged_attention(q, pages, context.page_table, context.lengths, backend=self.decode_backend)
+            backend = self.decode_backend if x.shape[1] == 1 else "xla"  # the others read the cache for each token
+            mixed = paged_attention(q, pages, context.page_table, context.lengths, backend=backend)
         else:
             k, v = self.kv_format.as_stored(k, v, x.dtype)
             mixed = causal_attention(q, k, v, key_mask=context.key_mask, backend=self.prefill_backend)

@@ -64,7 +64,9 @@ def build_model(
         mlp = MLP(
             config, load.column_parallel([at(path) for path in paths.mlp_in]), load.row_parallel(at(paths.mlp_out))
         )
-        return DecoderLayer(load.norm(at(paths.attention_norm)), attention, load.norm(at(paths.mlp_norm)), mlp, dtype)
+        return DecoderLayer(
+            load.norm(at(paths.attention_norm)), attention, load.norm(at(paths.mlp_norm)), mlp, dtype, config.pre_norm
+        )
 
     # The largest tensors come first, while there is most room to rearrange them.
     tied = f"{paths.lm_head}.weight" not in checkpoint.tensors
@@ -75,7 +77,9 @@ def build_model(
         embed_tokens=None if tied else load.table(paths.embed_tokens),
         embed_positions=load.table(paths.embed_positions) if config.rope_frequencies is None else None,
         layers=[layer(index) for index in range(config.num_hidden_layers)],
-        final_norm=load.norm(paths.final_norm),
+        final_norm=load.norm(paths.final_norm) if config.final_norm else None,
+        project_in=load.replicated(paths.project_in) if config.word_embed_proj_dim else None,
+        project_out=load.replicated(paths.project_out) if config.word_embed_proj_dim else None,
     )
     load.layers[paths.lm_head] = load.layers.pop(paths.lm_head)  # listed last, where it runs
     summary = Summary(

@@ -18,16 +18,23 @@ Cache = tuple[LayerCache, ...]
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: MLP, dtype: np.dtype) -> None:
+    def __init__(
+        self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: MLP, dtype: np.dtype, pre_norm: bool
+    ) -> None:
         self.attention_norm = attention_norm
         self.attention = attention
         self.mlp_norm = mlp_norm
         self.mlp = mlp
+        self.pre_norm = pre_norm
         self.dtype = dtype
 
     def __call__(
         self, x: Float32[Array, "B T width"], context: Context, cache: LayerCache | None
     ) -> tuple[Float32[Array, "B T width"], LayerCache | None]:
+        if not self.pre_norm:
+            attended, cache = self.attention(x.astype(self.dtype), context, cache)
+            x = self.attention_norm(x + attended)
+            return self.mlp_norm(x + self.mlp(x.astype(self.dtype))), cache
         attended, cache = self.attention(self.attention_norm(x).astype(self.dtype), context, cache)
         x += attended
         return x + self.mlp(self.mlp_norm(x).astype(self.dtype)), cache
@@ -47,8 +54,10 @@ class Decoder(nnx.Module):
         *,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
+        project_in: QuantizedLinear | None,
         layers: Sequence[DecoderLayer],
-        final_norm: Norm,
+        final_norm: Norm | None,
+        project_out: QuantizedLinear | None,
         lm_head: QuantizedLinear,
     ) -> None:
         self.config = config
@@ -56,7 +65,9 @@ class Decoder(nnx.Module):
         self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
         self.embed_positions = nnx.data(embed_positions)
         self.layers = nnx.List(layers)
-        self.final_norm = final_norm
+        self.final_norm = nnx.data(final_norm)
+        self.project_in = nnx.data(project_in)
+        self.project_out = nnx.data(project_out)
         self.lm_head = lm_head
 
     def __call__(
@@ -79,7 +90,7 @@ class Decoder(nnx.Module):
         else:
             positions = jnp.maximum(jnp.cumsum(jnp.ones_like(token_ids) if mask is None else mask, axis=1) - 1, 0)
         hidden, _ = self._hidden(token_ids, Context(positions, key_mask=mask), None)
-        return self._logits(hidden)
+        return self.logits(hidden)
 
     def prefill(
         self, token_ids: Int32[Array, "B T"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
@@ -88,15 +99,27 @@ class Decoder(nnx.Module):
         index = jnp.arange(token_ids.shape[1])
         positions = jnp.where(index < lengths[:, None], index, -1)
         hidden, cache = self._hidden(token_ids, Context(positions, page_table=page_table), cache)
-        return self._logits(hidden[jnp.arange(len(hidden)), lengths - 1]), cache
+        return self.logits(hidden[jnp.arange(len(hidden)), lengths - 1]), cache
 
     def decode(
         self, token_ids: Int32[Array, " B"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
     ) -> tuple[Float32[Array, "B vocab"], Cache]:
         """Add a token to each sequence. `lengths` counts it, and is 0 for a row of padding."""
-        context = Context(lengths[:, None] - 1, page_table=page_table, lengths=lengths)
-        hidden, cache = self._hidden(token_ids[:, None], context, cache)
-        return self._logits(hidden[:, 0]), cache
+        hidden, cache = self.extend(token_ids[:, None], lengths, cache, page_table)
+        return self.logits(hidden[:, 0]), cache
+
+    def extend(
+        self, token_ids: Int32[Array, "B T"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
+    ) -> tuple[Float32[Array, "B T width"], Cache]:
+        """Add T tokens to each sequence, and give the last layer's output for them. `lengths` counts them."""
+        positions = lengths[:, None] + jnp.arange(-token_ids.shape[1], 0)
+        return self._hidden(token_ids, Context(positions, page_table=page_table, lengths=lengths), cache)
+
+    @jax.named_scope("head")
+    def logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
+        """From the last layer's output."""
+        hidden = (hidden if self.final_norm is None else self.final_norm(hidden)).astype(self.dtype)
+        return self.lm_head(hidden if self.project_out is None else self.project_out(hidden), out_dtype=jnp.float32)
 
     def init_cache(self, num_pages: int) -> Cache:
         types = [layer.attention.cache_type(num_pages) for layer in self.layers]
@@ -112,6 +135,8 @@ class Decoder(nnx.Module):
         self, token_ids: Int32[Array, "B T"], context: Context, cache: Cache | None
     ) -> tuple[Float32[Array, "B T width"], Cache]:
         x = look_up(self.lm_head.weight if self.embed_tokens is None else self.embed_tokens, token_ids)
+        if self.project_in is not None:
+            x = self.project_in(x.astype(self.dtype), out_dtype=jnp.float32)
         if self.embed_positions is not None:
             x += look_up(self.embed_positions, jnp.maximum(context.positions, 0) + self.config.position_offset)
         if self.config.rope_frequencies is not None:
@@ -121,10 +146,6 @@ class Decoder(nnx.Module):
             x, layer_cache = _run_layer(layer, x, context, None if cache is None else cache[index])
             updated.append(layer_cache)
         return x, tuple(updated)
-
-    @jax.named_scope("head")
-    def _logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
-        return self.lm_head(self.final_norm(hidden).astype(self.dtype), out_dtype=jnp.float32)
 
     def _check_token_ids(self, token_ids: Shaped[Array, "..."]) -> None:
         if token_ids.ndim != 2 or 0 in token_ids.shape or not jnp.issubdtype(token_ids.dtype, jnp.integer):

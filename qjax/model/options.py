@@ -15,6 +15,10 @@ FP8_CACHES = {"fp8_e4m3": jnp.float8_e4m3fn, "fp8": jnp.float8_e4m3fn, "fp8_e5m2
 # What `quantization=` does to each linear layer but the head: the weights' scheme, and the inputs'.
 QUANTIZATIONS = {
     "ptpc_fp8": (Scheme(8, "float", "channel"), Scheme(8, "float", "token", dynamic=True)),
+    "fp8": (Scheme(8, "float", "tensor"), Scheme(8, "float", "token", dynamic=True)),
+    "fp8_block": (Scheme(8, "float", "block", block_size=(128, 128)), Scheme(8, "float", "group", 128, dynamic=True)),
+    "w8a8": (Scheme(8, "int", "channel"), Scheme(8, "int", "token", dynamic=True)),
+    "w8a16": (Scheme(8, "int", "channel"), None),
     "w4a16": (Scheme(4, "int", "group", group_size=128), None),
 }
 

@@ -24,7 +24,7 @@ _concatenate_rows = jax.jit(concatenate_rows)
 
 
 def _by_value(inputs: InputQuantizer | None) -> tuple | None:
-    return None if inputs is None else (inputs.scheme, *map(float, jax.tree.leaves(inputs)))
+    return None if inputs is None else (jax.tree.structure(inputs), *map(float, jax.tree.leaves(inputs)))
 
 
 class Projection(NamedTuple):
@@ -68,6 +68,9 @@ class WeightLoader:
         """The output head, whose weight may be the embeddings'. It is never quantized on load."""
         path = self.checkpoint.paths.lm_head
         return self._linear([self._projection(path, weight_path, quantization=None)])
+
+    def replicated(self, path: str) -> QuantizedLinear:
+        return self._linear([self._projection(path, path, self.options.quantization)])
 
     def column_parallel(self, paths: Sequence[str]) -> FusedLinear:
         runs: list[list[Projection]] = []
@@ -113,7 +116,14 @@ class WeightLoader:
         reason = "float weights need no kernel"
         if isinstance(weight, QuantizedArray):
             reason = why_no_kernel(weight, self.dtype, self.options.backend) or ""
-        self.layers[path] = LayerSummary.of(source, weight, inputs, "xla" if reason else "pallas", reason or None)
+        self.layers[path] = LayerSummary.of(
+            source,
+            weight,
+            inputs,
+            "xla" if reason else "pallas",
+            reason or None,
+            self.checkpoint.tensors[name].sparsity,
+        )
         return Projection(weight, self._vector(f"{path}.bias"), inputs)
 
     def _narrowed(self, weight: Weight, name: str) -> Weight:

@@ -1,5 +1,7 @@
 """Random packed weights and rounded activations, each with its meaning worked out in NumPy."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 
@@ -8,7 +10,7 @@ from pallas_kernels.bit_planes import pack_planes
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantized_array import Encoding
 
-BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+BF16, E4M3, E2M1 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 SCHEMES = {
@@ -30,10 +32,12 @@ SCHEMES = {
 # bits, group size, encoding, whether there is an offset
 NESTED = {
     "nested4-offset": (4, 32, Encoding(), True),
+    "nested2-group16-offset": (2, 16, Encoding(), True),
+    "nested5-offset": (5, 32, Encoding(), True),
     "nested6-group16": (6, 16, Encoding(bias=32), False),
     "nested-table": (4, 32, Encoding(table=IQ4), False),
 }
-FORMATS = [*SCHEMES, *NESTED, "act-order"]
+FORMATS = [*SCHEMES, *NESTED, "act-order", "nvfp4", "fnuz"]
 
 
 def spread(values, block, shape):
@@ -53,6 +57,16 @@ def random_weight(name, shape, seed=0):
         order, matrix = rng.permutation(shape[1]).astype(np.int32), np.empty_like(stored)
         matrix[:, order] = stored
         return w.with_grids(list(w.grids), column_order=order), matrix
+    if name == "nvfp4":
+        codes, scheme = rng.integers(0, 16, shape, dtype=np.uint8).view(E2M1), Scheme(4, "float", "group", 16)
+        (divisor, g), (local, s) = per_block(shape, 2e3, 4e3, np.float32), per_block((1, 16), 20, 440, E4M3)
+        w = QuantizedArray.from_codes(codes, local.values, scheme)
+        return dataclasses.replace(w, scale=(divisor, local), scale_divides=True), codes.astype(np.float64) * s / g
+    if name == "fnuz":
+        codes = rng.choice(np.delete(np.arange(256, dtype=np.uint8), 0x80), shape)
+        scale, scales = per_block(shape, 1e-3, 2e-3, np.float32)
+        w = QuantizedArray(shape, SCHEMES["fp8-tensor"], Encoding(fp8=True, fnuz=True), pack_planes(codes, 8), (scale,))
+        return w, codes.view(ml_dtypes.float8_e4m3fnuz).astype(np.float64) * scales
     if name in NESTED:
         bits, group, encoding, has_offset = NESTED[name]
         codes = rng.integers(0, 2**bits, shape, dtype=np.uint8)
@@ -63,7 +77,7 @@ def random_weight(name, shape, seed=0):
         if has_offset:
             (outer_min, dmin), (inner_min, n) = (
                 per_block((1, 256), -2e-3, -1e-3, np.float16),
-                per_block((1, 32), 0, 64, np.int8),
+                per_block((1, group), 0, 64, np.int8),
             )
             offset, matrix = (outer_min, inner_min), matrix + dmin * n
         scheme = Scheme(bits, "int", "group", group, symmetric=not has_offset)
