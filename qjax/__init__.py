@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "CheckpointError", "Completion", "QuantizedLinear", "UnsupportedError", "generate", "load"]
+__all__ = ["LLM", "CheckpointError", "Completion", "QuantizedLinear", "Score", "UnsupportedError", "generate", "load"]
 
 if TYPE_CHECKING:
     from checkpoints_convert import CheckpointError, UnsupportedError
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from qjax.llm import LLM
     from qjax.loading import generate, load
     from qjax.model import QuantizedLinear
+    from qjax.scoring import Score
 else:
     # Importing JAX takes over a second, which `qjax --help` should not wait for.
     _HOMES = {
@@ -18,6 +19,7 @@ else:
         "CheckpointError": "checkpoints_convert",
         "Completion": "qjax.engine.outputs",
         "QuantizedLinear": "qjax.model",
+        "Score": "qjax.scoring",
         "UnsupportedError": "checkpoints_convert",
         "generate": "qjax.loading",
         "load": "qjax.loading",

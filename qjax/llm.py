@@ -1,10 +1,11 @@
 """A loaded model, ready to generate."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from checkpoints_convert.checkpoint import GenerationDefaults
-from qjax import prompts
+from qjax import prompts, scoring
 from qjax.engine import checks
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
@@ -14,6 +15,7 @@ from qjax.engine.request import Request
 from qjax.engine.text import Detokenizer, TextStream
 from qjax.model import Decoder
 from qjax.prompts import Chat, Prompt
+from qjax.scoring import Score
 from qjax.summary import Summary
 
 if TYPE_CHECKING:
@@ -149,6 +151,34 @@ class LLM:
         (request,) = self._requests([prompt], 1, options, is_chat=is_chat)
         return self.engine.stream(request)
 
+    @overload
+    def score(self, prompt: Prompt, *, top_k: int = 0) -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, prompt: Sequence[Prompt], *, top_k: int = 0) -> list[Score]: ...
+    def score(self, prompt: Any, *, top_k: int = 0) -> Any:
+        """The log-probability of each token of a prompt, which is text or token ids. A list of prompts gives a list.
+
+        Args:
+            top_k: Also reports this many of the likeliest tokens at each place.
+        """
+        model, max_model_len = self.model, self.engine.capacity.max_model_len
+        top_k = checks.integer("top_k", top_k, minimum=0)
+        if top_k > model.config.vocab_size:
+            raise checks.refusal("top_k", f"at most the vocabulary's size, {model.config.vocab_size}", top_k)
+        prompt = checks.plain(prompt)
+        is_batch = prompts.is_batch(prompt)
+        batch = []
+        for index, each in enumerate(prompt if is_batch else [prompt]):
+            name = f"prompt {index}" if is_batch else "the prompt"
+            batch.append(self._text_to_score(each, name))
+            if len(batch[-1]) > max_model_len:
+                raise ValueError(
+                    f"{name.capitalize()} has {len(batch[-1])} tokens, more than max_model_len={max_model_len}. "
+                    "Score it in parts, or load the model with a larger max_model_len."
+                )
+        scores = [scoring.score(model, token_ids, top_k, max_model_len) for token_ids in batch]
+        return scores if is_batch else scores[0]
+
     def summary(self) -> Summary:
         """How each layer is stored, and which kernel runs it."""
         if self._summary is None:
@@ -165,6 +195,19 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _text_to_score(self, prompt: Any, name: str) -> list[int]:
+        token_ids = prompts.encode(
+            prompt,
+            self._tokenizer,
+            name=name,
+            add_special_tokens=True,
+            vocab_size=self.model.config.vocab_size,
+            max_model_len=sys.maxsize,
+        )
+        if len(token_ids) < 2:
+            raise ValueError(f"{name.capitalize()} has one token, and nothing predicts the first. Give it two or more.")
+        return token_ids
 
     def _complete(self, batch: Sequence[Any], n: int | None, options: GenerateOptions, *, is_chat: bool) -> list[Any]:
         n = checks.optional_integer("n", n, minimum=1)

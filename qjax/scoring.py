@@ -1,0 +1,94 @@
+"""The probabilities that a model gives to the tokens of a text, computed a chunk at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.kv_pages import PAGE_SIZE
+from qjax.engine.buckets import pages_for, power_of_two
+from qjax.model import Decoder
+from qjax.model.decoder import Cache
+
+CHUNK_SIZE = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Score:
+    """Entry `i` of each array is for `token_ids[i + 1]`, since nothing predicts the first token.
+
+    Attributes:
+        logprobs: The natural logarithm of each token's probability, given those before it.
+        top_ids: The `top_k` likeliest tokens at each place, best first.
+        perplexity: `exp(-mean(logprobs))`.
+    """
+
+    token_ids: list[int]
+    logprobs: Float32[np.ndarray, " T-1"]
+    top_ids: Int32[np.ndarray, "T-1 top_k"]
+    top_logprobs: Float32[np.ndarray, "T-1 top_k"]
+    perplexity: float
+
+
+def score(model: Decoder, token_ids: list[int], top_k: int, max_model_len: int) -> Score:
+    chunks = [
+        jax.device_get(_read_logits(logits, targets, top_k))
+        for logits, targets in predictions(model, token_ids, max_model_len)
+    ]
+    logprobs, top_ids, top_logprobs = (np.concatenate(each)[: len(token_ids) - 1] for each in zip(*chunks, strict=True))
+    return Score(token_ids, logprobs, top_ids, top_logprobs, perplexity(logprobs))
+
+
+def predictions(
+    model: Decoder, token_ids: Sequence[int], max_model_len: int
+) -> Iterator[tuple[Float32[Array, "chunk vocab"], Int32[np.ndarray, " chunk"]]]:
+    """Successive chunks of logits, each with the tokens that they predict. The last chunk ends in padding.
+
+    The cache is private, so generation is not disturbed. Its size is a power of two, which keeps compiles few.
+    """
+    count = len(token_ids) - 1
+    size = PAGE_SIZE if count <= PAGE_SIZE else CHUNK_SIZE
+    # Padding stays inside the context, since learned positions end there.
+    room = min(max(size, power_of_two(count)), max_model_len)
+    padded = np.pad(np.asarray(token_ids, np.int32), (0, room - count))
+    # Committed like the caches that come back, or the second chunk would compile again.
+    cache = jax.device_put(model.init_cache(pages_for(room)), jax.tree.leaves(model)[0].sharding)
+    for start in range(0, count, size):
+        stop = min(start + size, room)
+        logits, cache = _extend(model, padded[start:stop], np.int32(stop), cache)
+        yield logits, padded[start + 1 : stop + 1]
+
+
+def perplexity(logprobs: Float[np.ndarray, " T"]) -> float:
+    if np.isnan(logprobs).any():
+        raise ValueError(
+            "The logits are not finite. In float16 the activations may overflow: load the model with "
+            "dtype='bfloat16'. Otherwise look for NaN or infinity in its weights and scales."
+        )
+    with np.errstate(over="ignore"):
+        return float(np.exp(-logprobs.mean(dtype=np.float64)))
+
+
+def logprobs_of(logits: Float32[Array, "T vocab"], token_ids: Int32[Array, " T"]) -> Float32[Array, " T"]:
+    return jnp.take_along_axis(jax.nn.log_softmax(logits), token_ids[:, None], axis=1)[:, 0]
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _extend(
+    model: Decoder, token_ids: Int32[Array, " T"], length: Int32[Array, ""], cache: Cache
+) -> tuple[Float32[Array, "T vocab"], Cache]:
+    page_table = jnp.arange(len(cache[0]), dtype=jnp.int32)
+    hidden, cache = model.extend(token_ids[None], length[None], cache, page_table[None])
+    return model.logits(hidden[0]), cache
+
+
+@functools.partial(jax.jit, static_argnames="top_k")
+def _read_logits(
+    logits: Float32[Array, "T vocab"], targets: Int32[Array, " T"], top_k: int
+) -> tuple[Float32[Array, " T"], Int32[Array, "T top_k"], Float32[Array, "T top_k"]]:
+    top_logprobs, top_ids = jax.lax.top_k(jax.nn.log_softmax(logits), top_k)
+    return logprobs_of(logits, targets), top_ids, top_logprobs
