@@ -14,11 +14,20 @@ from pallas_kernels.quantizers import InputQuantizer
 
 
 @dataclasses.dataclass(frozen=True)
+class Sparsity:
+    """How a file stored a sparse weight, such as "marlin-24", and the pattern of its zeros, such as "2:4"."""
+
+    format: str
+    structure: str
+
+
+@dataclasses.dataclass(frozen=True)
 class StoredTensor:
     """A parameter that is still in its file. `source` names its stored form, such as "Q4_K" or "bfloat16"."""
 
     source: str
     read: Callable[[], np.ndarray | QuantizedArray]
+    sparsity: Sparsity | None = None
 
 
 @dataclasses.dataclass(frozen=True)
