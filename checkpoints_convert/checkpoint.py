@@ -23,11 +23,18 @@ class Sparsity:
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """A parameter that is still in its file. `source` names its stored form, such as "Q4_K" or "bfloat16"."""
+    """A parameter that is still in its file.
+
+    Attributes:
+        source: Its stored form, such as "Q4_K" or "bfloat16".
+        read: Gives a host array. A pruned matrix has its zeros filled in. Threads may call it at the same time.
+        nbytes: The size of what `read` gives, if headers tell.
+    """
 
     source: str
     read: Callable[[], np.ndarray | QuantizedArray]
     sparsity: Sparsity | None = None
+    nbytes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,19 +1,26 @@
 """Repositories on the Hugging Face Hub, or what its cache holds of them when the Hub is out of reach."""
 
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from checkpoints_convert.errors import CheckpointError, first_line
 from checkpoints_convert.repository import Repository
+from checkpoints_convert.weight_file import WeightFile
 
 LISTING_TIMEOUT_SECONDS = 10
+REQUEST_BYTES = 2**20
 # HTTPError is the base class of whichever HTTP client this release of huggingface_hub uses.
 HUB_FAILURES = (OSError, hub_errors.HTTPError, hub_errors.XetDownloadError)
 
 
-def open_hub_repository(repo_id: str, revision: str | None) -> Repository:
+def open_hub_repository(repo_id: str, revision: str | None, *, headers_only: bool) -> Repository:
     try:
         info = huggingface_hub.model_info(repo_id, revision=revision, timeout=LISTING_TIMEOUT_SECONDS)
     except hub_errors.HFValidationError as error:
@@ -25,13 +32,34 @@ def open_hub_repository(repo_id: str, revision: str | None) -> Repository:
         return cached
 
     def download(name: str) -> Path:
-        try:
+        with _explained(repo_id, revision, name):
             # Asking by `revision`, not by commit, makes the cache record which commit it names, for offline use.
             return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
-        except HUB_FAILURES as error:
-            raise _explain(error, repo_id, revision, name) from error
 
-    return Repository(repo_id, frozenset(file.rfilename for file in info.siblings or ()), download)
+    names = frozenset(file.rfilename for file in info.siblings or ())
+    open_remote = functools.partial(_remote_file, repo_id, info.sha) if headers_only else None
+    return Repository(repo_id, names, download, open_remote)
+
+
+def _remote_file(repo_id: str, commit: str | None, name: str) -> WeightFile:
+    """A file that is read by requests for ranges of bytes."""
+    hub, path = huggingface_hub.HfFileSystem(), f"{repo_id}/{name}"
+
+    @contextlib.contextmanager
+    def open_stream() -> Iterator[IO[bytes]]:
+        with _explained(repo_id, commit, name), hub.open(path, "rb", revision=commit, cache_type="none") as remote:
+            yield io.BufferedReader(remote, REQUEST_BYTES)
+
+    with _explained(repo_id, commit, name):
+        return WeightFile(Path(path), hub.info(path, revision=commit)["size"], commit, open_stream)
+
+
+@contextlib.contextmanager
+def _explained(repo_id: str, revision: str | None, name: str) -> Iterator[None]:
+    try:
+        yield
+    except HUB_FAILURES as error:
+        raise _explain(error, repo_id, revision, name) from error
 
 
 def _cached_copy(repo_id: str, revision: str | None) -> Repository | None:

@@ -22,15 +22,20 @@ class Module(NamedTuple):
 
 def expected_modules(config: ModelConfig, paths: ModulePaths) -> Iterator[Module]:
     width = config.hidden_size
-    yield Module(paths.embed_tokens, "embedding", (config.vocab_size, width))
+    embedding_width = config.word_embed_proj_dim or width
+    yield Module(paths.embed_tokens, "embedding", (config.vocab_size, embedding_width))
+    if config.word_embed_proj_dim is not None:
+        yield Module(paths.project_in, "linear", (width, embedding_width))
+        yield Module(paths.project_out, "linear", (embedding_width, width))
     if config.rope_frequencies is None:
         rows = config.max_position_embeddings + config.position_offset
         yield Module(paths.embed_positions, "positions", (rows, width))
     for layer in range(config.num_hidden_layers):
         yield from (module._replace(layer=layer) for module in _layer_modules(config, paths))
-    yield Module(paths.final_norm, "norm", (width,))
+    if config.final_norm:
+        yield Module(paths.final_norm, "norm", (width,))
     if not config.tie_word_embeddings:
-        yield Module(paths.lm_head, "linear", (config.vocab_size, width))
+        yield Module(paths.lm_head, "linear", (config.vocab_size, embedding_width))
 
 
 def _layer_modules(config: ModelConfig, paths: ModulePaths) -> Iterator[Module]:

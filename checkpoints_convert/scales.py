@@ -9,7 +9,7 @@ from checkpoints_convert.tensor_pool import RawTensor
 
 def read_divisor(tensor: RawTensor) -> Float32[np.ndarray, "..."]:
     """An activation or cache scale. Values are divided by it, so it must be positive."""
-    values = tensor.array().astype(np.float32)
+    values = tensor.array_or(1).astype(np.float32)
     bad = values[~(np.isfinite(values) & (values > 0))]
     if bad.size:
         raise CheckpointError(f"{tensor} holds {bad[0]}, but this scale must be finite and positive")
@@ -25,5 +25,5 @@ def check_finite(scales: np.ndarray, owner: RawTensor) -> np.ndarray:
 
 def check_all_zero(zero_point: RawTensor) -> None:
     """Some writers store zero points for symmetric schemes too."""
-    if (zero_point.array() != 0).any():
+    if (zero_point.array_or(0) != 0).any():
         raise CheckpointError(f"{zero_point} is not zero, although the config calls the scheme symmetric")

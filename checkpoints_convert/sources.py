@@ -22,8 +22,8 @@ class Source(NamedTuple):
     gguf_names: tuple[str, ...]
 
 
-def resolve(source: SourceLike, revision: str | None) -> Source:
-    """A path that exists wins over a Hub id of the same spelling."""
+def resolve(source: SourceLike, revision: str | None, *, headers_only: bool = False) -> Source:
+    """A path that exists wins over a Hub id of the same spelling. With `headers_only`, no weights are downloaded."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ValueError(f"source must be a Hub id or a path, not {source!r}")
     path = Path(os.path.expanduser(source))
@@ -35,7 +35,7 @@ def resolve(source: SourceLike, revision: str | None) -> Source:
     # "folder/model.gguf" has the form of a Hub id, but if the folder exists it is a mistyped path.
     if match is None or (GGUF_NAME.fullmatch(path.name) and os.path.isdir(path.parent)):
         raise CheckpointError(f"{path} does not exist")
-    repository = open_hub_repository(match["repo"], revision)
+    repository = open_hub_repository(match["repo"], revision, headers_only=headers_only)
     if match["file"]:
         return Source(repository, _all_parts(match["file"]))
     return _choose_by_tag(repository, match["tag"]) if match["tag"] else _choose(repository)

@@ -67,7 +67,7 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
         if module.kind == "norm":
             weight = _constant(module.shape, 1)
         elif format in _GGUF_MIXES:
-            kind = _gguf_type(_GGUF_MIXES[format], module, config)
+            kind = gguf_type(_GGUF_MIXES[format], module, config)
             weight = StoredTensor(kind, functools.partial(_random_quantized, seed, module.shape, kind))
         elif recipe is not None:
             weight = StoredTensor(format, functools.partial(_random_quantized, seed, module.shape, recipe))
@@ -81,14 +81,14 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
     return Checkpoint(config, tensors, _PATHS, input_schemes)
 
 
-def _gguf_type(main: str, module: Module, config: ModelConfig) -> str:
+def gguf_type(main: str, module: Module, config: ModelConfig) -> str:
     """The type that `llama-quantize` picks for a matrix. For IQ4_XS, that is with an importance matrix."""
     kind, layers = main, config.num_hidden_layers
     is_values = module.name == _PATHS.qkv[2]
     if module.layer is None:
         if main != "Q8_0" and (module.name == _PATHS.lm_head or config.tie_word_embeddings):
             kind = "Q6_K"
-    elif main == "Q4_K" and (is_values or module.name == _PATHS.mlp_out):
+    elif main in ("Q4_K", "Q5_K") and (is_values or module.name == _PATHS.mlp_out):
         if not layers // 8 <= module.layer < 7 * layers // 8 or (module.layer - layers // 8) % 3 == 2:
             kind = "Q6_K"
         elif is_values and layers == 80:  # Llama 70B

@@ -1,12 +1,14 @@
 """The tensors of a checkpoint's files, and an account of which have been used."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import ml_dtypes  # noqa: F401 (teaches numpy the names "bfloat16" and "float8_e4m3fn")
 import numpy as np
 from jaxtyping import UInt8
+from numpy.typing import ArrayLike
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 
@@ -15,20 +17,42 @@ FLOAT_TYPES = ("float32", "float16", "bfloat16")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RawTensor:
-    """Memory-mapped bytes, and what the header says they are. `dtype` is a numpy name or a GGUF block type."""
+    """Memory-mapped bytes, and what the header says they are.
+
+    Attributes:
+        dtype: A numpy name or a GGUF block type.
+        data: None if only the header was read.
+        decode: Computes the values, where they are not simply `data` in row order.
+    """
 
     name: str
     file: str
     dtype: str
     shape: tuple[int, ...]
-    data: UInt8[np.ndarray, " bytes"] = dataclasses.field(repr=False)
+    data: UInt8[np.ndarray, " bytes"] | None = dataclasses.field(repr=False)
+    decode: Callable[[], np.ndarray] | None = None
 
     def __str__(self) -> str:
         return f"{self.file}: {self.name}"
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def derive(self, dtype: str, shape: tuple[int, ...], decode: Callable[[], np.ndarray]) -> "RawTensor":
+        """Another form of this tensor, computed only when it is read. Errors name the stored one."""
+        return dataclasses.replace(self, dtype=dtype, shape=shape, decode=decode)
+
     def array(self) -> np.ndarray:
-        """A view of the file, or a copy if an old writer left the data unaligned."""
+        """A view of the file where that is possible. Old writers leave data unaligned, which needs a copy."""
+        assert self.data is not None
+        if self.decode is not None:
+            return self.decode().reshape(self.shape)
         return np.require(self.data.view(self.dtype).reshape(self.shape), requirements="A")
+
+    def array_or(self, assumed: ArrayLike) -> np.ndarray:
+        """For the few values that are checked on opening. An inspection of remote headers takes them on trust."""
+        return np.full(self.shape, assumed) if self.data is None else self.array()
 
 
 class TensorPool:
@@ -50,6 +74,10 @@ class TensorPool:
         if name not in self._tensors:
             raise CheckpointError(f"{self.label} has no tensor {name}, which its config calls for")
         return self._tensors[name]
+
+    def put(self, name: str, tensor: RawTensor) -> None:
+        """Add a tensor that is derived from those taken."""
+        self._tensors[name] = dataclasses.replace(tensor, name=name)
 
     def spelling(self, *names: str) -> str:
         """The first of these names that is stored, or the first of all if none is."""

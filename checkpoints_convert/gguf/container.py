@@ -4,20 +4,18 @@
 vocabulary, and it trusts the header's counts. So the header is parsed here.
 """
 
+import dataclasses
 import functools
 import math
-import mmap
 import struct
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError
-from checkpoints_convert.files import map_file
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.tensor_pool import RawTensor
+from checkpoints_convert.weight_file import WeightFile
 
 NUMBER_FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
@@ -33,7 +31,9 @@ NUMBER_FORMATS: dict[int, str] = {
     GGUFValueType.BOOL: "?",
 }
 NUMPY_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-STRING_LENGTH = struct.Struct("<Q")
+# Far beyond any real header. They keep a damaged count in a large file from taking minutes and gigabytes.
+MAX_HEADER_BYTES = 2**27
+MAX_COUNT = 2**22
 
 
 class TensorEntry(NamedTuple):
@@ -49,15 +49,28 @@ class Header(NamedTuple):
     data_start: int
 
 
-def read_header(path: Path) -> Header:
+def read_header(file: WeightFile) -> Header:
     """The checkpoint and its tokenizer both need the vocabulary, so an unchanged file is parsed once."""
-    with map_file(path):
-        status = path.stat()
-    return _parse_header(path.absolute(), (status.st_ino, status.st_size, status.st_ctime_ns))
+    return _parse_header(dataclasses.replace(file, contents=None))  # the cache must not keep the file mapped
 
 
-def map_tensors(path: Path, header: Header) -> list[RawTensor]:
-    data = np.frombuffer(map_file(path), np.uint8)[header.data_start :]
+@functools.lru_cache(maxsize=1)
+def _parse_header(file: WeightFile) -> Header:
+    with file.open() as stream:
+        cursor = _Cursor(stream, file)
+        if (magic := cursor.take(4)) != b"GGUF":
+            raise CheckpointError(f"{file.path} is not a GGUF file: it starts with {magic!r}")
+        if (version := cursor.number("I")) not in (2, 3):
+            raise UnsupportedError(f"{file.path} has GGUF version {version}; qjax reads little-endian versions 2 and 3")
+        tensor_count, key_count = cursor.count(), cursor.count()
+        metadata = Settings(dict(cursor.key_and_value() for _ in range(key_count)), file.path.name)
+        tensors = tuple(cursor.tensor_entry() for _ in range(tensor_count))
+    alignment = metadata.count("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    return Header(metadata, tensors, cursor.position + -cursor.position % alignment)
+
+
+def map_tensors(file: WeightFile, header: Header) -> list[RawTensor]:
+    path = file.path
     tensors = []
     for name, shape, type_id, offset in header.tensors:
         if type_id not in GGML_QUANT_SIZES:
@@ -66,34 +79,17 @@ def map_tensors(path: Path, header: Header) -> list[RawTensor]:
         block_values, block_bytes = GGML_QUANT_SIZES[kind]
         if not shape or shape[-1] % block_values:
             raise CheckpointError(f"{path.name}: {name} has shape {list(shape)}, not whole {kind.name} blocks")
-        end = offset + math.prod(shape) // block_values * block_bytes
-        if end > len(data):
-            raise CheckpointError(f"{path} is truncated: {name} ends beyond the file; download it again")
-        tensors.append(RawTensor(name, path.name, NUMPY_NAMES.get(kind.name, kind.name), shape, data[offset:end]))
+        nbytes = math.prod(shape) // block_values * block_bytes
+        dtype = NUMPY_NAMES.get(kind.name, kind.name)
+        tensors.append(file.tensor(name, dtype, shape, header.data_start + offset, nbytes))
     return tensors
-
-
-@functools.lru_cache(maxsize=1)
-def _parse_header(path: Path, file_identity: tuple[int, ...]) -> Header:
-    with map_file(path) as contents:
-        cursor = _Cursor(contents, path)
-        if contents[:4] != b"GGUF":
-            raise CheckpointError(f"{path} is not a GGUF file: it starts with {contents[:4]!r}")
-        version = cursor.numbers("I", 2)[1]
-        if version not in (2, 3):
-            raise UnsupportedError(f"{path} has GGUF version {version}; qjax reads little-endian versions 2 and 3")
-        tensor_count, key_count = cursor.count(), cursor.count()
-        metadata = Settings(dict(cursor.key_and_value() for _ in range(key_count)), path.name)
-        tensors = tuple(cursor.tensor_entry() for _ in range(tensor_count))
-    alignment = metadata.count("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-    return Header(metadata, tensors, cursor.position + -cursor.position % alignment)
 
 
 class _Cursor:
     """Reads forward through a header, never past the end of the file."""
 
-    def __init__(self, contents: mmap.mmap, path: Path) -> None:
-        self.contents, self.path, self.position = contents, path, 0
+    def __init__(self, stream: IO[bytes], file: WeightFile) -> None:
+        self.stream, self.path, self.position, self.end = stream, file.path, 0, min(file.size, MAX_HEADER_BYTES)
 
     def key_and_value(self) -> tuple[str, Any]:
         key, kind = self.name(), self.number("I")
@@ -124,7 +120,7 @@ class _Cursor:
 
     def count(self) -> int:
         count = self.number("Q")
-        if count > len(self.contents) - self.position:
+        if count > min(MAX_COUNT, self.end - self.position):
             raise self._damaged()
         return count
 
@@ -132,22 +128,18 @@ class _Cursor:
         return self.numbers(code, 1)[0]
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        start = self.position
-        self.position += count * struct.calcsize(f"<{code}")
-        if self.position > len(self.contents):
-            raise self._damaged()
-        return struct.unpack_from(f"<{count}{code}", self.contents, start)
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def strings(self, count: int) -> list[str]:
-        # This loop runs once for each token and each merge, so it avoids method calls.
-        contents, end, size, strings = self.contents, self.position, len(self.contents), []
-        for _ in range(count):
-            start = end + STRING_LENGTH.size
-            if start > size or (end := start + STRING_LENGTH.unpack_from(contents, end)[0]) > size:
-                raise self._damaged()
-            strings.append(contents[start:end].decode(errors="replace"))
-        self.position = end
-        return strings
+        take = self.take
+        return [take(int.from_bytes(take(8), "little")).decode(errors="replace") for _ in range(count)]
+
+    def take(self, size: int) -> bytes:
+        self.position += size
+        if self.position > self.end:
+            raise self._damaged()
+        return self.stream.read(size)
 
     def _damaged(self) -> CheckpointError:
         return CheckpointError(f"{self.path} has a truncated or damaged header; download it again")

@@ -1,8 +1,7 @@
 """The files of one GGUF model, read into a `Checkpoint`."""
 
-import functools
+import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
@@ -12,11 +11,12 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.gguf.config import read_config
 from checkpoints_convert.gguf.container import Header, map_tensors, read_header
-from checkpoints_convert.gguf.tensors import read_tensor
+from checkpoints_convert.gguf.tensors import stored_tensor
 from checkpoints_convert.gguf.vocabulary import end_token_ids
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import Module, expected_modules
-from checkpoints_convert.tensor_pool import FLOAT_TYPES, TensorPool
+from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
+from checkpoints_convert.weight_file import WeightFile
 
 PATHS = ModulePaths()
 GGUF_NAMES = {
@@ -34,13 +34,13 @@ GGUF_NAMES = {
 }
 
 
-def read_checkpoint(parts: list[Path]) -> Checkpoint:
+def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
     # The first part is parsed last, so that it is the header still at hand for the tokenizer.
-    headers = [read_header(path) for path in reversed(parts)][::-1]
+    headers = [read_header(file) for file in reversed(parts)][::-1]
     for number, header in enumerate(headers):
         _check_part(header, number, len(parts))
     metadata = headers[0].metadata
-    pool = TensorPool(str(parts[0]), (tensor for part in map(map_tensors, parts, headers) for tensor in part))
+    pool = TensorPool(str(parts[0].path), (tensor for part in map(map_tensors, parts, headers) for tensor in part))
     config = read_config(metadata, pool)
     tensors = dict(entry for module in expected_modules(config, PATHS) for entry in _take_module(pool, module, config))
     pool.check_all_used()
@@ -57,8 +57,12 @@ def _check_part(header: Header, number: int, count: int) -> None:
         )
 
 
+def gguf_stem(module: Module) -> str:
+    return GGUF_NAMES[module.name] if module.layer is None else f"blk.{module.layer}.{GGUF_NAMES[module.name]}"
+
+
 def _take_module(pool: TensorPool, module: Module, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
-    stem = GGUF_NAMES[module.name] if module.layer is None else f"blk.{module.layer}.{GGUF_NAMES[module.name]}"
+    stem = gguf_stem(module)
     weight_types = FLOAT_TYPES if module.kind == "norm" else (*FLOAT_TYPES, *BLOCK_TYPES)
     stored = {"weight": pool.take(f"{stem}.weight", module.shape, weight_types)}
     needs_bias = config.model_type == "qwen2" and module.name in PATHS.qkv
@@ -67,7 +71,14 @@ def _take_module(pool: TensorPool, module: Module, config: ModelConfig) -> Itera
     interleaved = config.model_type == "llama" and module.name in PATHS.qkv[:2]
     order = _halves_from_pairs(module.shape[0], config.head_dim) if interleaved else None
     for leaf, tensor in stored.items():
-        yield f"{module.path(PATHS)}.{leaf}", StoredTensor(tensor.dtype, functools.partial(read_tensor, tensor, order))
+        multiplier = _take_multiplier(pool, stem) if tensor.dtype == "NVFP4" else None
+        yield f"{module.path(PATHS)}.{leaf}", stored_tensor(tensor, order, multiplier)
+
+
+def _take_multiplier(pool: TensorPool, stem: str) -> RawTensor | None:
+    """NVFP4's scale for the whole matrix. Inputs are not rounded in GGUF models, so theirs is skipped."""
+    pool.skip(re.escape(f"{stem}.input_scale"))
+    return pool.take(f"{stem}.scale", (1, 1)) if f"{stem}.scale" in pool else None
 
 
 def _halves_from_pairs(rows: int, head_dim: int) -> Int[np.ndarray, " rows"]:

@@ -1,6 +1,5 @@
 """A `transformers` tokenizer from a GGUF file's own vocabulary, special tokens and chat template."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gguf import TokenType
@@ -12,6 +11,7 @@ from checkpoints_convert.gguf.tokenizer_models import SUGGESTION, build_model
 from checkpoints_convert.gguf.vocabulary import END_SPELLINGS, per_token_numbers, special_token_id
 from checkpoints_convert.lazy_transformers import import_transformers
 from checkpoints_convert.settings import Settings
+from checkpoints_convert.weight_file import WeightFile
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
-def read_tokenizer(path: Path) -> "PreTrainedTokenizerBase":
-    metadata = read_header(path).metadata
+def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
+    path, metadata = file.path, read_header(file).metadata
     tokens = metadata.texts("tokenizer.ggml.tokens", [])
     if not tokens:
         raise CheckpointError(f"{path} holds no vocabulary; {SUGGESTION}")

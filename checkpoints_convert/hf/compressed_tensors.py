@@ -1,35 +1,43 @@
-"""The tensors of compressed-tensors checkpoints: int8 and fp8 matrices, and integers packed in words."""
+"""The tensors of compressed-tensors checkpoints: int8 and fp8 matrices, integers packed in words, and NVFP4."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Int8, Int32, UInt8, UInt32
+from jaxtyping import Int8, UInt8
 
-from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.checkpoint import Sparsity, StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf.compressed_tensors_config import Group, read_config
+from checkpoints_convert.hf.fake_quantized import recovered_codes
+from checkpoints_convert.hf.marlin_24 import take_marlin_24
+from checkpoints_convert.hf.sparse_bitmask import expand_bitmask
 from checkpoints_convert.hf.stored_codes import (
-    byte_plane,
+    E4M3_TYPES,
+    INDEX_TYPES,
+    Plane,
+    as_words,
+    check_recorded_shape,
+    fp8_encoding,
     is_stored_as_float,
+    plane_of_bytes,
+    plane_shape,
+    quantized_weight,
     scale_shape,
-    scaled_array,
+    take_scale,
     take_static_inputs,
 )
 from checkpoints_convert.hf.weight_format import Converted, Matrix, Plain
+from checkpoints_convert.row_chunks import by_rows
 from checkpoints_convert.scales import check_all_zero
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool, squeezed
-from pallas_kernels import QuantizedArray, Scheme
+from pallas_kernels import Scheme
 from pallas_kernels.arrays import ceil_div
 from pallas_kernels.bit_planes import pack_planes, unpack_planes
-from pallas_kernels.grid import Grid
 from pallas_kernels.quantizers import InputQuantizer
 
-INDEX_TYPES = ("int32", "int64")
 # A symmetric scheme's zero point is all zeros, in whichever type the writer had at hand.
-ZERO_TYPES = ("int8", "int32", "float8_e4m3fn", *FLOAT_TYPES)
+ZERO_TYPES = ("int8", "int32", *E4M3_TYPES, *FLOAT_TYPES)
 
 
 class CompressedTensors:
@@ -38,69 +46,119 @@ class CompressedTensors:
         self.promises_kv_scales = self.config.has_kv_scheme
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
-        if is_stored_as_float(pool, matrix):
+        sparsity = self.config.dense_sparsity_of(matrix)
+        if f"{matrix.path}.compressed" in pool:
+            expand_bitmask(pool, matrix)
+            sparsity = Sparsity("sparse-24-bitmask", "2:4")
+        elif f"{matrix.path}.meta" in pool:
+            sparsity = Sparsity("marlin-24", "2:4")
+        weight, inputs = self._convert_dense(pool, matrix)
+        return Converted(dataclasses.replace(weight, sparsity=sparsity), inputs)
+
+    def _convert_dense(self, pool: TensorPool, matrix: Matrix) -> Converted:
+        groups = self.config.groups_for(matrix)
+        if is_stored_as_float(pool, matrix) and not (groups and f"{matrix.path}.weight_scale" in pool):
             return Plain().convert(pool, matrix)
         codes = pool.peek(pool.spelling(f"{matrix.path}.weight", f"{matrix.path}.weight_packed"))
-        groups = self.config.groups_for(matrix)
         if not groups:
             raise CheckpointError(f"{codes} is quantized, but the config ignores it or puts it in no group")
-        # Writers and readers rank overlapping groups differently, so the tensors settle it.
-        group = next((group for group in groups if _fits(pool, codes, matrix, group.weights)), groups[0])
-        source = "pack-quantized" if _is_packed(codes) else f"{group.weights.type}-quantized"
-        weight = StoredTensor(source, _take_weight(pool, codes, matrix, group))
+        if groups[0].format == "marlin-24":
+            group, weight = groups[0], take_marlin_24(pool, matrix, groups[0].weights)
+        else:
+            # Writers and readers rank overlapping groups differently, so the tensors settle it.
+            group = next((group for group in groups if _fits(pool, codes, matrix, group.weights)), groups[0])
+            weight = (_take_nvfp4 if _is_fp4(group.weights) else _take_weight)(pool, codes, matrix, group)
         if group.inputs is None or matrix.torch_class != "Linear":
             return Converted(weight)
         return Converted(weight, _take_inputs(pool, matrix.path, group.inputs))
+
+
+def _is_fp4(scheme: Scheme) -> bool:
+    return (scheme.type, scheme.bits) == ("float", 4)
 
 
 def _is_packed(codes: RawTensor) -> bool:
     return codes.name.endswith(".weight_packed")
 
 
-def _codes_form(codes: RawTensor, matrix: Matrix, scheme: Scheme) -> tuple[tuple[int, int], str]:
-    """The shape and type that a scheme's codes have in the file."""
+def _codes_form(codes: RawTensor, matrix: Matrix, scheme: Scheme) -> tuple[tuple[int, int], tuple[str, ...]]:
+    """The shape and the types that a scheme's codes may have in the file."""
+    if _is_fp4(scheme):
+        return (matrix.shape[0], ceil_div(matrix.shape[1], 2)), ("uint8",)
     if _is_packed(codes) and scheme.type == "int":
-        return (matrix.shape[0], ceil_div(matrix.shape[1] * scheme.bits, 32)), "int32"
-    return matrix.shape, scheme.dtype.name
+        return plane_shape(matrix, scheme.bits), ("int32",)
+    return matrix.shape, (*(E4M3_TYPES if scheme.type == "float" else ("int8",)), *FLOAT_TYPES)
 
 
 def _fits(pool: TensorPool, codes: RawTensor, matrix: Matrix, scheme: Scheme) -> bool:
+    shape, dtypes = _codes_form(codes, matrix, scheme)
     scales_fit = squeezed(pool.peek(f"{matrix.path}.weight_scale").shape) == squeezed(scale_shape(matrix, scheme))
-    return scales_fit and (codes.shape, codes.dtype) == _codes_form(codes, matrix, scheme)
+    return scales_fit and codes.shape == shape and codes.dtype in dtypes
 
 
-def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Group) -> Callable[[], QuantizedArray]:
+def _take_nvfp4(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Group) -> StoredTensor:
     path, scheme = matrix.path, group.weights
-    shape, dtype = _codes_form(codes, matrix, scheme)
-    if f"{path}.weight_shape" in pool:
-        recorded = pool.take(f"{path}.weight_shape", (2,), INDEX_TYPES)
-        if tuple(recorded.array()) != matrix.shape:
-            raise CheckpointError(f"{recorded} is {recorded.array().tolist()}; the config calls for {[*matrix.shape]}")
-    has_order = f"{path}.weight_g_idx" in pool or (group.act_order and scheme.strategy == "group")
-    return functools.partial(
-        _read_weight,
+    return quantized_weight(
+        "nvfp4-pack-quantized",
         matrix,
         scheme,
-        codes=pool.take(codes.name, shape, (dtype,)),
-        scale=pool.take(f"{path}.weight_scale", scale_shape(matrix, scheme)),
-        zero_point=_take_zero_point(pool, matrix, scheme),
-        column_groups=pool.take(f"{path}.weight_g_idx", matrix.shape[1:], INDEX_TYPES) if has_order else None,
+        plane=plane_of_bytes(pool.take(codes.name, *_codes_form(codes, matrix, scheme))),
+        scale=pool.take(f"{path}.weight_scale", scale_shape(matrix, scheme), ("float8_e4m3fn",)),
+        divisor=pool.take(f"{path}.weight_global_scale", (1, 1), ("float32",)),
     )
 
 
-def _take_zero_point(pool: TensorPool, matrix: Matrix, scheme: Scheme) -> RawTensor | None:
-    name = f"{matrix.path}.weight_zero_point"
-    if name not in pool:
-        return None
-    rows, columns = scale_shape(matrix, scheme)
+def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Group) -> StoredTensor:
+    path, scheme = matrix.path, group.weights
+    if f"{path}.weight_shape" in pool:
+        check_recorded_shape(pool, f"{path}.weight_shape", matrix)
+    codes = pool.take(codes.name, *_codes_form(codes, matrix, scheme))
+    scale = take_scale(pool, f"{path}.weight_scale", matrix, scheme)
+    zero_point = _take_zero_point(pool, matrix, scheme, scale)
+    has_order = f"{path}.weight_g_idx" in pool or (group.act_order and scheme.strategy == "group")
+    column_groups = pool.take(f"{path}.weight_g_idx", matrix.shape[1:], INDEX_TYPES) if has_order else None
+    source = "pack-quantized" if _is_packed(codes) else f"{scheme.type}-quantized"
+    if codes.dtype in FLOAT_TYPES:
+        source = "dense"
+        codes = recovered_codes(codes, scheme, scale=scale, zero_point=zero_point, column_groups=column_groups)
+    return quantized_weight(
+        source,
+        matrix,
+        scheme,
+        # Packed words are already offset binary, lowest bits first.
+        plane=_plane_of_signed(codes, matrix, scheme.bits) if codes.dtype == "int8" else plane_of_bytes(codes),
+        scale=scale,
+        zero_point=zero_point,
+        column_groups=column_groups,
+        encoding=fp8_encoding(codes) if scheme.type == "float" else None,
+    )
+
+
+def _take_zero_point(pool: TensorPool, matrix: Matrix, scheme: Scheme, scale: RawTensor) -> RawTensor | None:
+    name, (rows, columns), bits = f"{matrix.path}.weight_zero_point", scale.shape, scheme.bits
     if scheme.symmetric:
-        check_all_zero(pool.take(name, (rows, columns), ZERO_TYPES))
+        if name in pool:
+            check_all_zero(pool.take(name, scale.shape, ZERO_TYPES))
         return None
+    if name not in pool:
+        # Old releases drop zero points that are all zero. Restoring them lets this matrix fuse with its neighbours.
+        return scale.derive("int8", scale.shape, lambda: np.zeros(scale.shape, np.int8))
     packed = pool.peek(name).dtype == "int32"
-    return pool.take(name, (ceil_div(rows * scheme.bits, 32) if packed else rows, columns), ("int8", "int32"))
+    stored = pool.take(name, (ceil_div(rows * bits, 32) if packed else rows, columns), ("int8", "int32"))
+
+    def signed() -> Int8[np.ndarray, "rows groups"]:
+        if packed:  # like the codes, but down the rows
+            unsigned = unpack_planes((stored.array().view(np.uint32).T,), bits, rows).T
+        else:
+            unsigned = _unsigned(stored.array(), bits, stored)
+        return np.ascontiguousarray(unsigned - np.uint8(2 ** (bits - 1))).view(np.int8)
+
+    return stored.derive("int8", scale.shape, signed)
 
 
 def _take_inputs(pool: TensorPool, path: str, scheme: Scheme) -> InputQuantizer:
+    if _is_fp4(scheme):
+        return take_static_inputs(pool, f"{path}.input_global_scale", scheme)
     if scheme.dynamic:
         return InputQuantizer(scheme)
     inputs, name = take_static_inputs(pool, f"{path}.input_scale", scheme), f"{path}.input_zero_point"
@@ -109,71 +167,24 @@ def _take_inputs(pool: TensorPool, path: str, scheme: Scheme) -> InputQuantizer:
             check_all_zero(pool.take(name, (), ZERO_TYPES))
         return inputs
     # Old releases drop a zero point that is zero.
-    zero_point = pool.take(name, (), ("int8", "int32")).array() if name in pool else 0
+    zero_point = pool.take(name, (), ("int8", "int32")).array_or(0) if name in pool else 0
     return dataclasses.replace(inputs, zero_point=np.array(zero_point, np.int32))
 
 
-def _read_weight(
-    matrix: Matrix,
-    scheme: Scheme,
-    *,
-    codes: RawTensor,
-    scale: RawTensor,
-    zero_point: RawTensor | None,
-    column_groups: RawTensor | None,
-) -> QuantizedArray:
-    plane = _read_plane(codes, scheme)
-    order = None if column_groups is None else _column_order(column_groups, scheme.block(matrix.shape)[1])
-    if order is not None:
-        plane = _gather_columns(plane, order, scheme.bits)
-    zeros = None
-    if not scheme.symmetric:
-        # Old releases drop zero points that are all zero. Restoring them lets this matrix fuse with its neighbours.
-        values = np.zeros(scale.shape, np.int8) if zero_point is None else _zeros(zero_point, scheme, scale.shape[0])
-        zeros = Grid(values, scheme.block(matrix.shape))
-    return dataclasses.replace(scaled_array(matrix, scheme, plane, scale), zero_point=zeros, column_order=order)
+def _plane_of_signed(codes: RawTensor, matrix: Matrix, bits: int) -> RawTensor:
+    def plane() -> Plane:
+        signed = codes.array()
+        if bits == 8:
+            return as_words(_unsigned(signed, bits, codes))
+        return by_rows(
+            lambda rows: np.asarray(pack_planes(_unsigned(signed[rows], bits, codes), bits)[0]), *matrix.shape
+        )
+
+    return codes.derive("uint32", plane_shape(matrix, bits), plane)
 
 
-def _read_plane(codes: RawTensor, scheme: Scheme) -> UInt32[np.ndarray, "N words"]:
-    if codes.dtype == "int32":  # already offset binary, lowest bits first
-        return codes.array().view(np.uint32)
-    if scheme.type == "float":
-        return byte_plane(codes.array().view(np.uint8))
-    unsigned = _unsigned(codes, scheme)
-    return byte_plane(unsigned) if scheme.bits == 8 else np.asarray(pack_planes(unsigned, scheme.bits)[0])
-
-
-def _unsigned(signed: RawTensor, scheme: Scheme) -> UInt8[np.ndarray, "N K"]:
-    values = signed.array().view(np.uint8) + np.uint8(2 ** (scheme.bits - 1))
-    if scheme.bits < 8 and values.max() >= 2**scheme.bits:
-        raise CheckpointError(f"{signed} holds values beyond the range of {scheme.bits} bits")
+def _unsigned(signed: Int8[np.ndarray, "N K"], bits: int, owner: RawTensor) -> UInt8[np.ndarray, "N K"]:
+    values = signed.view(np.uint8) + np.uint8(2 ** (bits - 1))
+    if bits < 8 and values.max() >= 2**bits:
+        raise CheckpointError(f"{owner} holds values beyond the range of {bits} bits")
     return values
-
-
-def _zeros(zero_point: RawTensor, scheme: Scheme, rows: int) -> Int8[np.ndarray, "rows groups"]:
-    if zero_point.dtype == "int32":  # packed like the codes, but down the rows
-        unsigned = unpack_planes((zero_point.array().view(np.uint32).T,), scheme.bits, rows).T
-    else:
-        unsigned = _unsigned(zero_point, scheme)
-    return np.ascontiguousarray(unsigned - np.uint8(2 ** (scheme.bits - 1))).view(np.int8)
-
-
-def _column_order(column_groups: RawTensor, group_size: int) -> Int32[np.ndarray, " K"] | None:
-    """The order of columns that makes each group contiguous, or None if they already are."""
-    groups = column_groups.array()
-    contiguous = np.arange(len(groups)) // group_size
-    if (groups == -1).any() or np.array_equal(groups, contiguous):  # -1 marks a table that was never filled
-        return None
-    order = np.argsort(groups, kind="stable").astype(np.int32)
-    if not np.array_equal(groups[order], contiguous):
-        raise CheckpointError(f"{column_groups} does not divide the columns into groups of {group_size}")
-    return order
-
-
-def _gather_columns(
-    plane: UInt32[np.ndarray, "N words"], order: Int32[np.ndarray, " K"], bits: int
-) -> UInt32[np.ndarray, "N words"]:
-    byte, field = np.divmod(order, 8 // bits)
-    codes = plane.view(np.uint8).take(byte, axis=1)
-    codes >>= (field * bits).astype(np.uint8)
-    return np.asarray(pack_planes(codes, bits)[0])  # which masks each code to its width

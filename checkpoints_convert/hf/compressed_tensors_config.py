@@ -3,11 +3,21 @@
 import dataclasses
 import re
 
+from checkpoints_convert.checkpoint import Sparsity
 from checkpoints_convert.hf.weight_format import Matrix
 from checkpoints_convert.settings import Settings, is_integer
 from pallas_kernels import Scheme
 
-STORAGE_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+NVFP4_FORMAT = "nvfp4-pack-quantized"
+STORAGE_FORMATS = (
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "marlin-24",
+    "naive-quantized",
+    NVFP4_FORMAT,
+    "pack-quantized",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +28,24 @@ class Group:
     weights: Scheme
     inputs: Scheme | None
     act_order: bool
+    format: str
 
 
 @dataclasses.dataclass(frozen=True)
 class CompressedTensorsConfig:
+    """`dense_sparsity` describes the zeros of weights that are stored whole."""
+
     groups: tuple[Group, ...]
     ignore: tuple[str, ...]
     has_kv_scheme: bool
+    dense_sparsity: Sparsity | None
+    sparse_targets: tuple[str, ...]
+    sparse_ignore: tuple[str, ...]
+
+    def dense_sparsity_of(self, matrix: Matrix) -> Sparsity | None:
+        targeted = any(_matches(entry, matrix) for entry in self.sparse_targets)
+        ignored = any(_matches(entry, matrix) for entry in self.sparse_ignore)
+        return self.dense_sparsity if targeted and not ignored else None
 
     def groups_for(self, matrix: Matrix) -> list[Group]:
         """The groups that cover a module, best first: by exact name, by pattern in alphabetical order, by class."""
@@ -42,7 +63,9 @@ def _matches(entry: str, matrix: Matrix) -> bool:
 
 
 def read_config(settings: Settings) -> CompressedTensorsConfig:
-    settings.section("sparsity_config").choice("format", ("dense",), "dense")  # "dense" is a weight that has zeros
+    sparsity = settings.section("sparsity_config")
+    is_dense = sparsity.choice("format", ("dense", "sparse-24-bitmask"), "dense") == "dense"
+    structure = sparsity.text("sparsity_structure", "unstructured")
     if settings.section("transform_config"):
         raise settings.unsupported("transform_config", "qjax does not apply rotations")
     sections = settings.section("config_groups")
@@ -55,7 +78,15 @@ def read_config(settings: Settings) -> CompressedTensorsConfig:
     kv_scheme = settings.section("kv_cache_scheme")
     if kv_scheme:
         _check_kv_scheme(kv_scheme)
-    return CompressedTensorsConfig(tuple(groups), _module_list(settings, "ignore"), bool(kv_scheme))
+    return CompressedTensorsConfig(
+        groups=tuple(groups),
+        ignore=_module_list(settings, "ignore"),
+        has_kv_scheme=bool(kv_scheme),
+        dense_sparsity=Sparsity("dense", structure) if sparsity and is_dense else None,
+        # Early releases list no modules. They pruned the linear layers but the head.
+        sparse_targets=_module_list(sparsity, "targets") if "targets" in sparsity else ("Linear",),
+        sparse_ignore=_module_list(sparsity, "ignore") if "targets" in sparsity else ("lm_head",),
+    )
 
 
 def _covers_only_attention(group: Settings) -> bool:
@@ -67,7 +98,7 @@ def _covers_only_attention(group: Settings) -> bool:
 
 
 def _read_group(group: Settings, top: Settings) -> Group:
-    (group if "format" in group else top).choice("format", STORAGE_FORMATS)
+    storage = (group if "format" in group else top).choice("format", STORAGE_FORMATS)
     if "output_activations" in group:
         raise group.unsupported("output_activations", "qjax does not round the outputs of layers")
     if "weights" not in group:
@@ -75,12 +106,30 @@ def _read_group(group: Settings, top: Settings) -> Group:
     weights, inputs = group.section("weights"), group.section("input_activations")
     weights.choice("dynamic", (False,), False)
     order = weights.choice("actorder", (False, True, "weight", "static", "group", "dynamic"), False)
+    if storage == NVFP4_FORMAT:
+        weight_scheme, input_scheme = _nvfp4_scheme(weights), _nvfp4_input_scheme(inputs) if inputs else None
+    else:
+        weight_scheme = _read_scheme(weights, integer_bits=(4, 8), strategies=("tensor", "channel", "group", "block"))
+        input_scheme = _read_input_scheme(inputs) if inputs else None
+    if storage == "marlin-24":
+        weights.choice("type", ("int",), "int")
+        weights.choice("strategy", ("channel", "group"), weight_scheme.strategy)
+        weights.choice("symmetric", (True,), True)
     return Group(
-        targets=_module_list(group, "targets"),
-        weights=_read_scheme(weights, integer_bits=(4, 8), strategies=("tensor", "channel", "group", "block")),
-        inputs=_read_input_scheme(inputs) if inputs else None,
-        act_order=order in (True, "group", "dynamic"),
+        _module_list(group, "targets"), weight_scheme, input_scheme, order in (True, "group", "dynamic"), storage
     )
+
+
+def _nvfp4_scheme(arguments: Settings) -> Scheme:
+    for key, value in {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}.items():
+        arguments.choice(key, (value,))
+    arguments.choice("symmetric", (True,), True)
+    return Scheme(4, "float", "group", 16)
+
+
+def _nvfp4_input_scheme(arguments: Settings) -> Scheme:
+    arguments.choice("dynamic", ("local",), False)
+    return dataclasses.replace(_nvfp4_scheme(arguments), dynamic=True)
 
 
 def _read_input_scheme(arguments: Settings) -> Scheme:

@@ -47,6 +47,8 @@ OPT_PATHS = ModulePaths(
     layers="model.decoder.layers",
     embed_tokens="model.decoder.embed_tokens",
     embed_positions="model.decoder.embed_positions",
+    project_in="model.decoder.project_in",
+    project_out="model.decoder.project_out",
     final_norm="model.decoder.final_layer_norm",
     attention_norm="self_attn_layer_norm",
     attention_out="self_attn.out_proj",
@@ -92,11 +94,11 @@ def _qwen3(settings: Settings) -> Architecture:
 
 def _opt(settings: Settings) -> Architecture:
     width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-    if not settings.flag("do_layer_norm_before", True):
-        raise settings.unsupported("do_layer_norm_before", "qjax does not run post-norm OPT models")
-    if settings.count("word_embed_proj_dim", width) != width:
-        raise settings.unsupported("word_embed_proj_dim", "qjax does not run OPT models with projected embeddings")
-    _refuse_changed(settings, {"_remove_final_layer_norm": False, "layer_norm_elementwise_affine": True})
+    pre_norm, embedding_width = (
+        settings.flag("do_layer_norm_before", True),
+        settings.count("word_embed_proj_dim", width),
+    )
+    _refuse_changed(settings, {"layer_norm_elementwise_affine": True})
     if width % heads:
         raise settings.invalid("num_attention_heads", f"a divisor of hidden_size, {width}")
     config = ModelConfig(
@@ -108,6 +110,9 @@ def _opt(settings: Settings) -> Architecture:
         tie_word_embeddings=settings.flag("tie_word_embeddings", True),
         norm="layer",
         norm_eps=1e-5,
+        pre_norm=pre_norm,
+        final_norm=pre_norm and not settings.flag("_remove_final_layer_norm", False),
+        word_embed_proj_dim=None if embedding_width == width else embedding_width,
         hidden_act=ACTIVATIONS[settings.choice("activation_function", tuple(ACTIVATIONS), "relu")],
         gated_mlp=False,
         position_offset=2,

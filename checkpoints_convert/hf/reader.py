@@ -9,7 +9,7 @@ from checkpoints_convert.files import read_json
 from checkpoints_convert.hf.config import Architecture, read_architecture
 from checkpoints_convert.hf.formats import choose_format
 from checkpoints_convert.hf.generation import read_generation_defaults
-from checkpoints_convert.hf.safetensors_files import read_tensors
+from checkpoints_convert.hf.shards import read_tensors
 from checkpoints_convert.hf.weight_format import Matrix, WeightFormat, take_float
 from checkpoints_convert.kv_scales import take_kv_scales
 from checkpoints_convert.modules import Module, expected_modules
@@ -39,7 +39,7 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     pool.skip(ROTARY_BUFFERS)
     pool.check_all_used()
     if config.dtype is None:
-        config = dataclasses.replace(config, dtype=tensors[f"{paths.final_norm}.weight"].source)
+        config = dataclasses.replace(config, dtype=tensors[f"{paths.layers}.0.{paths.attention_norm}.weight"].source)
     return Checkpoint(config, tensors, paths, input_schemes, kv_scales, generation)
 
 
@@ -70,6 +70,8 @@ def _look_equal(a: RawTensor, b: RawTensor) -> bool:
     """Compares a sample of rows, so that opening a checkpoint does not read two large matrices."""
     if a.shape != b.shape or len(a.shape) != 2 or a.dtype != b.dtype or a.dtype not in FLOAT_TYPES:
         return False
+    if a.data is None:  # only headers were read
+        return True
     step = max(1, a.shape[0] // 256)
     return np.array_equal(a.array()[::step], b.array()[::step])
 

@@ -1,16 +1,25 @@
-"""What the quantized safetensors formats have in common: a matrix of codes, a grid of scales, an input scale."""
+"""What the quantized formats have in common. Each describes its tensors in canonical form, and they are joined here."""
 
 import numpy as np
-from jaxtyping import UInt8, UInt32
+from jaxtyping import Int32, UInt8, UInt32
 
+from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf.weight_format import Matrix
+from checkpoints_convert.row_chunks import by_rows
 from checkpoints_convert.scales import check_finite, read_divisor
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels.arrays import ceil_div, pad_to, round_up
+from pallas_kernels.bit_planes import pack_planes
 from pallas_kernels.grid import Grid, grid_shape
 from pallas_kernels.quantized_array import Encoding
 from pallas_kernels.quantizers import InputQuantizer
+
+Plane = UInt32[np.ndarray, "N words"]
+
+E4M3_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz")
+INDEX_TYPES = ("int32", "int64")
 
 
 def is_stored_as_float(pool: TensorPool, matrix: Matrix) -> bool:
@@ -23,18 +32,105 @@ def scale_shape(matrix: Matrix, scheme: Scheme) -> tuple[int, int]:
     return grid_shape(matrix.shape, scheme.block(matrix.shape))
 
 
+def plane_shape(matrix: Matrix, bits: int) -> tuple[int, int]:
+    return matrix.shape[0], ceil_div(matrix.shape[1] * bits, 32)
+
+
+def take_scale(pool: TensorPool, name: str, matrix: Matrix, scheme: Scheme) -> RawTensor:
+    scale = pool.take(name, scale_shape(matrix, scheme), (*FLOAT_TYPES, "float8_e8m0fnu"))
+    if scale.dtype in FLOAT_TYPES:
+        return scale
+    return scale.derive("float32", scale.shape, lambda: scale.array().astype(np.float32))  # few backends have e8m0
+
+
 def take_static_inputs(pool: TensorPool, name: str, scheme: Scheme) -> InputQuantizer:
     return InputQuantizer(scheme, read_divisor(pool.take(name, ())))
 
 
-def byte_plane(codes: UInt8[np.ndarray, "N K"]) -> UInt32[np.ndarray, "N words"]:
-    """8-bit codes as their canonical plane. Rows of whole words are not copied."""
-    words = pad_to(codes, (round_up(codes.shape[1], 4),)).view(np.uint32)
-    return np.require(words, requirements="A")
+def check_recorded_shape(pool: TensorPool, name: str, matrix: Matrix) -> None:
+    recorded = pool.take(name, (2,), INDEX_TYPES)
+    if tuple(recorded.array_or(matrix.shape)) != matrix.shape:
+        raise CheckpointError(f"{recorded} is {recorded.array().tolist()}; the config calls for {[*matrix.shape]}")
 
 
-def scaled_array(
-    matrix: Matrix, scheme: Scheme, plane: UInt32[np.ndarray, "N words"], scale: RawTensor
-) -> QuantizedArray:
-    grid = Grid(check_finite(scale.array(), scale), scheme.block(matrix.shape))
-    return QuantizedArray(matrix.shape, scheme, Encoding.of(scheme), (plane,), (grid,))
+def as_words(packed: UInt8[np.ndarray, "N bytes"]) -> Plane:
+    """Rows of whole words are not copied."""
+    return np.require(pad_to(packed, (round_up(packed.shape[1], 4),)).view(np.uint32), requirements="A")
+
+
+def plane_of_bytes(codes: RawTensor) -> RawTensor:
+    """For codes whose bytes are already in canonical order."""
+    rows, columns = codes.shape
+    shape = rows, ceil_div(columns * np.dtype(codes.dtype).itemsize, 4)
+    return codes.derive("uint32", shape, lambda: as_words(codes.array().view(np.uint8)))
+
+
+def fp8_encoding(codes: RawTensor) -> Encoding:
+    return Encoding(fp8=True, fnuz=codes.dtype == "float8_e4m3fnuz")
+
+
+def quantized_weight(
+    source: str,
+    matrix: Matrix,
+    scheme: Scheme,
+    *,
+    plane: RawTensor,
+    scale: RawTensor,
+    divisor: RawTensor | None = None,
+    zero_point: RawTensor | None = None,
+    column_groups: RawTensor | None = None,
+    encoding: Encoding | None = None,
+) -> StoredTensor:
+    """`divisor` is one number that divides every scale. `column_groups` gives each column's group, for act-order."""
+    block = scheme.block(matrix.shape)
+
+    def read() -> QuantizedArray:
+        order = None if column_groups is None else _column_order(column_groups, block[1])
+        outer = () if divisor is None else (Grid(read_divisor(divisor), matrix.shape),)
+        return QuantizedArray(
+            matrix.shape,
+            scheme,
+            encoding or Encoding.of(scheme),
+            (plane.array() if order is None else _gather_columns(plane.array(), order, scheme.bits),),
+            (*outer, Grid(check_finite(scale.array(), scale), block)),
+            zero_point=None if zero_point is None else Grid(zero_point.array(), block),
+            column_order=order,
+            scale_divides=divisor is not None,
+        )
+
+    nbytes = sum(part.nbytes for part in (plane, scale, divisor, zero_point) if part is not None)
+    return StoredTensor(source, read, nbytes=nbytes + (4 * matrix.shape[1] if _reorders(column_groups, block) else 0))
+
+
+def _reorders(column_groups: RawTensor | None, block: tuple[int, int]) -> bool:
+    if column_groups is None:
+        return False
+    return column_groups.data is None or not _is_in_order(column_groups.array(), block[1])
+
+
+def _is_in_order(groups: Int32[np.ndarray, " K"], group_size: int) -> bool:
+    never_filled = bool((groups == -1).all())
+    return never_filled or np.array_equal(groups, np.arange(len(groups)) // group_size)
+
+
+def _column_order(column_groups: RawTensor, group_size: int) -> Int32[np.ndarray, " K"] | None:
+    """The order of columns that makes each group contiguous, or None if they already are."""
+    groups = column_groups.array()
+    if _is_in_order(groups, group_size):
+        return None
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    if not _is_in_order(groups[order], group_size):
+        raise CheckpointError(f"{column_groups} does not divide the columns into groups of {group_size}")
+    return order
+
+
+def _gather_columns(plane: Plane, order: Int32[np.ndarray, " K"], bits: int) -> Plane:
+    byte, field = np.divmod(order.astype(np.intp), 8 // bits)
+    shifts = (field * bits).astype(np.uint8)
+
+    def gather(rows: slice) -> Plane:
+        codes = plane[rows].view(np.uint8).take(byte, axis=1)
+        codes >>= shifts
+        return np.asarray(pack_planes(codes, bits)[0])  # which masks each code to its width
+
+    return by_rows(gather, len(plane), len(order))

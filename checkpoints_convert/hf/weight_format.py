@@ -1,4 +1,4 @@
-"""What a safetensors format must provide, and the simplest one: no quantization."""
+"""What a Hugging Face format must provide, and the simplest one: no quantization."""
 
 from typing import NamedTuple, Protocol
 
@@ -39,4 +39,4 @@ class Plain:
 
 def take_float(pool: TensorPool, name: str, shape: tuple[int, ...]) -> StoredTensor:
     tensor = pool.take(name, shape)
-    return StoredTensor(tensor.dtype, tensor.array)
+    return StoredTensor(tensor.dtype, tensor.array, nbytes=tensor.nbytes)

@@ -5,20 +5,10 @@ A tolerance bounds the mean over every position, so each route gives `[rows, pos
 
 import jax
 import numpy as np
-import pytest
 
 import qjax
 from checkpoints_convert import load_tokenizer
 
-NOT_READ_YET = {
-    "ct-24-bitmask",
-    "ct-24-bitmask-fp8",
-    "ct-marlin24-channel",
-    "ct-marlin24-group128",
-    "ct-nvfp4",
-    "gguf-llama-mix-classic",
-    "gguf-llama-mix-lowbit",
-}
 PAGE_SIZE = 64
 GENERATED_LOGPROBS = 20
 
@@ -105,11 +95,6 @@ def assert_kernels_in_use(summary):
 
 
 def test_logprobs(case, dtype, backend, on_hopper, record_property):
-    if case["name"] in NOT_READ_YET:
-        with pytest.raises(qjax.UnsupportedError):
-            load(case, dtype, backend)
-        return
-
     expected = np.load(case["expected"])
     token_ids, prompt_lengths = (expected[key].astype(np.int32) for key in ("input_ids", "prompt_lengths"))
     with load(case, dtype, backend) as llm:

@@ -1,7 +1,7 @@
-"""Moving GGUF's bit fields into column order, without ever unpacking them to a byte each."""
+"""Moving packed bit fields into column order, mostly without unpacking them to a byte each."""
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import UInt8, UInt32
 
 
 def in_column_order(
@@ -31,6 +31,21 @@ def in_column_order(
 
 
 def split_fields(packed: UInt8[np.ndarray, "blocks bytes"], width: int) -> UInt8[np.ndarray, "blocks fields"]:
-    """Adjacent fields, lowest bits first, as one byte each. For scales, which are few."""
+    """Adjacent fields, lowest bits first, as one byte each."""
     fields = [(packed >> shift) & (2**width - 1) for shift in range(0, 8, width)]
     return np.stack(fields, axis=-1).reshape(len(packed), -1)
+
+
+def transpose_fields(words: UInt32[np.ndarray, "tiles fields columns"]) -> UInt32[np.ndarray, "tiles fields columns"]:
+    """Make field `j` of `result[:, i]` from field `i` of `words[:, j]`, by swapping ever smaller corners."""
+    tiles, count, columns = words.shape
+    result, step = words.copy(), count // 2
+    while step:
+        shift = step * 32 // count
+        lower_fields = sum((2**shift - 1) << start for start in range(0, 32, 2 * shift))
+        upper, lower = np.moveaxis(result.reshape(tiles, -1, 2, step, columns), 2, 0)
+        difference = ((upper >> shift) ^ lower) & lower_fields
+        lower ^= difference
+        upper ^= difference << shift
+        step //= 2
+    return result

@@ -1,0 +1,60 @@
+"""What a checkpoint's config and headers tell, without its weights."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.errors import UnsupportedError
+from checkpoints_convert.files import read_json
+from checkpoints_convert.gguf.container import read_header
+from checkpoints_convert.hf.config import read_architecture
+from checkpoints_convert.hf.formats import choose_format
+from checkpoints_convert.hf.shards import weight_file_names
+from checkpoints_convert.load import read_source
+from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.saved.folder import MANIFEST
+from checkpoints_convert.sources import SourceLike, resolve
+
+Result = TypeVar("Result")
+
+
+class Survey(NamedTuple):
+    """`config` is None if the model is refused, and `checkpoint` also if there are no weights.
+
+    The tensors of a checkpoint that is still on the Hub cannot be read.
+    """
+
+    architecture: str
+    config: ModelConfig | None
+    checkpoint: Checkpoint | None
+    unsupported: list[str]
+
+
+def survey(source: SourceLike, revision: str | None) -> Survey:
+    """Refusals are collected. A damaged checkpoint still raises `CheckpointError`."""
+    resolved = repository, gguf_names = resolve(source, revision, headers_only=True)
+    reasons: list[str] = []
+
+    def attempt(step: Callable[[], Result]) -> Result | None:
+        try:
+            return step()
+        except UnsupportedError as error:
+            reasons.append(str(error))
+            return None
+
+    if gguf_names:
+        header = attempt(lambda: read_header(*repository.weight_files(gguf_names[0])))
+        name = header.metadata.text("general.architecture") if header else "unknown"
+        config, has_weights = None, True
+    elif MANIFEST in repository:
+        name, config, has_weights = "unknown", None, True
+    else:
+        settings = read_json(*repository.fetch("config.json"))
+        name, architecture = settings.text("model_type"), attempt(lambda: read_architecture(settings))
+        attempt(lambda: choose_format(settings, repository))
+        config = architecture.config if architecture else None
+        has_weights = bool(attempt(lambda: weight_file_names(repository)))
+    checkpoint = attempt(lambda: read_source(resolved)) if has_weights and not reasons else None
+    if checkpoint is None:
+        return Survey(name, config, None, reasons)
+    return Survey(checkpoint.config.model_type, checkpoint.config, checkpoint, reasons)
