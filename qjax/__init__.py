@@ -3,11 +3,26 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "CheckpointError", "Completion", "QuantizedLinear", "Score", "UnsupportedError", "generate", "load"]
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Comparison",
+    "Completion",
+    "Inspection",
+    "QuantizedLinear",
+    "Score",
+    "UnsupportedError",
+    "compare",
+    "generate",
+    "inspect",
+    "load",
+]
 
 if TYPE_CHECKING:
     from checkpoints_convert import CheckpointError, UnsupportedError
+    from qjax.comparison import Comparison, compare
     from qjax.engine.outputs import Completion
+    from qjax.inspection import Inspection, inspect
     from qjax.llm import LLM
     from qjax.loading import generate, load
     from qjax.model import QuantizedLinear
@@ -17,11 +32,15 @@ else:
     _HOMES = {
         "LLM": "qjax.llm",
         "CheckpointError": "checkpoints_convert",
+        "Comparison": "qjax.comparison",
         "Completion": "qjax.engine.outputs",
+        "Inspection": "qjax.inspection",
         "QuantizedLinear": "qjax.model",
         "Score": "qjax.scoring",
         "UnsupportedError": "checkpoints_convert",
+        "compare": "qjax.comparison",
         "generate": "qjax.loading",
+        "inspect": "qjax.inspection",
         "load": "qjax.loading",
     }
 

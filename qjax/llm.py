@@ -1,11 +1,12 @@
 """A loaded model, ready to generate."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from checkpoints_convert.checkpoint import GenerationDefaults
-from qjax import prompts, scoring
+from qjax import prompts, saving, scoring
 from qjax.engine import checks
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
@@ -185,6 +186,13 @@ class LLM:
             raise RuntimeError("This LLM is closed. Load it again with qjax.load.")
         return self._summary
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model, still packed, and its tokenizer to a folder that `qjax.load` reads.
+
+        The folder must be new, empty or an earlier save, which stays whole until this one is complete.
+        """
+        saving.save(saving.destination(folder), self.model, self._tokenizer, self.summary(), self._defaults)
+
     def close(self) -> None:
         """Lets go of the weights and the cache."""
         self.engine.close()
@@ -195,6 +203,10 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def _bos_token_id(self) -> int | None:
+        return None if self._tokenizer is None else self._tokenizer.bos_token_id
 
     def _text_to_score(self, prompt: Any, name: str) -> list[int]:
         token_ids = prompts.encode(

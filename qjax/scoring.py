@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.kv_pages import PAGE_SIZE
+from qjax.engine import checks
 from qjax.engine.buckets import pages_for, power_of_two
 from qjax.model import Decoder
 from qjax.model.decoder import Cache
@@ -32,6 +34,35 @@ class Score:
     top_ids: Int32[np.ndarray, "T-1 top_k"]
     top_logprobs: Float32[np.ndarray, "T-1 top_k"]
     perplexity: float
+
+
+class Window(NamedTuple):
+    """A stretch of a long text. Its first `skip` predictions were already made by the window before."""
+
+    token_ids: list[int]
+    skip: int
+
+
+def windows(token_ids: list[int], size: int, bos_token_id: int | None) -> Iterator[Window]:
+    """Windows that overlap by half, so that each token past the first window has at least half of one as context."""
+    start = predicted = 0
+    while predicted < len(token_ids) - 1:
+        part = token_ids[start : start + size]
+        if part[0] != token_ids[0] == bos_token_id and size > 2:  # models trained with a BOS fail without it
+            part[0] = token_ids[0]
+        yield Window(part, predicted - start)
+        predicted = start + len(part) - 1
+        start += size // 2
+
+
+def choose_window(window: int | None, max_model_len: int) -> int:
+    if window is not None and window > max_model_len:
+        raise checks.refusal("window", f"at most max_model_len, {max_model_len}", window)
+    return window or max_model_len
+
+
+def describe_windows(num_tokens: int, window: int) -> str:
+    return f"{num_tokens}" + (f", in windows of {window}" if window < num_tokens else "")
 
 
 def score(model: Decoder, token_ids: list[int], top_k: int, max_model_len: int) -> Score:

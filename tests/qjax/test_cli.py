@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 import qjax
@@ -63,6 +65,8 @@ def test_every_option_has_a_flag():
         (["generate", "SOURCE", "x", "--dtype", "float7"], "float7"),
         (["generate", "SOURCE", "x", "--temperature", "nan"], "temperature"),
         (["generate", "SOURCE", "x", "--logit-bias", "[1]"], "logit_bias"),
+        (["perplexity", "SOURCE", "missing.txt"], "missing.txt"),
+        (["convert", "nobody/nothing", "SOURCE"], "not a saved model"),
         (["bench", "tiny"], "needs a format"),
         (["bench", "tiny", "--format", "q9"], "q4_k_m"),
         (["bench", "huge", "--format", "bf16"], "llama-3-8b"),
@@ -75,6 +79,46 @@ def test_an_error_is_one_line_that_names_its_cause(command, source, arguments, c
     assert cause in message
     assert "\n" not in message
     assert printed == ""
+
+
+def test_inspect_prints_its_report_and_fails_for_a_refused_model(command, zoo, tmp_path):
+    saved = zoo.parent / "saved-v1" / "model"
+    assert command("inspect", saved) == (0, f"{qjax.inspect(saved)}\n")
+    assert qjax.inspect(saved).weight_bytes == pytest.approx(
+        qjax.load(saved, backend="xla").summary().weight_bytes, 0.02
+    )
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    status, printed = command("inspect", tmp_path)
+    assert (status, "mamba" in printed) == (1, True)
+
+
+def test_convert_saves_the_quantized_model(command, zoo, tmp_path):
+    status, printed = command("convert", zoo / "base-opt", tmp_path, "--quantization", "w8a16")
+    assert (status, str(tmp_path) in printed) == (0, True)
+    weights = [
+        jax.tree.leaves(llm.model) for llm in (qjax.load(tmp_path), qjax.load(zoo / "base-opt", quantization="w8a16"))
+    ]
+    assert all(np.array_equal(a, b) for a, b in zip(*weights, strict=True))
+
+
+def test_perplexity_and_compare_print_what_the_library_gives(command, zoo, tmp_path, monkeypatch):
+    source, text, plot = zoo / "base-opt", PROMPT * 9, tmp_path / "plot.png"
+    (file := tmp_path / "text.txt").write_text(text, encoding="utf-8-sig")
+    expected = qjax.compare(source, qjax.load(source, quantization="w4a16"), text, window=16)
+    flags = ["--quantization-b", "w4a16", "--window", 16, "--plot", plot]
+    assert command("compare", source, source, file, *flags) == (0, f"{expected}\n")
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+    _, printed = command("perplexity", source, "--window", 16, "--json")
+    perplexity = pytest.approx(expected.perplexity_a)
+    assert json.loads(printed) == {"tokens": len(expected.token_ids), "window": 16, "perplexity": perplexity}
+
+
+def test_a_plot_without_matplotlib_is_refused_at_once(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.delitem(sys.modules, "qjax.plotting", raising=False)
+    assert "qjax[plot]" in command("compare", "./a", "./b", "--plot", "plot.png")[0]
 
 
 def test_bench_reports_a_checkpoint_as_json(command, source, llm):

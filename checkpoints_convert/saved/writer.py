@@ -1,0 +1,43 @@
+"""Writing a checkpoint as a saved model."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from checkpoints_convert.repository import open_folder
+from checkpoints_convert.saved.arrays import ArrayWriter
+from checkpoints_convert.saved.config import write_config, write_generation, write_kv_scales, write_paths
+from checkpoints_convert.saved.folder import replace_model
+from checkpoints_convert.saved.reader import TOKENIZER_FOLDER, SavedCheckpoint, from_manifest
+from checkpoints_convert.saved.schemes import write_inputs
+from checkpoints_convert.saved.tensors import write_tensor
+from checkpoints_convert.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def write_checkpoint(folder: Path, checkpoint: SavedCheckpoint, tokenizer: "PreTrainedTokenizerBase | None") -> None:
+    """Reads the checkpoint's tensors one at a time."""
+
+    def write_data(data: Path) -> dict[str, Any]:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(data / TOKENIZER_FOLDER)
+        arrays = ArrayWriter(data)
+        tensors = {name: write_tensor(name, tensor, arrays) for name, tensor in checkpoint.tensors.items()}
+        arrays.flush()
+        description = {
+            "config": write_config(checkpoint.config),
+            "modules": write_paths(checkpoint.paths),
+            "options": dict(checkpoint.options),
+            "generation": write_generation(checkpoint.generation),
+            "kv_scales": write_kv_scales(checkpoint.kv_scales),
+            "inputs": {path: write_inputs(inputs) for path, inputs in checkpoint.input_schemes.items()},
+            "tensors": tensors,
+            "arrays": arrays.index,
+        }
+        # What could not be loaded must not replace an earlier save.
+        from_manifest(Settings(json.loads(json.dumps(description)), "the model to save"), open_folder(data))
+        return description
+
+    replace_model(folder, write_data)

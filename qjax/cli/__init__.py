@@ -1,0 +1,30 @@
+"""The `qjax` command. JAX is imported only once a command runs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+import qjax
+from qjax.cli.checkpoints import convert, inspect
+from qjax.cli.evaluating import compare, perplexity
+from qjax.cli.generating import bench, generate
+
+app = typer.Typer(
+    help="Run quantized language models in JAX with their weights still packed.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, inspect, convert, perplexity, compare, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="qjax")
+    except Exception as error:
+        # Anything else is a fault in qjax, and keeps its traceback.
+        if not (isinstance(error, ValueError | OSError | qjax.CheckpointError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        sys.exit(f"Error: {' '.join(str(error).split())}")

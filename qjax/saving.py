@@ -1,0 +1,85 @@
+"""A loaded model as a saved folder."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, KVScales
+from checkpoints_convert.saved.config import family_paths
+from checkpoints_convert.saved.folder import check_destination
+from checkpoints_convert.saved.reader import SavedCheckpoint
+from checkpoints_convert.saved.writer import write_checkpoint
+from qjax.engine import checks
+from qjax.model import Decoder, ModelOptions
+from qjax.model.export import input_schemes, unfused_tensors
+from qjax.summary import Summary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def destination(folder: str | os.PathLike[str]) -> Path:
+    """The path of a folder that may be saved to."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise checks.refusal("folder", "a path", folder)
+    path = Path(os.path.expanduser(folder))
+    check_destination(path)
+    return path
+
+
+def save(
+    folder: Path,
+    model: Decoder,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    summary: Summary,
+    defaults: GenerationDefaults,
+) -> None:
+    if type(model) is not Decoder or any(_device_count(leaf) > 1 for leaf in jax.tree.leaves(model)):
+        raise ValueError("Only a model on one device can be saved. Load it with tensor_parallel_size=1 and no mesh.")
+    config = dataclasses.replace(model.config, tie_word_embeddings=model.embed_tokens is None)
+    paths = family_paths(config)
+    checkpoint = SavedCheckpoint(
+        config=config,
+        tensors=unfused_tensors(model, paths, summary.layers),
+        paths=paths,
+        input_schemes=input_schemes(model, paths, summary.layers),
+        kv_scales=_kv_scales(model),
+        generation=defaults,
+        options=_options(model),
+    )
+    write_checkpoint(folder, checkpoint, tokenizer)
+
+
+def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOptions:
+    """For a saved model, an option left at "auto" means what the model was saved with."""
+    saved = checkpoint.options if isinstance(checkpoint, SavedCheckpoint) else {}
+    return dataclasses.replace(options, **{name: saved[name] for name in saved if getattr(options, name) == "auto"})
+
+
+def _device_count(leaf: object) -> int:
+    return len(leaf.sharding.device_set) if isinstance(leaf, jax.Array) else 0
+
+
+def _kv_scales(model: Decoder) -> KVScales | None:
+    """Scales for an 8-bit cache and none for another, so that `kv_cache_dtype="auto"` chooses the same again."""
+    formats = [layer.attention.kv_format for layer in model.layers]
+    if formats[0].dtype.itemsize > 1:
+        return None
+    ones = np.ones((model.config.num_key_value_heads, 2), np.float32)
+    scales = np.stack([ones if each.scales is None else np.asarray(each.scales) for each in formats])
+    return KVScales(scales[..., 0], scales[..., 1])
+
+
+def _options(model: Decoder) -> dict[str, str]:
+    """Only a departure from "auto" is kept, so that a model converted on a CPU does not run in float32 on a GPU."""
+    is_automatic = model.dtype == ModelOptions().activation_dtype(model.config.dtype)
+    is_e5m2 = model.layers[0].attention.kv_format.dtype == jnp.float8_e5m2
+    return {
+        "dtype": "auto" if is_automatic else model.dtype.name,
+        "kv_cache_dtype": "fp8_e5m2" if is_e5m2 else "auto",
+    }

@@ -1,0 +1,243 @@
+import concurrent.futures
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import qjax
+from checkpoints_convert import load_checkpoint, load_tokenizer
+from checkpoints_convert.saved import arrays
+from pallas_kernels import QuantizedArray
+
+CHAT = [{"role": "user", "content": "What's a naïve tuple?  日本語 12345"}]
+NORM = "model.norm.weight"
+forward = jax.jit(lambda model, token_ids: model(token_ids))
+
+
+def logits(llm):
+    return np.asarray(forward(llm.model, np.arange(3, 19)[None]))
+
+
+def assert_same_bits(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for one, other in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        assert (one.dtype, one.shape, np.asarray(one).tobytes()) == (other.dtype, other.shape, other.tobytes())
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def version_1(zoo):
+    return zoo.parent / "saved-v1" / "model"
+
+
+@pytest.fixture(scope="module")
+def llm(version_1):
+    return qjax.load(version_1)
+
+
+@pytest.fixture(scope="module")
+def doubled(version_1):
+    llm = qjax.load(version_1)
+    llm.model = jax.tree.map(lambda leaf: 2 * leaf if leaf is llm.model.final_norm.weight else leaf, llm.model)
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("base-opt", {}),
+        ("base-opt", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        ("ct-kv-scales-matter", {"kv_cache_dtype": "model"}),
+        pytest.param(
+            "ct-w4a16-group128",
+            {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e5m2"},
+            marks=pytest.mark.xfail(strict=True, reason="qjax.load does not call saving.with_saved_options"),
+        ),
+        ("fp8-block", {}),
+        ("gguf-qwen2-q4_k_m/model.gguf", {}),
+    ],
+    ids=str,
+)
+def test_a_saved_model_is_the_same_to_the_bit(zoo, tmp_path, source, options):
+    original = qjax.load(zoo / source, max_num_seqs=1, **options)
+    original.save(tmp_path)
+    loaded = qjax.load(tmp_path, max_num_seqs=1)
+    np.testing.assert_array_equal(logits(loaded), logits(original))
+    assert loaded.summary().kv_cache_dtype == original.summary().kv_cache_dtype
+    assert loaded.summary()._rows() == original.summary()._rows()
+    assert load_checkpoint(tmp_path).generation == load_checkpoint(zoo / source).generation
+
+
+@pytest.mark.parametrize("source", ["fp8-static-k-v-scale", "fp8-block", "gguf-llama-split/model-00001-of-00002.gguf"])
+def test_stored_arrays_are_the_sources_own_whatever_was_fused(zoo, tmp_path, source):
+    qjax.load(zoo / source, dtype="float32").save(tmp_path)
+    saved, original = load_checkpoint(tmp_path), load_checkpoint(zoo / source)
+    assert_same_bits(saved.params, original.params)
+    assert_same_bits(dict(saved.input_schemes), dict(original.input_schemes))
+
+
+@pytest.mark.parametrize("source", ["gguf-llama3-q8_0/model.gguf", "gguf-llama-split/model-00001-of-00002.gguf"])
+def test_a_tokenizer_built_from_gguf_survives(zoo, tmp_path, source):
+    qjax.load(zoo / source).save(tmp_path)
+    saved, original = load_tokenizer(tmp_path), load_tokenizer(zoo / source)
+    token_ids = original.encode(CHAT[0]["content"])
+    assert saved.encode(CHAT[0]["content"]) == token_ids
+    assert saved.decode(token_ids) == original.decode(token_ids)
+    assert saved.apply_chat_template(CHAT) == original.apply_chat_template(CHAT)
+    assert saved.special_tokens_map == original.special_tokens_map
+
+
+def test_this_release_still_writes_version_1(llm, version_1, tmp_path):
+    llm.save(tmp_path)
+    written, kept = (json.loads((folder / "qjax.json").read_text()) for folder in (tmp_path, version_1))
+    assert written | {"data": None} == kept | {"data": None}
+
+
+def test_changed_scales_are_saved_even_if_fused_rows_no_longer_share_one(version_1, tmp_path):
+    llm = qjax.load(version_1)
+    scale = llm.model.layers[0].attention.qkv.parts[0].weight.scale[0].values
+    ramp = np.linspace(1, 2, scale.size, dtype=np.float32).reshape(scale.shape)
+    llm.model = jax.tree.map(lambda leaf: leaf * ramp if leaf is scale else leaf, llm.model)
+    llm.save(tmp_path)
+    np.testing.assert_array_equal(logits(qjax.load(tmp_path)), logits(llm))
+
+
+def test_the_host_holds_one_shard_at_a_time(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "SHARD_BYTES", 12_000)
+    add, written = arrays.ArrayWriter.add, []
+
+    def counting_add(writer, parts):
+        add(writer, parts)
+        written.append(len(list(tmp_path.rglob("arrays-*"))))
+
+    monkeypatch.setattr(arrays.ArrayWriter, "add", counting_add)
+    llm.save(tmp_path)
+    sizes = [tensor.nbytes for tensor in load_checkpoint(tmp_path).tensors.values()]
+    assert np.bincount(written, weights=sizes).max() <= 12_000 < sum(sizes) / 4
+    assert_same_bits(qjax.load(tmp_path).model, llm.model)
+
+
+def test_saving_over_the_models_own_folder_keeps_only_the_users_files_of_the_old(llm, version_1, tmp_path):
+    folder = shutil.copytree(version_1, tmp_path / "a b%20#")
+    (old,) = folder.glob("qjax-data-*")
+    mine = [folder / "README.md", folder / "config.json", old / "notes.txt", old / "tokenizer" / "notes.txt"]
+    for path in mine:
+        path.write_text("mine")
+    loaded = qjax.load(folder)
+    for _ in range(2):
+        loaded.save(folder)
+    assert [path.read_text() for path in mine] == ["mine"] * 4
+    assert len(files(old)) == 2
+    assert len(list(folder.glob("qjax-data-*"))) == 2
+    assert_same_bits(qjax.load(folder).model, llm.model)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("thesis.tex", "years of work"),
+        ("qjax-data-mine/file", "mine"),
+        ("qjax.json", '{"version": 1}'),
+        ("qjax.json", "{"),
+        ("qjax.json", '{"format": "qjax", "version": 2}'),
+    ],
+)
+def test_a_folder_that_is_not_ours_is_left_alone(llm, tmp_path, name, text):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(text)
+    before = files(tmp_path)
+    for target in (tmp_path, tmp_path / name):
+        with pytest.raises(ValueError, match="new or empty folder"):
+            llm.save(target)
+    assert files(tmp_path) == before
+
+
+def before_each_step(monkeypatch, action):
+    """Calls `action` before each change to the file system that Python makes, unless `action` itself makes it."""
+    busy = []
+
+    def watched(step):
+        def run(*args, **options):
+            if not busy:
+                busy.append(True)
+                try:
+                    action(step.__name__)
+                finally:
+                    busy.clear()
+            return step(*args, **options)
+
+        return run
+
+    for name in ("mkdir", "rename", "replace", "unlink", "rmdir"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+
+
+@pytest.mark.parametrize("has_earlier", [True, False])
+def test_a_save_killed_at_any_step_leaves_a_whole_model(llm, doubled, version_1, tmp_path, monkeypatch, has_earlier):
+    folder, states = tmp_path / "model", {}
+    shutil.copytree(version_1, folder) if has_earlier else folder.mkdir()
+
+    def keep_what_a_kill_would_leave(step):
+        if (names := frozenset(files(folder))) not in states:
+            states[names] = shutil.copytree(folder, tmp_path / f"killed-{len(states)}")
+
+    with monkeypatch.context() as patch:
+        before_each_step(patch, keep_what_a_kill_would_leave)
+        doubled.save(folder)
+
+    factors = []
+    for state in states.values():
+        if has_earlier or (state / "qjax.json").exists():
+            assert load_tokenizer(state).chat_template
+            factors.append((load_checkpoint(state).tensors[NORM].read() / llm.model.final_norm.weight).mean().item())
+        llm.save(state)
+        assert len(list(state.glob("qjax-data-*"))) == 1
+        assert not list(state.glob(".qjax-draft-*"))
+    assert [factor for factor, _ in itertools.groupby(factors)] == ([1, 2] if has_earlier else [2])
+
+
+@pytest.mark.parametrize("failing", range(2))
+def test_a_failed_save_cleans_up_after_itself(doubled, version_1, tmp_path, monkeypatch, failing):
+    folder, renames = shutil.copytree(version_1, tmp_path / "model"), itertools.count()
+
+    def fail(step):
+        if step == "replace" and list(folder.rglob(".qjax-draft-*/qjax.json")) and next(renames) == failing:
+            raise OSError("No space left on device")
+
+    before_each_step(monkeypatch, fail)
+    with pytest.raises(OSError, match="No space"):
+        doubled.save(folder)
+    assert {name: data for name, data in files(folder).items() if name.name != ".qjax-lock"} == files(version_1)
+
+
+def test_saves_to_one_folder_take_turns(llm, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(llm.save, [tmp_path] * 3))
+    assert_same_bits(qjax.load(tmp_path).model, llm.model)
+
+
+@pytest.mark.gpu
+def test_a_kernels_layout_is_not_stored(zoo, tmp_path):
+    source = zoo / "gguf-qwen2-q4_k_m" / "model.gguf"
+    llm = qjax.load(source, max_num_seqs=1)
+    assert "pallas" in {layer.kernel for layer in llm.summary().layers.values()}
+    llm.save(tmp_path)
+    saved = load_checkpoint(tmp_path).tensors
+    for name, tensor in load_checkpoint(source).tensors.items():
+        if isinstance(weight := tensor.read(), QuantizedArray):
+            assert_same_bits(saved[name].read(), weight)
+    np.testing.assert_array_equal(logits(qjax.load(tmp_path, max_num_seqs=1)), logits(llm))
+
+
+def test_importing_qjax_does_not_import_orbax():
+    code = "import qjax, sys; qjax.load, qjax.compare; sys.exit(bool({'orbax', 'matplotlib'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)
