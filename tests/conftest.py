@@ -1,6 +1,7 @@
 """Devices, checkpoint folders and command-line options for all tests."""
 
 import os
+import re
 from pathlib import Path
 
 # JAX reads these when it starts. Parallel workers share one card, so none may claim most of its memory.
@@ -19,6 +20,21 @@ def pytest_addoption(parser):
     group.addoption("--checkpoints", type=Path, default=ZOO, metavar="DIR", help="a folder with an index.json")
     group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     group.addoption("--backend", choices=["auto", "pallas", "xla"], default="auto", help="as in qjax.load")
+    group.addoption("--exhaustive", action="store_true", help="every combination of the matrix, not a sample")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hub: downloads a real checkpoint; runs only if -m names this marker")
+    config.addinivalue_line("markers", "exhaustive: outside the matrix's default sample; runs only with --exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = {"hub": re.search(r"\bhub\b", config.getoption("markexpr")), "exhaustive": config.getoption("exhaustive")}
+    kept, dropped = [], []
+    for item in items:
+        (kept if all(wanted.get(marker.name, True) for marker in item.iter_markers()) else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 def has_hopper():
@@ -36,13 +52,24 @@ def pytest_terminal_summary(terminalreporter):
     gaps = sorted(value for report in reports for name, value in report.user_properties if name == "gap")
     if gaps:
         terminalreporter.section("mean log-probability gaps")
+        width = max(len(case) for case, *_ in gaps)
         for case, route, gap, tolerance in gaps:
-            terminalreporter.line(f"{case:<32} {route:<9} {gap:9.2e} of {tolerance:8.1e} {gap / tolerance:5.0%}")
+            terminalreporter.line(f"{case:<{width}} {route:<9} {gap:9.2e} of {tolerance:8.1e} {gap / tolerance:5.0%}")
 
 
 @pytest.fixture(scope="session")
 def on_hopper():
     return has_hopper()
+
+
+@pytest.fixture
+def quick_compiles():
+    """On a CPU, optimizing a tiny model's machine code takes far longer than running it."""
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    jax.config.update(name, jax.default_backend() == "cpu")
+    yield
+    jax.config.update(name, before)
 
 
 @pytest.fixture(scope="session")

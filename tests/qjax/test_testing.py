@@ -1,10 +1,16 @@
+import dataclasses
+import json
+import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from qjax.testing import check_logprobs_close
+import qjax
+from qjax.testing import check_logprobs_close, check_teacher_forced, greedy_outputs
+from tests.parity.matrix import references
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("quick_compiles")]
 
 
 def output(token_ids, *tops, text="text"):
@@ -65,3 +71,102 @@ def test_counts_and_forms_are_checked():
         check_logprobs_close(outputs_0_lst=[output([])], outputs_1_lst=[], name_0="ours", name_1="theirs")
     with pytest.raises(ValueError, match="not 2 entries"):
         check(([1], "text"), output([1], [1]))
+
+
+def test_empty_output_fails():
+    with pytest.raises(AssertionError, match="prompt 0: ours has no tokens"):
+        check(output([]), output([1], [1]))
+    with pytest.raises(AssertionError, match="prompt 0: theirs has no tokens"):
+        check(output([1], [1]), output([]))
+    with pytest.raises(AssertionError, match="ours has no outputs"):
+        check_logprobs_close(outputs_0_lst=[], outputs_1_lst=[], name_0="ours", name_1="theirs")
+
+
+# What the zoo allows this checkpoint in bfloat16, which a GPU runs it in.
+TOLERANCE = 0.026
+
+
+@pytest.fixture(scope="module")
+def llm(zoo, tmp_path_factory):
+    """A checkpoint whose sampling defaults are far from greedy."""
+    folder = shutil.copytree(zoo / "ct-w4a16-group128", tmp_path_factory.mktemp("sampling") / "model")
+    defaults = {"do_sample": True, "temperature": 5.0, "top_k": 400, "top_p": 0.99, "repetition_penalty": 10.0}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    with qjax.load(folder, max_model_len=128, max_num_seqs=4, progress=False) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def expected(zoo):
+    return references.completions(np.load(zoo / "ct-w4a16-group128" / "expected.npz"), max_tokens=8)
+
+
+def with_last_step(outputs, change):
+    *others, last = outputs
+    return [*others, dataclasses.replace(last, logprobs=[*last.logprobs[:-1], change(last.logprobs[-1])])]
+
+
+def test_greedy_outputs_ignore_the_sampling_defaults(llm, expected):
+    prompts = [output.prompt_token_ids for output in expected]
+    for found in greedy_outputs(llm, prompts, max_tokens=8, num_logprobs=3):
+        assert [len(top) for top in found.logprobs] == [3] * 8
+        assert [top[token] for token, top in zip(found.token_ids, found.logprobs, strict=True)] == [
+            max(top.values()) for top in found.logprobs
+        ]
+
+
+@pytest.mark.parametrize("prompts", ["One text", [], [5, 6], [{"role": "user", "content": "One chat"}]])
+def test_greedy_outputs_take_a_list(llm, prompts):
+    with pytest.raises(ValueError, match="non-empty list of prompts"):
+        greedy_outputs(llm, prompts, max_tokens=1, num_logprobs=1)
+
+
+def test_teacher_forcing_measures_the_mean_gap(llm, expected):
+    gap = check_teacher_forced(llm, expected, tolerance=TOLERANCE)
+    # One step of 32 is then off by 32.
+    shifted = with_last_step(expected, lambda top: {token: value - 32 for token, value in top.items()})
+    assert check_teacher_forced(llm, shifted, tolerance=2) == pytest.approx(1, abs=gap + 1e-6)
+    with pytest.raises(AssertionError, match=r"tolerance is 0\.5.* at prompt 3, step 7"):
+        check_teacher_forced(llm, shifted, tolerance=0.5)
+
+
+def test_teacher_forcing_takes_tuples_of_any_lengths(llm, expected):
+    tuples = [
+        (
+            each.token_ids[:count],
+            "",
+            [
+                {token: SimpleNamespace(logprob=top[token]) for token in list(top)[: 16 - step]}
+                for step, top in enumerate(each.logprobs[:count])
+            ],
+        )
+        for each, count in zip(expected, (8, 1, 5, 8), strict=True)
+    ]
+    prompts = [each.prompt_token_ids for each in expected]
+    check_teacher_forced(llm, tuples, tolerance=TOLERANCE, prompt_token_ids=prompts)
+    with pytest.raises(ValueError, match="pass prompt_token_ids"):
+        check_teacher_forced(llm, tuples, tolerance=TOLERANCE)
+    with pytest.raises(ValueError, match="for each of the 4 outputs"):
+        check_teacher_forced(llm, tuples, tolerance=TOLERANCE, prompt_token_ids=prompts[1:])
+    with pytest.raises(ValueError, match="take 1031 positions, but the model has 1024"):
+        check_teacher_forced(llm, tuples, tolerance=TOLERANCE, prompt_token_ids=[[5] * 1024] * 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda top: dict.fromkeys(top, np.nan), "differ by nan"),
+        (lambda top: {}, "prompt 3: the reference needs logprobs"),
+        (lambda top: {512: -1.0}, "token 512 is outside the model's vocabulary"),
+    ],
+)
+def test_teacher_forcing_fails_on_a_broken_step(llm, expected, change, message):
+    with pytest.raises(AssertionError, match=message):
+        check_teacher_forced(llm, with_last_step(expected, change), tolerance=np.inf)
+
+
+def test_teacher_forcing_fails_on_empty_output(llm):
+    with pytest.raises(AssertionError, match="has no outputs"):
+        check_teacher_forced(llm, [], tolerance=1)
+    with pytest.raises(AssertionError, match="has no tokens"):
+        check_teacher_forced(llm, [output([])], tolerance=1, prompt_token_ids=[[5]])
