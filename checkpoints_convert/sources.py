@@ -50,7 +50,9 @@ def _local_file(path: Path) -> Source:
 def _choose(repository: Repository) -> Source:
     # GGUF repositories often carry a config.json too, so the weights decide.
     models = _gguf_models(repository)
-    if not models or any(name.endswith(".safetensors") for name in repository.names):
+    if not models or any(
+        name.endswith(".safetensors") or name.startswith("pytorch_model") for name in repository.names
+    ):
         return Source(repository, ())
     if len(models) > 1:
         raise CheckpointError(

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 class Survey(NamedTuple):
     """`config` is None if the model is refused, and `checkpoint` also if there are no weights.
 
-    The tensors of a checkpoint that is still on the Hub cannot be read.
+    Of a checkpoint that is still on the Hub, trust only sizes and schemes: none of its tensors has been read.
     """
 
     architecture: str

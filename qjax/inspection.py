@@ -4,9 +4,17 @@ import collections
 import dataclasses
 import os
 
-from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.survey import survey
 from qjax.engine import checks
+
+SIZE_LABELS = {
+    "num_hidden_layers": "Layers",
+    "hidden_size": "Width",
+    "num_attention_heads": "Heads",
+    "num_key_value_heads": "KV heads",
+    "vocab_size": "Vocabulary",
+    "max_position_embeddings": "Context",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,22 +26,19 @@ class Inspection:
         weight_bytes: The size of the weights once loaded, before any kernel pads them. Formats that must be expanded
             take more than their files. None if the checkpoint is refused, or has only a config.
         unsupported: Why qjax cannot run it. Empty if it can.
-        config: The model's sizes, or None if the model is refused.
+        sizes: The model's sizes, by their names in Llama's `config.json`. Empty if the model is refused.
         bytes_by_format: `weight_bytes` by the form in which tensors are stored, largest first.
     """
 
     architecture: str
     weight_bytes: int | None
     unsupported: list[str]
-    config: ModelConfig | None
+    sizes: dict[str, int]
     bytes_by_format: dict[str, int]
 
     def __repr__(self) -> str:
         rows = [("Architecture", self.architecture)]
-        if (config := self.config) is not None:
-            heads = f"{config.num_attention_heads} heads ({config.num_key_value_heads} for keys and values)"
-            rows.append(("Shape", f"{config.num_hidden_layers} layers, width {config.hidden_size}, {heads}"))
-            rows += [("Vocabulary", f"{config.vocab_size:,}"), ("Context", f"{config.max_position_embeddings:,}")]
+        rows += [(SIZE_LABELS[name], f"{size:,}") for name, size in self.sizes.items()]
         if self.weight_bytes is not None:
             rows.append(("Weights", f"{_size(self.weight_bytes)} once loaded"))
             rows += [("", f"  {_size(nbytes)} {name}") for name, nbytes in self.bytes_by_format.items()]
@@ -56,11 +61,12 @@ def inspect(source: str | os.PathLike[str], *, revision: str | None = None) -> I
     if not isinstance(revision, str | None):
         raise checks.refusal("revision", "a branch, tag or commit", revision)
     architecture, config, checkpoint, unsupported = survey(source, revision)
-    sizes: collections.Counter[str] = collections.Counter()
+    sizes = {name: getattr(config, name) for name in SIZE_LABELS} if config else {}
+    by_format: collections.Counter[str] = collections.Counter()
     for tensor in checkpoint.tensors.values() if checkpoint else ():
         pruned = f", {tensor.sparsity.structure} with its zeros" if tensor.sparsity else ""
-        sizes[tensor.source + pruned] += tensor.nbytes or tensor.read().nbytes
-    return Inspection(architecture, sizes.total() or None, unsupported, config, dict(sizes.most_common()))
+        by_format[tensor.source + pruned] += tensor.nbytes or tensor.read().nbytes
+    return Inspection(architecture, by_format.total() or None, unsupported, sizes, dict(by_format.most_common()))
 
 
 def _size(nbytes: int) -> str:

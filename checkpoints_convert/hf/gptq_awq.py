@@ -53,8 +53,8 @@ class Gptq:
         shape = plane_shape(matrix, scheme.bits)
         plane = _transposed(pool.take(f"{path}.qweight", shape[::-1], ("int32",)), "uint32")
         zeros = _take_zeros(pool, matrix, scheme, np.arange(32 // scheme.bits), self.zeros_short_by)
-        if scheme.symmetric and zeros.array_or(0).any():
-            raise CheckpointError(f"{zeros} is off centre, although the config says sym; is checkpoint_format right?")
+        if scheme.symmetric:
+            plane = _if_centred(plane, zeros)
         has_order = f"{path}.g_idx" in pool or (act_order and scheme.strategy == "group")
         weight = quantized_weight(
             "gptq",
@@ -107,6 +107,17 @@ def _read_scheme(settings: Settings, bits_key: str, group_key: str, *, symmetric
     if size == -1:
         return Scheme(bits, "int", "channel", symmetric=symmetric)
     return Scheme(bits, "int", "group", size, symmetric=symmetric)
+
+
+def _if_centred(plane: RawTensor, zeros: RawTensor) -> RawTensor:
+    """A symmetric matrix needs no zero points, provided that they say what the config does."""
+
+    def checked() -> Plane:
+        if zeros.array().any():
+            raise CheckpointError(f"{zeros} is off centre, although the config says sym; is checkpoint_format right?")
+        return plane.array()
+
+    return plane.derive(plane.dtype, plane.shape, checked)
 
 
 def _transposed(tensor: RawTensor, dtype: str) -> RawTensor:

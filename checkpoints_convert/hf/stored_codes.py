@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import Int32, UInt8, UInt32
 
+from checkpoints_convert.bit_fields import transpose_fields
 from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf.weight_format import Matrix
@@ -11,7 +12,6 @@ from checkpoints_convert.scales import check_finite, read_divisor
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from pallas_kernels import QuantizedArray, Scheme
 from pallas_kernels.arrays import ceil_div, pad_to, round_up
-from pallas_kernels.bit_planes import pack_planes
 from pallas_kernels.grid import Grid, grid_shape
 from pallas_kernels.quantized_array import Encoding
 from pallas_kernels.quantizers import InputQuantizer
@@ -125,12 +125,15 @@ def _column_order(column_groups: RawTensor, group_size: int) -> Int32[np.ndarray
 
 
 def _gather_columns(plane: Plane, order: Int32[np.ndarray, " K"], bits: int) -> Plane:
-    byte, field = np.divmod(order.astype(np.intp), 8 // bits)
-    shifts = (field * bits).astype(np.uint8)
+    """Turned so that a word holds one column of several rows, the codes are gathered a word at a time."""
+    per_word, width = 32 // bits, plane.shape[1]
+    word, field = np.divmod(np.append(order, np.arange(len(order), width * per_word)), per_word)
+    places = (field * width + word).reshape(width, per_word).T
 
     def gather(rows: slice) -> Plane:
-        codes = plane[rows].view(np.uint8).take(byte, axis=1)
-        codes >>= shifts
-        return np.asarray(pack_planes(codes, bits)[0])  # which masks each code to its width
+        count = rows.stop - rows.start
+        tiles = pad_to(plane[rows], (round_up(count, per_word), width)).reshape(-1, per_word, width)
+        columns = transpose_fields(tiles).reshape(len(tiles), -1).take(places, axis=1)
+        return transpose_fields(columns).reshape(-1, width)[:count]
 
-    return by_rows(gather, len(plane), len(order))
+    return by_rows(gather, len(plane), 4 * width, multiple=per_word)

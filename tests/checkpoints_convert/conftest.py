@@ -24,7 +24,10 @@ class Draft:
         return load_checkpoint(self.write())
 
     def read(self, name):
-        return self.load().tensors[name].read()
+        tensor = self.load().tensors[name]
+        array = tensor.read()
+        assert array.nbytes == tensor.nbytes
+        return array
 
     def assert_refused(self, error, message):
         """Opening raises exactly this class, with a short message that matches."""
@@ -36,9 +39,11 @@ class Draft:
 
 
 class SafetensorsDraft(Draft):
+    file_name = "model.safetensors"
+
     def write(self):
         (self.folder / "config.json").write_text(json.dumps(self.config))
-        save_file({name: np.array(t, order="C") for name, t in self.tensors.items()}, self.folder / "model.safetensors")
+        save_file({name: np.array(t, order="C") for name, t in self.tensors.items()}, self.folder / self.file_name)
         return self.folder
 
 
@@ -58,6 +63,12 @@ class GGUFDraft(Draft):
         writer.write_tensors_to_file()
         writer.close()
         return self.folder / name
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """So that even tiny matrices are converted in several pieces."""
+    monkeypatch.setattr("checkpoints_convert.row_chunks.CHUNK_BYTES", 2000)
 
 
 @pytest.fixture

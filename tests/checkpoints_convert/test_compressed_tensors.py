@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint
+from checkpoints_convert import CheckpointError, UnsupportedError
 from pallas_kernels import Scheme
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -162,10 +162,10 @@ def test_inconsistent_tensors(llama, rng, name, tensor, message):
 @pytest.mark.parametrize(
     ("group", "top", "message"),
     [
-        ({}, {"format": "marlin-24"}, "marlin-24"),
-        ({}, {"format": "dense"}, "dense"),
-        ({"format": "nvfp4-pack-quantized"}, {}, "nvfp4"),
-        ({}, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({"weights": INT4 | {"symmetric": False}}, {"format": "marlin-24"}, "symmetric is False"),
+        ({}, {"format": "mxfp4-pack-quantized"}, "mxfp4"),
+        ({"format": "nvfp4-pack-quantized"}, {}, "type is 'int'"),
+        ({}, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         ({}, {"transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
         ({}, {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme.type"),
         ({"weights": INT4 | {"num_bits": 3}}, {}, "num_bits is 3"),
@@ -181,9 +181,38 @@ def test_other_schemes_are_refused(llama, group, top, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [("ct-nvfp4", "nvfp4"), ("ct-24-bitmask-fp8", "sparse-24-bitmask"), ("ct-marlin24-channel", "marlin-24")],
+    ("arguments", "layout"),
+    [
+        (INT8, {}),
+        (INT8 | {"type": "float"}, {}),
+        (INT4 | {"symmetric": False, "actorder": "group"}, {"zeros": "plain", "shuffled": True}),
+    ],
 )
-def test_other_formats_from_the_real_producer_are_refused(shared, name, message):
-    with pytest.raises(UnsupportedError, match=message):
-        load_checkpoint(shared / "zoo" / name)
+def test_dense_weights_are_read_only_if_they_lie_on_their_grid(llama, rng, arguments, layout):
+    configure(llama, {"weights": arguments}, format="dense")
+    expected = store(llama, rng, DOWN, arguments, **layout)
+    llama.tensors[f"{DOWN}.weight"] = expected.astype("bfloat16")
+    np.testing.assert_array_equal(llama.read(f"{DOWN}.weight").dequantize(), expected)
+    llama.tensors[f"{DOWN}.weight"][-1, -1] = 1e-6
+    with pytest.raises(UnsupportedError, match="never rounded"):
+        llama.read(f"{DOWN}.weight")
+
+
+def test_nvfp4(llama, rng):
+    fp4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    configure(llama, {"weights": fp4, "input_activations": fp4 | {"dynamic": "local"}}, format="nvfp4-pack-quantized")
+    nibbles = rng.integers(0, 16, llama.tensors.pop(f"{UP}.weight").shape, np.uint8)
+    scale = rng.uniform(0, 448, (90, 4)).astype("float8_e4m3fn")
+    llama.tensors |= {
+        f"{UP}.weight_packed": nibbles[:, ::2] + 16 * nibbles[:, 1::2],
+        f"{UP}.weight_scale": scale,
+        f"{UP}.weight_global_scale": np.array([3000], np.float32),
+        f"{UP}.input_global_scale": np.array([70], np.float32),
+    }
+    expected = nibbles.view("float4_e2m1fn").astype(np.float32) * (scale.astype(np.float32) / 3000).repeat(16, axis=1)
+    np.testing.assert_allclose(llama.read(f"{UP}.weight").dequantize(), expected, rtol=3e-7)
+    inputs = llama.load().input_schemes[UP]
+    assert (inputs.scheme, inputs.scale) == (Scheme(4, "float", "group", 16, dynamic=True), 70)
+    llama.tensors[f"{UP}.weight_global_scale"][0] = 0
+    with pytest.raises(CheckpointError, match="weight_global_scale holds 0"):
+        llama.read(f"{UP}.weight")

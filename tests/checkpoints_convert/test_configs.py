@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint
+from checkpoints_convert import CheckpointError, UnsupportedError
 from checkpoints_convert.checkpoint import GenerationDefaults
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
@@ -61,11 +61,9 @@ def test_rotary_frequencies(llama, keys, expected):
         ({"sliding_window": 16}, "sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         (QWEN2 | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
-        (OPT | {"do_layer_norm_before": False}, "post-norm"),
-        (OPT | {"word_embed_proj_dim": 32}, "projected embeddings"),
+        (OPT | {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_algo": "FP8"}}, "ModelOpt"),
+        ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
         ({"quantization_config": {"bits": 4}}, "cannot tell"),
     ],
 )
@@ -110,38 +108,3 @@ def test_idle_and_descriptive_keys_are_accepted(llama):
 def test_generation_defaults(llama, settings, expected):
     (llama.folder / "generation_config.json").write_text(json.dumps(settings))
     assert llama.load().generation == GenerationDefaults(**{"eos_token_ids": (2,), **expected})
-
-
-# These folders hold no weights, so a config that is accepted gets as far as asking for them.
-ACCEPTED = (CheckpointError, "has no weights")
-
-
-@pytest.mark.parametrize(
-    ("name", "error", "message"),
-    [
-        ("llama-3.2-1b-instruct", *ACCEPTED),
-        ("opt-125m", *ACCEPTED),
-        ("qwen2.5-1.5b", *ACCEPTED),
-        ("qwen3-0.6b-ct-w4a16", *ACCEPTED),
-        ("qwen3-8b-fp8", *ACCEPTED),
-        ("tinyllama-ct-fp8-static", *ACCEPTED),
-        ("deepseek-v3.2", UnsupportedError, "deepseek_v32"),
-        ("gemma-2-2b-it", UnsupportedError, "gemma2"),
-        ("gemma-3-1b-it", UnsupportedError, "gemma3_text"),
-        ("gemma-7b", UnsupportedError, "'gemma'"),
-        ("genz-70b-gptq", UnsupportedError, "GPTQ"),
-        ("granite-3.3-8b-ct-fp8-dynamic", UnsupportedError, "granite"),
-        ("kimi-k2.5-ct-w4a16", UnsupportedError, "kimi_k25"),
-        ("llama-3.1-405b-fbgemm-fp8", UnsupportedError, "fbgemm_fp8"),
-        ("llama-3.1-70b-modelopt-fp8", UnsupportedError, "ModelOpt"),
-        ("mistral-7b-v0.1", UnsupportedError, "mistral"),
-        ("mixtral-8x7b", UnsupportedError, "mixtral"),
-        ("qwen2.5-7b-instruct-awq", UnsupportedError, "AWQ"),
-        ("qwen3-30b-a3b-fp8", UnsupportedError, "qwen3_moe"),
-        ("qwen3-32b-modelopt-fp8", UnsupportedError, "ModelOpt"),
-        ("stories42m-ct-sparse-24-bitmask", UnsupportedError, "sparse-24-bitmask"),
-    ],
-)
-def test_published_configs(shared, name, error, message):
-    with pytest.raises(error, match=message):
-        load_checkpoint(shared / "public-configs" / name)

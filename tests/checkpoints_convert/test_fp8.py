@@ -1,4 +1,6 @@
-"""`quant_method: "fp8"`, against plain numpy."""
+"""`quant_method: "fp8"` and its relatives, against plain numpy."""
+
+import json
 
 import numpy as np
 import pytest
@@ -71,8 +73,49 @@ def test_a_weight_scale_must_be_there_and_finite(fp8):
 def test_other_floats_are_refused(fp8):
     fp8.tensors[f"{DOWN}.weight"] = fp8.tensors[f"{DOWN}.weight"].view("float8_e5m2")
     fp8.assert_refused(UnsupportedError, "float8_e5m2")
-    fp8.config["quantization_config"]["scale_fmt"] = "ue8m0"
-    fp8.assert_refused(UnsupportedError, "ue8m0")
+
+
+def test_fnuz_keeps_all_its_numbers(fp8):
+    codes = np.resize(np.delete(np.arange(256, dtype=np.uint8), 0x80), (64, 90)).view("float8_e4m3fnuz")
+    fp8.tensors[f"{DOWN}.weight"] = codes
+    np.testing.assert_array_equal(fp8.read(f"{DOWN}.weight").dequantize(), codes.astype(np.float32) * np.float32(0.3))
+
+
+def test_power_of_two_scales(fp8):
+    fp8.config["quantization_config"] |= {"weight_block_size": [64, 45], "scale_fmt": "ue8m0"}
+    fp8.tensors[f"{DOWN}.weight_scale"] = np.array([[120, 129]], np.uint8).view("float8_e8m0fnu")
+    expected = fp8.tensors[f"{DOWN}.weight"].astype(np.float32) * np.repeat([2**-7, 4], 45)
+    np.testing.assert_array_equal(fp8.read(f"{DOWN}.weight").dequantize(), expected)
+    assert fp8.load().input_schemes[DOWN].power_of_two
+
+
+def test_fbgemm(fp8, rng):
+    fp8.config["quantization_config"] = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 900}
+    scale = fp8.tensors[f"{DOWN}.weight_scale"] = rng.uniform(0.1, 1, (64, 1)).astype(np.float32)
+    expected = fp8.tensors[f"{DOWN}.weight"].astype(np.float32) * scale
+    np.testing.assert_array_equal(fp8.read(f"{DOWN}.weight").dequantize(), expected)
+    inputs = fp8.load().input_schemes[DOWN]
+    assert (inputs.scheme, inputs.max_magnitude) == (Scheme(8, "float", "token", dynamic=True), 900)
+
+
+@pytest.mark.parametrize("in_side_file", [False, True])
+def test_modelopt(fp8, in_side_file):
+    fp8.config["quantization_config"] = None if in_side_file else {"quant_algo": "FP8", "kv_cache_scheme": "FP8"}
+    if in_side_file:
+        settings = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+        (fp8.folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    fp8.tensors[f"{DOWN}.input_scale"] = np.array(0.5, np.float32)
+    for layer, part in np.ndindex(2, 2):
+        name = "model.layers.{0}.self_attn.{1}_proj.{1}_scale".format(layer, "kv"[part])
+        fp8.tensors[name] = np.array(1 + layer + 2 * part, np.float32)
+    checkpoint = fp8.load()
+    assert checkpoint.input_schemes[DOWN].scale == 0.5
+    np.testing.assert_array_equal(checkpoint.kv_scales.v, [[3, 3], [4, 4]])
+
+
+def test_a_skip_list_entry_that_is_only_a_prefix(fp8):
+    fp8.config["quantization_config"]["modules_to_not_convert"] = ["model.layers.0.mlp.down", "mlp.down"]
+    assert fp8.load().tensors[f"{DOWN}.weight"].source == "fp8"
 
 
 def test_aligned_codes_are_not_copied(fp8):

@@ -8,18 +8,25 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint
-from checkpoints_convert.gguf import tensors as gguf_tensors
 
-TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+TYPES = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
+# Bits a weight in memory, for the types that have no packing as small as their file's.
+GROWN = {"Q2_K": 3.125, "Q3_K": 3.5625, "TQ1_0": 2.0625, "MXFP4": 4.5}
+GROWN |= dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ3_XXS", "IQ3_S"], 4.3125)
+GROWN |= dict.fromkeys(["IQ1_M", "IQ2_XS", "IQ2_S"], 4.5625)
 
 
 def random_blocks(rng, shape, name):
-    """Every bit is random, except in blocks whose scales would not be finite."""
+    """Every bit is random, except in blocks whose scales would not be finite, or so small that XLA drops them."""
     kind = gguf.GGMLQuantizationType[name]
     values, size = gguf.GGML_QUANT_SIZES[kind]
     count = shape[0] * shape[1] // values
     blocks = rng.integers(0, 256, (2 * count, size), np.uint8)
-    with np.errstate(invalid="ignore"):
+    if name == "MXFP4":
+        blocks[:, 0] = blocks[:, 0].clip(2, 254)
+    if name == "NVFP4":
+        blocks[:, :4] = blocks[:, :4].clip(0, 254)
+    with np.errstate(invalid="ignore", over="ignore"):
         finite = np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)
     return blocks[finite][:count].reshape(shape[0], -1), kind
 
@@ -29,14 +36,20 @@ def as_llama_cpp_stores(matrix, heads):
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_block_types_are_exact_and_stay_small(llama_gguf, rng, monkeypatch, name):
-    monkeypatch.setattr(gguf_tensors, "CHUNK_BYTES", 10_000)
+def test_block_types_are_exact_and_stay_small(llama_gguf, rng, name):
     data, kind = llama_gguf.tensors["blk.0.ffn_down.weight"] = random_blocks(rng, (256, 512), name)
     tensor = llama_gguf.load().tensors["model.layers.0.mlp.down_proj.weight"]
     weight = tensor.read()
     np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(data, kind))
     assert tensor.source == name
-    assert weight.nbytes <= 1.03 * data.nbytes
+    assert tensor.nbytes == weight.nbytes <= (GROWN[name] * 256 * 512 / 8 if name in GROWN else 1.03 * data.nbytes)
+
+
+def test_nvfp4_has_a_scale_for_the_whole_matrix(llama_gguf, rng):
+    data, kind = llama_gguf.tensors["blk.0.ffn_down.weight"] = random_blocks(rng, (256, 512), "NVFP4")
+    llama_gguf.tensors |= {f"blk.0.ffn_down.{name}": np.full(1, 0.25, np.float32) for name in ("scale", "input_scale")}
+    weight = llama_gguf.read("model.layers.0.mlp.down_proj.weight")
+    np.testing.assert_array_equal(weight.dequantize(), gguf.dequantize(data, kind) / 4)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -47,8 +60,7 @@ def test_floats_keep_their_type(llama_gguf, dtype):
     np.testing.assert_array_equal(llama_gguf.read("model.embed_tokens.weight"), matrix, strict=True)
 
 
-def test_llama_rows_return_to_the_hugging_face_order(llama_gguf, rng, monkeypatch):
-    monkeypatch.setattr(gguf_tensors, "CHUNK_BYTES", 10_000)
+def test_llama_rows_return_to_the_hugging_face_order(llama_gguf, rng):
     query, kind = random_blocks(rng, (256, 256), "Q4_K")
     key, bias = llama_gguf.tensors["blk.0.attn_k.weight"], np.arange(128, dtype=np.float32)
     llama_gguf.tensors |= {
@@ -102,9 +114,9 @@ def test_other_arithmetic_is_refused(llama_gguf, key, value):
     llama_gguf.assert_refused(UnsupportedError, f"{key} is {value!r}")
 
 
-def test_other_block_types_are_refused(llama_gguf, rng):
-    llama_gguf.tensors["blk.0.attn_v.weight"] = random_blocks(rng, (128, 256), "Q3_K")
-    llama_gguf.assert_refused(UnsupportedError, "attn_v.weight is Q3_K")
+def test_other_block_types_are_refused(llama_gguf):
+    llama_gguf.tensors["blk.0.attn_v.weight"] = np.zeros((128, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K
+    llama_gguf.assert_refused(UnsupportedError, "attn_v.weight is Q8_K")
 
 
 def test_every_tensor_is_accounted_for(llama_gguf):
@@ -156,6 +168,15 @@ def test_damaged_files_are_named(llama_gguf, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(CheckpointError, match=message):
         load_checkpoint(path)
+
+
+def test_a_huge_count_in_a_huge_file_is_not_believed(tmp_path):
+    key = struct.pack("<Q1sIIQ", 1, b"k", gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING, 2**26)
+    with (tmp_path / "model.gguf").open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + key)
+        file.truncate(2**30)
+    with pytest.raises(CheckpointError, match="damaged header"):
+        load_checkpoint(tmp_path)
 
 
 def test_a_corrupt_header_raises_nothing_but_checkpoint_errors(llama_gguf, rng):

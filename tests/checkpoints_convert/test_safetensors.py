@@ -53,6 +53,12 @@ def test_a_missing_shard_is_named(llama):
         load_checkpoint(llama.folder)
 
 
+def test_a_missing_index_is_named(llama):
+    (shard(llama) / "model.safetensors.index.json").unlink()
+    with pytest.raises(CheckpointError, match=r"no model\.safetensors\.index\.json"):
+        load_checkpoint(llama.folder)
+
+
 def test_an_index_cannot_point_outside_its_folder(llama):
     inner = llama.write() / "inner"
     inner.mkdir()
@@ -143,9 +149,9 @@ def test_json_may_have_a_byte_order_mark(llama):
     assert load_checkpoint(llama.folder).config.hidden_size == 64
 
 
-def test_pickled_weights_are_refused(llama):
-    (llama.write() / "model.safetensors").rename(llama.folder / "pytorch_model.bin")
-    with pytest.raises(UnsupportedError, match=r"pytorch_model\.bin"):
+def test_other_kinds_of_file_are_refused(llama):
+    (llama.write() / "model.safetensors").rename(llama.folder / "tf_model.h5")
+    with pytest.raises(UnsupportedError, match=r"tf_model\.h5"):
         load_checkpoint(llama.folder)
 
 

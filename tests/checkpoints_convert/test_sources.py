@@ -2,12 +2,14 @@
 
 import shutil
 import types
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 from huggingface_hub import errors as hub_errors
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
+from qjax.inspection import inspect
 
 COMMIT = "0" * 40
 
@@ -17,13 +19,13 @@ class MockHub:
 
     def __init__(self, folder, cache):
         self.folder, self.cache = folder, cache / "models--owner--model"
-        self.downloads, self.listing_error, self.download_error = [], None, None
+        self.downloads, self.listing_error, self.download_error, self.range_error = [], None, None, None
 
     def model_info(self, repo_id, revision, timeout):
         if self.listing_error:
             raise self.listing_error
         names = [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
-        return types.SimpleNamespace(siblings=[types.SimpleNamespace(rfilename=name) for name in names])
+        return types.SimpleNamespace(sha=COMMIT, siblings=[types.SimpleNamespace(rfilename=name) for name in names])
 
     def hf_hub_download(self, repo_id, name, revision):
         if self.download_error:
@@ -35,6 +37,14 @@ class MockHub:
         ref.write_text(COMMIT)
         return shutil.copy(self.folder / name, target)
 
+    def info(self, path, revision):
+        return {"size": (self.folder / path.removeprefix("owner/model/")).stat().st_size}
+
+    def open(self, path, mode, revision, cache_type):
+        if self.range_error:
+            raise self.range_error
+        return (self.folder / path.removeprefix("owner/model/")).open(mode, buffering=0)
+
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, tmp_path_factory, monkeypatch):
@@ -43,6 +53,7 @@ def hub(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(huggingface_hub, "model_info", mock.model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: mock)
     return mock
 
 
@@ -81,10 +92,27 @@ def test_only_what_is_needed_is_downloaded(hub, llama, zoo):
     assert hub.downloads[2:] == ["config.json", "model.safetensors"]
 
 
+@pytest.mark.parametrize("name", ["ct-kv-scales-matter", "ct-w4a16-group128", "gguf-llama-split", "gguf-llama3-q8_0"])
+def test_inspecting_downloads_no_weights(hub, zoo, name):
+    hub.folder = zoo / name
+    assert inspect("owner/model") == inspect(zoo / name)
+    assert all(file.endswith(".json") for file in hub.downloads)
+    hub.range_error, hub.folder = http_error(hub_errors.GatedRepoError), zoo / "base-opt"
+    with pytest.raises(CheckpointError, match="is gated"):
+        inspect("owner/model")
+
+
+def test_inspecting_a_pickle_downloads_no_weights(hub):
+    for ours, theirs in [("opt-config.json", "config.json"), ("opt-legacy.bin", "pytorch_model.bin")]:
+        shutil.copy(Path(__file__).parent / "data" / ours, hub.folder / theirs)
+    assert inspect("owner/model") == inspect(hub.folder)
+    assert hub.downloads.count("pytorch_model.bin") == 0
+
+
 def test_a_config_is_refused_before_weights_are_downloaded(hub, llama):
-    llama.config["quantization_config"] = {"quant_method": "awq"}
+    llama.config["quantization_config"] = {"quant_method": "bitsandbytes"}
     llama.write()
-    with pytest.raises(UnsupportedError, match="AWQ"):
+    with pytest.raises(UnsupportedError, match="bitsandbytes"):
         load_checkpoint("owner/model")
     assert hub.downloads == ["config.json"]
 
