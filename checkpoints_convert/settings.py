@@ -85,7 +85,8 @@ class Settings:
 
 
 def is_integer(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
+    """JSON's integers have no limit, but beyond 64 bits they would overflow later."""
+    return isinstance(value, int) and not isinstance(value, bool) and value.bit_length() <= 64
 
 
 def is_number(value: Any) -> bool:

@@ -79,6 +79,7 @@ def test_other_arithmetic_is_refused(llama, keys, message):
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2', but must be a positive integer"),
         ({"num_hidden_layers": 10**12}, "no tensor model.layers.2"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
+        ({"rope_theta": 10**400}, "rope_theta is 1"),
         ({"rms_norm_eps": math.nan}, "rms_norm_eps is nan"),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
