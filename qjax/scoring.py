@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.kv_pages import PAGE_SIZE
 from qjax.engine import checks
-from qjax.engine.buckets import pages_for, power_of_two
+from qjax.engine.buckets import pages_for, prompt_length
 from qjax.model import Decoder
 from qjax.model.decoder import Cache
 
@@ -79,12 +79,12 @@ def predictions(
 ) -> Iterator[tuple[Float32[Array, "chunk vocab"], Int32[np.ndarray, " chunk"]]]:
     """Successive chunks of logits, each with the tokens that they predict. The last chunk ends in padding.
 
-    The cache is private, so generation is not disturbed. Its size is a power of two, which keeps compiles few.
+    The cache is private, so generation is not disturbed. Its size is rounded up, to keep compiles few.
     """
     count = len(token_ids) - 1
     size = PAGE_SIZE if count <= PAGE_SIZE else CHUNK_SIZE
     # Padding stays inside the context, since learned positions end there.
-    room = min(max(size, power_of_two(count)), max_model_len)
+    room = prompt_length(max(count, size), max_model_len, max_model_len)
     padded = np.pad(np.asarray(token_ids, np.int32), (0, room - count))
     # Committed like the caches that come back, or the second chunk would compile again.
     cache = jax.device_put(model.init_cache(pages_for(room)), jax.tree.leaves(model)[0].sharding)

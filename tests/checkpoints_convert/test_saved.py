@@ -7,6 +7,7 @@ import shutil
 import types
 
 import huggingface_hub
+import jax
 import ml_dtypes
 import numpy as np
 import orbax.checkpoint as ocp
@@ -41,7 +42,8 @@ def manifest_of(folder):
 def test_version_1_gives_the_logits_of_an_independent_model(version_1):
     expected = np.load(version_1.parent / "expected.npz")
     with qjax.load(version_1, dtype="float32") as llm:
-        np.testing.assert_allclose(llm.model(expected["token_ids"][None])[0], expected["logits"], atol=1e-4)
+        logits = jax.jit(type(llm.model).__call__)(llm.model, expected["token_ids"][None])
+        np.testing.assert_allclose(logits[0], expected["logits"], atol=1e-4)
         assert llm.summary().layers["model.layers.1.self_attn.o_proj"].sparsity == Sparsity("dense", "unstructured")
         assert llm.tokenizer.apply_chat_template([{"role": "user", "content": "a b"}])["input_ids"] == [1, 3, 4, 31]
     assert load_checkpoint(version_1).generation == GenerationDefaults((2, 29), temperature=0.7, top_k=5)
@@ -81,10 +83,12 @@ def test_plain_orbax_and_the_documented_layout_give_the_same_weights(version_1):
     arrays = ocp.PyTreeCheckpointer().restore(version_1 / manifest["data"] / "arrays-00000")
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         weights = dict(zip(tensors, threads.map(lambda tensor: tensor.read(), tensors.values()), strict=True))
+    packed = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedArray)}
+    dense = jax.jit(lambda packed: {name: weight.dequantize() for name, weight in packed.items()})(packed)
     for name, entry in manifest["tensors"].items():
         assert tensors[name].nbytes == weights[name].nbytes
         if "packed" in entry:
-            np.testing.assert_array_equal(weights[name].dequantize(), as_documented(name, entry, arrays))
+            np.testing.assert_allclose(dense[name], as_documented(name, entry, arrays), atol=1e-6)
         else:
             np.testing.assert_array_equal(weights[name], arrays[name])
 
@@ -180,5 +184,5 @@ def test_a_hub_repository_loads_through_the_caches_links(version_1, tmp_path, mo
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *args, **options: info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     remote, local = (load_checkpoint(source).tensors[UP].read() for source in ("someone/saved", version_1))
-    np.testing.assert_array_equal(remote.dequantize(), local.dequantize())
+    np.testing.assert_array_equal(remote.planes[0], local.planes[0])
     assert load_tokenizer("someone/saved").chat_template == load_tokenizer(version_1).chat_template

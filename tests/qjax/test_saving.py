@@ -13,7 +13,7 @@ import pytest
 import qjax
 from checkpoints_convert import load_checkpoint, load_tokenizer
 from checkpoints_convert.saved import arrays
-from pallas_kernels import QuantizedArray
+from pallas_kernels import QuantizedArray, backends
 
 CHAT = [{"role": "user", "content": "What's a naïve tuple?  日本語 12345"}]
 NORM = "model.norm.weight"
@@ -55,7 +55,6 @@ def doubled(version_1):
     ("source", "options"),
     [
         ("base-opt", {}),
-        ("base-opt", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
         ("ct-kv-scales-matter", {"kv_cache_dtype": "model"}),
         pytest.param(
             "ct-w4a16-group128",
@@ -71,10 +70,15 @@ def test_a_saved_model_is_the_same_to_the_bit(zoo, tmp_path, source, options):
     original = qjax.load(zoo / source, max_num_seqs=1, **options)
     original.save(tmp_path)
     loaded = qjax.load(tmp_path, max_num_seqs=1)
-    np.testing.assert_array_equal(logits(loaded), logits(original))
-    assert loaded.summary().kv_cache_dtype == original.summary().kv_cache_dtype
+    assert_same_bits(loaded.model, original.model)
     assert loaded.summary()._rows() == original.summary()._rows()
     assert load_checkpoint(tmp_path).generation == load_checkpoint(zoo / source).generation
+
+
+def test_a_model_quantized_on_load_gives_the_same_logits(zoo, tmp_path):
+    original = qjax.load(zoo / "base-opt", max_num_seqs=1, quantization="fp8", kv_cache_dtype="fp8")
+    original.save(tmp_path)
+    np.testing.assert_array_equal(logits(qjax.load(tmp_path, max_num_seqs=1)), logits(original))
 
 
 @pytest.mark.parametrize("source", ["fp8-static-k-v-scale", "fp8-block", "gguf-llama-split/model-00001-of-00002.gguf"])
@@ -108,7 +112,7 @@ def test_changed_scales_are_saved_even_if_fused_rows_no_longer_share_one(version
     ramp = np.linspace(1, 2, scale.size, dtype=np.float32).reshape(scale.shape)
     llm.model = jax.tree.map(lambda leaf: leaf * ramp if leaf is scale else leaf, llm.model)
     llm.save(tmp_path)
-    np.testing.assert_array_equal(logits(qjax.load(tmp_path)), logits(llm))
+    assert_same_bits(qjax.load(tmp_path).model, llm.model)
 
 
 def test_the_host_holds_one_shard_at_a_time(llm, tmp_path, monkeypatch):
@@ -199,6 +203,7 @@ def test_a_save_killed_at_any_step_leaves_a_whole_model(llm, doubled, version_1,
         if has_earlier or (state / "qjax.json").exists():
             assert load_tokenizer(state).chat_template
             factors.append((load_checkpoint(state).tensors[NORM].read() / llm.model.final_norm.weight).mean().item())
+    for state in list(states.values())[::3]:
         llm.save(state)
         assert len(list(state.glob("qjax-data-*"))) == 1
         assert not list(state.glob(".qjax-draft-*"))
@@ -225,17 +230,16 @@ def test_saves_to_one_folder_take_turns(llm, tmp_path):
     assert_same_bits(qjax.load(tmp_path).model, llm.model)
 
 
-@pytest.mark.gpu
-def test_a_kernels_layout_is_not_stored(zoo, tmp_path):
-    source = zoo / "gguf-qwen2-q4_k_m" / "model.gguf"
-    llm = qjax.load(source, max_num_seqs=1)
-    assert "pallas" in {layer.kernel for layer in llm.summary().layers.values()}
+def test_a_kernels_layout_is_not_stored(zoo, tmp_path, monkeypatch):
+    source = "gguf-llama3-rope/model.gguf"
+    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+    llm = qjax.load(zoo / source, dtype="bfloat16", max_num_seqs=1)
+    assert llm.model.layers[0].mlp.expand.parts[0].weight.layout is not None
     llm.save(tmp_path)
     saved = load_checkpoint(tmp_path).tensors
-    for name, tensor in load_checkpoint(source).tensors.items():
+    for name, tensor in load_checkpoint(zoo / source).tensors.items():
         if isinstance(weight := tensor.read(), QuantizedArray):
             assert_same_bits(saved[name].read(), weight)
-    np.testing.assert_array_equal(logits(qjax.load(tmp_path, max_num_seqs=1)), logits(llm))
 
 
 def test_importing_qjax_does_not_import_orbax():

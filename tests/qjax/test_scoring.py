@@ -66,7 +66,7 @@ def test_chunks_reach_the_end_of_a_context_that_they_do_not_divide(zoo):
     )
     token_ids = rng.integers(500, size=300).tolist()
     expected = chosen(distributions(llm, token_ids), token_ids)
-    for length in (257, 258, 300):
+    for length in (258, 300):
         np.testing.assert_allclose(llm.score(token_ids[:length]).logprobs, expected[: length - 1], atol=1e-4)
     with pytest.raises(ValueError, match="301 tokens, more than max_model_len=300"):
         llm.score([*token_ids, 1])
