@@ -231,7 +231,7 @@ def test_saves_to_one_folder_take_turns(llm, tmp_path):
 
 
 def test_a_kernels_layout_is_not_stored(zoo, tmp_path, monkeypatch):
-    source = "gguf-llama3-rope/model.gguf"
+    source = "gguf-qwen2-q4_k_m/model.gguf"
     monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
     llm = qjax.load(zoo / source, dtype="bfloat16", max_num_seqs=1)
     assert llm.model.layers[0].mlp.expand.parts[0].weight.layout is not None
