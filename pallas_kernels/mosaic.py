@@ -52,12 +52,11 @@ def along_columns(per_column: Shaped[Array, " C"], rows: int) -> Shaped[Array, "
     return lax.broadcast_in_dim(per_column, (rows, len(per_column)), [1])
 
 
-def multiply(lhs: Any, rhs: Ref, meanwhile: Callable[[], None] = lambda: None) -> Shaped[Array, "R C"]:
-    """`lhs @ rhs` on the tensor cores, in a fresh accumulator. `meanwhile` runs before the wait for it."""
+def multiply(lhs: Any, rhs: Ref) -> Shaped[Array, "R C"]:
+    """`lhs @ rhs` on the tensor cores, in a fresh accumulator."""
 
     def run(accumulator: Ref) -> Shaped[Array, "R C"]:
         plgpu.wgmma(accumulator, lhs, rhs)
-        meanwhile()
         return accumulator[...]
 
     total = jnp.int32 if rhs.dtype == jnp.int8 else jnp.float32

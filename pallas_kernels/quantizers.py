@@ -31,7 +31,8 @@ class Rounded(NamedTuple):
         def spread(per_group: Float32[Array, "M groups"]) -> Float32[Array, "M K"]:
             return per_group.repeat(group_size, axis=1)[:, : self.codes.shape[1]]
 
-        codes = self.codes.astype(jnp.float32)
+        # Without the barrier, XLA drops a narrowing that is undone at once.
+        codes = jax.lax.optimization_barrier(self.codes).astype(jnp.float32)
         return (codes if self.zero_point is None else codes - spread(self.zero_point)) * spread(self.scale)
 
 

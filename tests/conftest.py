@@ -7,6 +7,10 @@ from pathlib import Path
 # JAX reads these when it starts. Parallel workers share one card, so none may claim most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Each warpgroup in the kernel interpreter may block one of XLA's threads, and a cluster has six.
+os.environ.setdefault("PJRT_NPROC", "12")
+# On a GPU, autotuning takes minutes for the tests' many small shapes. The engine's steps do without it too.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
 import pytest

@@ -28,7 +28,7 @@ def narrow_matmul(a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: Bloc
     step = 2 * BLOCK if width % (2 * BLOCK) == 0 else BLOCK
     plan = Plan.of(tokens, rows, width // step)
     if scales is not None:
-        scales = scales._replace(a=pad_to(scales.a, (plan.padded_tokens,)))
+        scales = scales._replace(a=pad_to(scales.a.T, (plan.padded_tokens,)))  # a thread loads two tokens' at once
     return sum_splits(streamed_product(pad_to(a, (plan.padded_tokens, width)), b, scales, plan, step), tokens, rows)
 
 

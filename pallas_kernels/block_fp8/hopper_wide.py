@@ -1,13 +1,14 @@
 """fp8 times fp8 for many rows, on Hopper.
 
 One block stays on each multiprocessor and works through output tiles of 128 rows. Its third warpgroup
-copies A, B and A's scales into a ring of slots. The other two take 64 rows each: for every 128 columns of
-K they multiply into a fresh accumulator and scale that into a float32 sum, each while the other has the
+copies A and B into a ring of slots. The other two take 64 rows each and load their own scales: for every 128 columns of
+K they multiply into a fresh accumulator and scale that into a float32 sum, taking turns, so that one scales while the other has the
 tensor cores. Two blocks that work on the same columns form a cluster, and each fetches half of B for both.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,16 +27,17 @@ from pallas_kernels.mosaic import Ref
 
 MULTIPLIERS = 2
 ROWS_EACH = BLOCK // MULTIPLIERS
+# Tiles are taken in bands this many across, so that neighbours in time share operands in the L2 cache.
+BAND = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """A tile is 128 rows by `column_blocks` times 128 columns. `band` tiles across are worked on at a time."""
+    """A tile is 128 rows by `column_blocks` times 128 columns."""
 
     column_blocks: int
     cluster: int
     stages: int
-    band: int = 8
 
     @classmethod
     def of(cls, m: int, n: int, out_dtype: DTypeLike) -> "Tiling":
@@ -53,7 +55,7 @@ def wide_matmul(
 ) -> Float[Array, "M N"]:
     """`a @ b.T` with block scales, and then one for each output column. N and K are multiples of 128."""
     m = round_up(len(a), BLOCK)
-    scales = scales._replace(a=pad_to(scales.a, (m,)))
+    scales = scales._replace(a=pad_to(scales.a, (m, scales.a.shape[1])))
     tiling = Tiling.of(m, len(b), out_dtype)
     return tiled_product(pad_to(a, (m, a.shape[1])), b, scales, column_scale, out_dtype, tiling)[: len(a)]
 
@@ -71,52 +73,72 @@ def tiled_product(
     tiles = (len(a) // (BLOCK * tiling.cluster), len(b) // tile_n)
     pair = "pair" if tiling.cluster > 1 else None
 
-    def each_tile(work: Callable[[Any, Any, Any], None]) -> None:
-        @plgpu.nd_loop((tiles[0] * tiles[1],), collective_axes="sm")
-        def _(info: Any) -> None:
-            row, column = plgpu.planar_snake(info.index[0], tiles, 1, tiling.band)
+    workers = min(mosaic.multiprocessors() // tiling.cluster, math.prod(tiles))
+    # A last round that would leave most of the card idle is done in half tiles instead.
+    left_over = math.prod(tiles) % workers
+    halved = left_over if tiling.column_blocks == 2 and 2 * left_over <= workers else 0
+
+    def each_tile(work: Callable[[Any, Any, int, Any], None]) -> None:
+        """Call `work(first row, first column block, column blocks, steps so far)` for this block's share."""
+        me = lax.axis_index("sm")
+
+        def start(index: Any, skipped: Any, blocks: int, earlier_tiles: Any) -> None:
+            row, column = plgpu.planar_snake(index, tiles, 1, BAND)
             row = row * tiling.cluster + (lax.axis_index(pair) if pair else 0)
-            work(row * BLOCK, column * tiling.column_blocks, info.local_index * steps)
+            work(row * BLOCK, column * tiling.column_blocks + skipped, blocks, earlier_tiles * steps)
+
+        whole = math.prod(tiles) - halved
+        rounds = lax.div(whole - me + workers - 1, workers)
+        pl.loop(0, rounds)(lambda i: start(i * workers + me, 0, tiling.column_blocks, i))
+        if halved:
+            pl.when(me < 2 * halved)(lambda: start(whole + lax.div(me, 2), lax.rem(me, 2), 1, rounds))
 
     def block_fp8_matmul(a_gmem: Ref, b_gmem: Ref, s_gmem: Ref, c_gmem: Ref, out_gmem: Ref, *scratch: Ref) -> None:
-        a_smem, b_smem, s_smem, out_smem, ready, free = scratch
+        a_smem, b_smem, out_smem, ready, free, turn = scratch
         role = lax.axis_index("role")
 
-        def copy_tile(first_row: Any, first_block: Any, done: Any) -> None:
-            rows, columns = pl.ds(first_row, BLOCK), pl.ds(first_block * BLOCK, tile_n)
+        def copy_tile(first_row: Any, first_block: Any, blocks: int, done: Any) -> None:
+            rows, columns = pl.ds(first_row, BLOCK), pl.ds(first_block * BLOCK, blocks * BLOCK)
 
             @pl.loop(0, steps)
             def _(step: Any) -> None:
                 slot, depth = lax.rem(done + step, stages), pl.ds(step * BLOCK, BLOCK)
                 plgpu.barrier_wait(free.at[slot])
                 plgpu.copy_gmem_to_smem(a_gmem.at[rows, depth], a_smem.at[slot], ready.at[slot])
-                plgpu.copy_gmem_to_smem(
-                    b_gmem.at[columns, depth], b_smem.at[slot], ready.at[slot], collective_axes=pair
-                )
-                plgpu.copy_gmem_to_smem(s_gmem.a.at[step, rows], s_smem.at[slot], ready.at[slot])
+                b_slot = b_smem.at[slot, : blocks * BLOCK]
+                plgpu.copy_gmem_to_smem(b_gmem.at[columns, depth], b_slot, ready.at[slot], collective_axes=pair)
 
-        def multiply_tile(first_row: Any, first_block: Any, done: Any) -> None:
-            mine = pl.ds(role * ROWS_EACH, ROWS_EACH)
+        def multiply_tile(first_row: Any, first_block: Any, blocks: int, done: Any) -> None:
+            mine, my_rows = pl.ds(role * ROWS_EACH, ROWS_EACH), pl.ds(first_row + role * ROWS_EACH, ROWS_EACH)
 
-            def add_step(step: Any, totals: list[Float32[Array, "64 128"]]) -> list[Float32[Array, "64 128"]]:
-                slot = lax.rem(done + step, stages)
-                b_scales = [s_gmem.b[first_block + j, step] for j in range(len(totals))]
+            def load_scales(step: Any) -> tuple[Float32[Array, " 64"], list[Float32[Array, ""]]]:
+                a_scales = plgpu.load(s_gmem.a.at[my_rows, step], layout=mosaic.PER_ROW, optimized=False)
+                return a_scales, [s_gmem.b[first_block + j, step] for j in range(blocks)]
+
+            def add_step(step: Any, carry: Any) -> Any:
+                totals, (a_scales, b_scales) = carry
+                slot, updated, upcoming = lax.rem(done + step, stages), [], []
                 plgpu.barrier_wait(ready.at[slot])
-                a_scales = plgpu.load(s_smem.at[slot, mine], layout=mosaic.PER_ROW)
-                updated = []
                 for j, total in enumerate(totals):
-                    last = j == len(totals) - 1
-                    # The commit orders the load of the scales before the copy that refills the slot.
-                    meanwhile = plgpu.commit_smem if last else lambda: None
-                    partial = mosaic.multiply(
-                        a_smem.at[slot, mine], b_smem.at[slot, pl.ds(j * BLOCK, BLOCK)].T, meanwhile
-                    )
-                    if last:
-                        plgpu.barrier_arrive(free.at[slot])
-                    updated.append(total + partial * mosaic.along_rows(a_scales * b_scales[j], BLOCK))
-                return updated
 
-            totals = lax.fori_loop(0, steps, add_step, [mosaic.zeros((ROWS_EACH, BLOCK))] * tiling.column_blocks)
+                    def multiply(accumulator: Ref, j: int = j) -> Any:
+                        plgpu.wgmma(accumulator, a_smem.at[slot, mine], b_smem.at[slot, pl.ds(j * BLOCK, BLOCK)].T)
+                        plgpu.barrier_arrive(turn.at[1 - role])
+                        # The next step's scales are loaded while the tensor cores work.
+                        loaded = [load_scales(jnp.minimum(step + 1, steps - 1))] if j == 0 else []
+                        return a_scales * b_scales[j], loaded, accumulator[...]
+
+                    plgpu.barrier_wait(turn.at[role])
+                    scale, loaded, partial = pl.run_scoped(multiply, plgpu.ACC((ROWS_EACH, BLOCK), jnp.float32))
+                    upcoming += loaded
+                    if j == blocks - 1:
+                        plgpu.barrier_arrive(free.at[slot])
+                    # Without the barrier, ptxas starts the next product early and spills registers to hold both.
+                    updated.append(lax.optimization_barrier(total + partial * mosaic.along_rows(scale, BLOCK)))
+                return updated, upcoming[0]
+
+            start = [mosaic.zeros((ROWS_EACH, BLOCK))] * blocks, load_scales(0)
+            totals, _ = lax.fori_loop(0, steps, add_step, start)
             for j, total in enumerate(totals):
                 columns = pl.ds((first_block + j) * BLOCK, BLOCK)
                 if c_gmem is not None:
@@ -125,22 +147,23 @@ def tiled_product(
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 out_smem[role] = total.astype(out_dtype)
                 plgpu.commit_smem()
-                target = out_gmem.at[pl.ds(first_row + role * ROWS_EACH, ROWS_EACH), columns]
-                plgpu.copy_smem_to_gmem(out_smem.at[role], target)
+                plgpu.copy_smem_to_gmem(out_smem.at[role], out_gmem.at[my_rows, columns])
 
         @pl.when(role == MULTIPLIERS)
         def _copy() -> None:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(24, action="decrease")
             each_tile(copy_tile)
             for slot in range(stages):  # a block must outlive its partner's arrivals
                 plgpu.barrier_wait(free.at[slot])
 
         @pl.when(role < MULTIPLIERS)
         def _multiply() -> None:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(240, action="increase")
             for slot in range(stages):
                 plgpu.barrier_arrive(free.at[slot])
+            pl.when(role == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
             each_tile(multiply_tile)
+            pl.when(role == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
             plgpu.wait_smem_to_gmem(0)
 
     free = functools.partial(plgpu.ClusterBarrier, collective_axes=(pair,)) if pair else plgpu.Barrier
@@ -150,12 +173,12 @@ def tiled_product(
         scratch_types=[
             mosaic.swizzled((stages, BLOCK, BLOCK), a.dtype),
             mosaic.swizzled((stages, tile_n, BLOCK), b.dtype),
-            plgpu.SMEM((stages, BLOCK), jnp.float32),
             mosaic.swizzled((MULTIPLIERS, ROWS_EACH, BLOCK), out_dtype),
-            plgpu.Barrier(num_arrivals=3, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
             free(num_arrivals=MULTIPLIERS, num_barriers=stages),
+            plgpu.Barrier(num_barriers=MULTIPLIERS),
         ],
-        grid=(min(mosaic.multiprocessors() // tiling.cluster, tiles[0] * tiles[1]),),
+        grid=(workers,),
         grid_names=("sm",),
         cluster=(tiling.cluster,) if pair else (),
         cluster_names=(pair,) if pair else (),

@@ -18,13 +18,13 @@ BLOCK = 128
 class BlockScales(NamedTuple):
     """Scales as the kernels read them."""
 
-    a: Float32[Array, "K/128 M"]
+    a: Float32[Array, "M K/128"]
     b: Float32[Array, "N/128 K/128"]
 
     @classmethod
     def of(cls, a: Grid, b: Grid, m: int, n: int, k: int) -> "BlockScales":
         """From grids whose blocks are made of whole kernel blocks."""
-        return cls(jnp.asarray(product((a,), (m, k), (1, BLOCK))).T, jnp.asarray(product((b,), (n, k), (BLOCK, BLOCK))))
+        return cls(jnp.asarray(product((a,), (m, k), (1, BLOCK))), jnp.asarray(product((b,), (n, k), (BLOCK, BLOCK))))
 
 
 @functools.partial(jax.jit, static_argnames="out_dtype")

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -86,8 +85,7 @@ def matmul(
         return y.reshape(*x.shape[:-1], -1)
 
     if inputs is not None:
-        # Without the barrier XLA may drop a narrowing that is undone at once.
-        rows = lax.optimization_barrier(inputs.round(rows, axis_name)).values(inputs.group_size(w.shape[1]))
+        rows = inputs.round(rows, axis_name).values(inputs.group_size(w.shape[1]))
     if not isinstance(w, QuantizedArray):
         y = reference.float_matmul(rows.astype(x.dtype), w, out_dtype)
     elif w.layout is None:

@@ -63,10 +63,10 @@ def test_product(check, m, n, k, dtype):
     check(functools.partial(w8a8_block_fp8_matmul, out_dtype=dtype), operands, verify)
 
 
-def test_wide_tiles_and_several_for_each_block(check, monkeypatch):
+def test_wide_tiles_then_half_tiles(check, monkeypatch):
     if jax.__version_info__ >= (0, 11, 2):
-        monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 2)
-    operands = random_operands(256, 512, 384)
+        monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 4)
+    operands = random_operands(256, 768, 384)
 
     def verify(y):
         assert relative_error(y, expected(*operands)) < BOUND
@@ -138,7 +138,7 @@ def test_per_token_group_quant_over_the_grid(tokens, width, group):
 def test_leading_axes_and_other_blocks():
     x, w = uniform(0, (2, 3, 96), -1, 1), uniform(1, (40, 96), -1, 1)
     (a, a_scales), (b, b_scales) = per_token_group_quant_fp8(x, 32), per_block_cast_to_fp8(w, [16, 32])
-    wide_a = np.asarray(a, np.float64) * np.repeat(a_scales, 32, -1)
+    wide_a = np.asarray(a, np.float64) * np.asarray(a_scales).repeat(32, -1)
     want = wide_a @ (np.asarray(b, np.float64) * np.kron(b_scales, np.ones((16, 32)))[:40]).T
     assert relative_error(w8a8_block_fp8_matmul(a, b, a_scales, b_scales, [16, 32], jnp.float32), want) < 1e-6
 

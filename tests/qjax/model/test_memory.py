@@ -8,8 +8,11 @@ import pytest
 
 from checkpoints_convert.synthetic import random_checkpoint
 from qjax.bench.shapes import SHAPES
+from qjax.engine.steps import GPU_COMPILER_OPTIONS
 from qjax.model import Decoder, ModelOptions, build_model
 
+ON_GPU = jax.default_backend() == "gpu"
+CUBLAS_WORKSPACE = 2**25 if ON_GPU else 0
 CONFIG = dataclasses.replace(
     SHAPES["smollm2-135m"], vocab_size=2048, hidden_size=512, intermediate_size=2048, num_hidden_layers=4
 )
@@ -26,7 +29,13 @@ def model_and_bits(request):
 def compiled_memory(model, step, token_ids):
     lengths, table = np.ones(len(token_ids), np.int32), np.zeros((len(token_ids), 1), np.int32)
     cache = jax.eval_shape(lambda: model.init_cache(256))
-    return jax.jit(step, donate_argnums=3).lower(model, token_ids, lengths, cache, table).compile().memory_analysis()
+    options = GPU_COMPILER_OPTIONS if ON_GPU else None
+    return (
+        jax.jit(step, donate_argnums=3, compiler_options=options)
+        .lower(model, token_ids, lengths, cache, table)
+        .compile()
+        .memory_analysis()
+    )
 
 
 def test_decoding_widens_nothing_and_updates_the_cache_in_place(model_and_bits):
@@ -35,12 +44,12 @@ def test_decoding_widens_nothing_and_updates_the_cache_in_place(model_and_bits):
     packed = CONFIG.num_hidden_layers * LAYER_WEIGHTS * bits / 8 + 2 * CONFIG.vocab_size * CONFIG.hidden_size
     assert memory.alias_size_in_bytes == 256 * model.page_bytes
     assert memory.argument_size_in_bytes - memory.alias_size_in_bytes < 1.15 * packed  # kernels pad to their tiles
-    assert memory.temp_size_in_bytes < LARGEST_WEIGHT * model.dtype.itemsize / 2
+    assert memory.temp_size_in_bytes < LARGEST_WEIGHT * model.dtype.itemsize / 2 + CUBLAS_WORKSPACE
 
 
 def test_prefill_widens_one_weight_at_a_time(model_and_bits):
     model, _ = model_and_bits
-    tokens = 320 if jax.default_backend() == "gpu" else 16  # enough to leave the few-row path
+    tokens = 320 if ON_GPU else 16  # enough to leave the few-row path
     memory = compiled_memory(model, Decoder.prefill, np.zeros((1, tokens), np.int32))
-    workspace = 2**25 if jax.default_backend() == "gpu" else 0  # cuBLAS's
-    assert memory.temp_size_in_bytes < 1.7 * LARGEST_WEIGHT * model.dtype.itemsize + workspace
+    activations = 4 * tokens * 2 * CONFIG.intermediate_size  # gate and up, in float32
+    assert memory.temp_size_in_bytes < 1.7 * LARGEST_WEIGHT * model.dtype.itemsize + activations + CUBLAS_WORKSPACE
