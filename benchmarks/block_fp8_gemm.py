@@ -1,9 +1,11 @@
 """`w8a8_block_fp8_matmul` beside cuBLAS's block scaling, in alternating rounds on normal random codes.
 
-cuBLAS is reached through `torch._scaled_mm`, so this script alone needs PyTorch.
+Both run long enough to reach the card's power limit. cuBLAS is reached through `torch._scaled_mm`,
+so this script alone needs PyTorch.
 """
 
 import statistics
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,14 @@ from timing import print_machine, seconds_each
 from pallas_kernels import w8a8_block_fp8_matmul
 
 SHAPES = [(4096, 7168, 16384), (4096, 13824, 4096), (4096, 4096, 4096)]
+
+
+def rates(ours: Callable[[], object], peer: Callable[[], object], teraflop: float) -> list[float]:
+    calls = round(50 / teraflop)  # about 50 ms a round, so that the wait at its end counts for nothing
+    rounds = [
+        (seconds_each(ours, calls), seconds_each(peer, calls, lambda _: torch.cuda.synchronize())) for _ in range(4)
+    ]
+    return [teraflop / statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def compare(m: int, n: int, k: int) -> None:
@@ -29,14 +39,7 @@ def compare(m: int, n: int, k: int) -> None:
     def peer() -> torch.Tensor:
         return torch._scaled_mm(peer_a, peer_b.t(), *peer_scales, out_dtype=torch.bfloat16)
 
-    rounds = [
-        (
-            seconds_each(lambda: multiply(a, b, a_scales, b_scales), 30),
-            seconds_each(peer, 30, lambda _: torch.cuda.synchronize()),
-        )
-        for _ in range(5)
-    ]
-    ours, theirs = (2 * m * n * k / statistics.median(times) / 1e12 for times in zip(*rounds, strict=True))
+    ours, theirs = rates(lambda: multiply(a, b, a_scales, b_scales), peer, 2 * m * n * k / 1e12)
     print(f"{m} x {n} x {k}: {ours:.0f} TFLOP/s, cuBLAS {theirs:.0f}, ratio {ours / theirs:.2f}")
 
 

@@ -63,6 +63,7 @@ def load(
     max_model_len: int | None = None,
     max_num_seqs: int | None = None,
     kv_cache_bytes: int | None = None,
+    tensor_parallel_size: int = 1,
     generation_config: Literal["auto"] | None = "auto",
     backend: str = "auto",
     attention_backend: str = "auto",
@@ -81,7 +82,8 @@ def load(
         quantization_param_path: A kv_cache_scales.json.
         max_model_len: The most tokens in a prompt and its completion. By default the model's own, or what fits.
         max_num_seqs: The most sequences that run at once.
-        kv_cache_bytes: The size of the KV cache.
+        kv_cache_bytes: The size of the KV cache, on each device.
+        tensor_parallel_size: The local devices among which each layer is shared.
         generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
         backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
         attention_backend: The same for attention, which also takes "cudnn".
@@ -102,6 +104,7 @@ def load(
         kv_cache_dtype=kv_cache_dtype,
         backend=backend,
         attention_backend=attention_backend,
+        tensor_parallel_size=tensor_parallel_size,
     )
     options = _EngineOptions(
         quantization_param_path=quantization_param_path,
@@ -159,7 +162,7 @@ def _build(
         kv_scales = read_kv_scales_file(options.quantization_param_path, checkpoint.config)
         checkpoint = dataclasses.replace(checkpoint, kv_scales=kv_scales)
 
-    with _progress_bar(len(checkpoint.tensors), options.progress) as advance:
+    with _progress_bar(len(checkpoint.tensors) * model_options.tensor_parallel_size, options.progress) as advance:
         model, summary = build_model(checkpoint, model_options, on_tensor=advance)
     capacity = plan_capacity(
         Memory.of(device_of(model)),

@@ -1,9 +1,10 @@
 """fp8 times fp8 for many rows, on Hopper.
 
 One block stays on each multiprocessor and works through output tiles of 128 rows. Its third warpgroup
-copies A and B into a ring of slots. The other two take 64 rows each and load their own scales: for every 128 columns of
-K they multiply into a fresh accumulator and scale that into a float32 sum, taking turns, so that one scales while the other has the
-tensor cores. Two blocks that work on the same columns form a cluster, and each fetches half of B for both.
+copies A and B into a ring of slots. The other two take 64 rows each, and load their own scales. For every
+128 columns of K they multiply into a fresh accumulator and scale that into a float32 sum. They take turns,
+or they would fall into step and both scale while the tensor cores idle. Two blocks that work on the same
+columns form a cluster, and each fetches half of B for both.
 """
 
 import dataclasses

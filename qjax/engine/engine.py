@@ -49,11 +49,12 @@ class Engine:
 
     def use_model(self, model: Decoder) -> None:
         old, new = self.runner.model, model
-        if (new.config.vocab_size, new.page_bytes) != (old.config.vocab_size, old.page_bytes) or (
+        if (new.config.vocab_size, new.page_bytes, new.mesh) != (old.config.vocab_size, old.page_bytes, old.mesh) or (
             new.config.max_position_embeddings < self.capacity.max_model_len
         ):
             raise ValueError(
-                "The new model must have the old one's vocabulary, context and bytes for each page of the KV cache. "
+                "The new model must have the old one's vocabulary, context, devices and bytes for each page of the KV "
+                "cache. "
                 "Use qjax.load for a model of another shape."
             )
         with self._lock:

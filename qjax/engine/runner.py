@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32, PyTree
 
 from pallas_kernels.kv_pages import PAGE_SIZE
@@ -18,8 +19,8 @@ from qjax.model import Decoder
 
 
 def device_of(model: Decoder) -> jax.Device:
-    (device,) = jax.tree.leaves(model)[0].devices()
-    return device
+    """The model's device, or the first of several."""
+    return min(jax.tree.leaves(model)[0].devices(), key=lambda device: device.id)
 
 
 class Launch:
@@ -63,7 +64,7 @@ class Runner:
         self._capacity = capacity
         self._num_tokens = num_tokens
         self._eager = eager
-        self._device = device_of(model)
+        self._device = device_of(model) if model.mesh is None else NamedSharding(model.mesh, PartitionSpec())
         self._structure: object = jax.tree.structure(None)
         self._cache: PyTree = None
         self._batch: _Batch | None = None
@@ -72,7 +73,7 @@ class Runner:
     def use_model(self, model: Decoder) -> None:
         weights, structure = jax.tree.flatten(model)
         # Every input is committed to the device: a mix would compile once more when outputs come back as inputs.
-        self._weights = jax.device_put(weights, self._device)
+        self._weights = _committed(weights)
         if structure != self._structure:
             self._steps = make_steps(structure, self._num_tokens, eager=self._eager)
             self._structure = structure
@@ -85,7 +86,7 @@ class Runner:
 
     def prefill(self, request: Request) -> Launch:
         if self._cache is None:
-            self._cache = jax.device_put(self.model.init_cache(self._capacity.num_pages), self._device)
+            self._cache = self._new_cache()
         prompt = request.prompt_token_ids
         context = self.model.config.max_position_embeddings
         length = buckets.prompt_length(len(prompt), self._capacity.max_model_len, context)
@@ -143,10 +144,18 @@ class Runner:
             request.launched += 1
         return Launch({request: batch.rows[request] for request in requests}, batch.tokens, logprobs)
 
+    def _new_cache(self) -> PyTree:
+        with jax.default_device(device_of(self.model)):
+            return _committed(self.model.init_cache(self._capacity.num_pages))
+
     def _sampler(self, requests: Sequence[Request], size: int) -> Sampler:
         shape = (size, self.model.config.vocab_size)
         compile_stages(shape, self._num_tokens, self._device)
         return Sampler(requests, shape, self._num_tokens, self._device)
+
+
+def _committed(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: jax.device_put(array, array.sharding), arrays)
 
 
 def _padded(rows: Sequence[Sequence[int]], height: int, width: int) -> Int32[np.ndarray, "height width"]:

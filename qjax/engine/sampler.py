@@ -19,6 +19,9 @@ from qjax.engine import buckets, sampling
 from qjax.engine.options import Sampling
 from qjax.engine.request import Request
 
+# One device, or a copy on each of several.
+Placement = Any
+
 # Requests for up to this many log-probabilities share one program.
 _USUAL_TOP_LOGPROBS = 20
 _ENTRIES_PER_UPLOAD = 8192
@@ -55,9 +58,7 @@ def _set_entries(
 class Sampler:
     """Chooses the tokens of `requests`, step after step. They are the first rows of logits of the given `shape`."""
 
-    def __init__(
-        self, requests: Sequence[Request], shape: tuple[int, int], num_tokens: int, device: jax.Device
-    ) -> None:
+    def __init__(self, requests: Sequence[Request], shape: tuple[int, int], num_tokens: int, device: Placement) -> None:
         self._shape = shape
         self._num_tokens = num_tokens
         self._device = device
@@ -123,7 +124,7 @@ class Sampler:
 
 
 @functools.cache
-def compile_stages(shape: tuple[int, int], num_tokens: int, device: jax.Device) -> None:
+def compile_stages(shape: tuple[int, int], num_tokens: int, device: Placement) -> None:
     """Runs every stage once for logits of this shape, so that no later choice of settings has to wait for a compile."""
     everything = Sampling(temperature=1.0, top_k=1, logit_bias={0: 1.0}, logprobs=0)
     sampler = Sampler([Request(prompt_token_ids=[0], max_tokens=1, sampling=everything)], shape, num_tokens, device)

@@ -2,10 +2,13 @@
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float32
 
 from checkpoints_convert.checkpoint import Checkpoint
 from pallas_kernels import backends
@@ -15,73 +18,46 @@ from qjax.model.attention import Attention
 from qjax.model.decoder import Decoder, DecoderLayer
 from qjax.model.layers import MLP
 from qjax.model.options import FP8_CACHES, ModelOptions
-from qjax.model.sharding import Shard
+from qjax.model.read_ahead import ReadAhead
+from qjax.model.sharding import Shard, join, make_mesh
 from qjax.model.weights import WeightLoader
 from qjax.summary import Summary
 
-WHOLE_MODEL = Shard()
+
+class _AttentionPlan(NamedTuple):
+    cache_dtype: np.dtype
+    kv_scales: Float32[np.ndarray, "layers kv_heads 2"] | None
+    prefill_backend: str
+    decode_backend: str
 
 
 def build_model(
-    checkpoint: Checkpoint,
-    options: ModelOptions,
-    on_tensor: Callable[[], object] | None = None,
-    shard: Shard = WHOLE_MODEL,
+    checkpoint: Checkpoint, options: ModelOptions, on_tensor: Callable[[], object] | None = None
 ) -> tuple[Decoder, Summary]:
-    """The decoder, or one device's shard of it, and a record of every choice made. `on_tensor` reports progress."""
-    config, paths = checkpoint.config, checkpoint.paths
-    shard.check(config)
+    """The decoder, and a record of every choice made. `on_tensor` is called for each tensor and device."""
+    config, stored = checkpoint.config, checkpoint.kv_scales
+    mesh = make_mesh(config, options.tensor_parallel_size)
     dtype = options.activation_dtype(config.dtype)
-    cache_dtype = options.cache_dtype(dtype, checkpoint.kv_scales is not None)
+    cache_dtype = options.cache_dtype(dtype, stored is not None)
+    kv_scales = np.stack([stored.k, stored.v], -1) if stored is not None and cache_dtype.itemsize == 1 else None
     decode_request = options.backend if options.attention_backend == "auto" else options.attention_backend
     decode_backend, decode_reason = choose_paged(decode_request, dtype, cache_dtype, config.head_dim)
     prefill_backend = choose_causal(options.attention_backend, dtype, config.head_dim)
+    plan = _AttentionPlan(cache_dtype, kv_scales, prefill_backend, decode_backend)
     if options.backend == "auto" and backends.compute_capability() == 9.0 and (why := backends.hopper_obstacle()):
         warnings.warn(f"qjax runs on its slower XLA backend here: {why}.", stacklevel=4)
 
-    stored = checkpoint.kv_scales if cache_dtype.itemsize == 1 else None
-    kv_scales = np.ones((config.num_hidden_layers, config.num_key_value_heads, 2), np.float32)
-    if stored is not None:
-        kv_scales[..., 0], kv_scales[..., 1] = stored.k, stored.v
-    load = WeightLoader(checkpoint, options, dtype, shard, on_tensor)
+    devices, shards = [backends.default_device()] if mesh is None else list(mesh.devices.flat), []
+    for index, device in enumerate(devices):
+        with jax.default_device(device), ReadAhead(checkpoint.tensors, list(checkpoint.tensors)) as reader:
+            load = WeightLoader(checkpoint, options, dtype, Shard(index, len(devices)), reader, on_tensor)
+            shards.append(_decoder(load, plan, mesh))
+    model = shards[0] if mesh is None else join(shards, mesh)
 
-    def layer(index: int) -> DecoderLayer:
-        def at(path: str) -> str:
-            return f"{paths.layers}.{index}.{path}"
-
-        scales = None if stored is None else jnp.asarray(shard.of_outputs(kv_scales[index]))
-        attention = Attention(
-            load.column_parallel([at(path) for path in paths.qkv]),
-            load.row_parallel(at(paths.attention_out)),
-            q_norm=load.norm(at(paths.q_norm)) if config.qk_norm else None,
-            k_norm=load.norm(at(paths.k_norm)) if config.qk_norm else None,
-            kv_heads=config.num_key_value_heads // shard.count,
-            head_size=config.head_dim,
-            kv_format=KVFormat(cache_dtype, scales),
-            prefill_backend=prefill_backend,
-            decode_backend=decode_backend,
-        )
-        mlp = MLP(
-            config, load.column_parallel([at(path) for path in paths.mlp_in]), load.row_parallel(at(paths.mlp_out))
-        )
-        return DecoderLayer(
-            load.norm(at(paths.attention_norm)), attention, load.norm(at(paths.mlp_norm)), mlp, dtype, config.pre_norm
-        )
-
-    # The largest tensors come first, while there is most room to rearrange them.
-    tied = f"{paths.lm_head}.weight" not in checkpoint.tensors
-    model = Decoder(
-        config,
-        dtype,
-        lm_head=load.head(paths.embed_tokens if tied else paths.lm_head),
-        embed_tokens=None if tied else load.table(paths.embed_tokens),
-        embed_positions=load.table(paths.embed_positions) if config.rope_frequencies is None else None,
-        layers=[layer(index) for index in range(config.num_hidden_layers)],
-        final_norm=load.norm(paths.final_norm) if config.final_norm else None,
-        project_in=load.replicated(paths.project_in) if config.word_embed_proj_dim else None,
-        project_out=load.replicated(paths.project_out) if config.word_embed_proj_dim else None,
-    )
-    load.layers[paths.lm_head] = load.layers.pop(paths.lm_head)  # listed last, where it runs
+    head = checkpoint.paths.lm_head
+    load.layers[head] = load.layers.pop(head)  # listed last, where it runs
+    if kv_scales is None:
+        kv_scales = np.ones((config.num_hidden_layers, config.num_key_value_heads, 2), np.float32)
     summary = Summary(
         config=config,
         dtype=dtype,
@@ -94,3 +70,46 @@ def build_model(
         notes=(f"Decode attention is not on its kernel: {decode_reason}.",) if decode_reason else (),
     )
     return model, summary
+
+
+def _decoder(load: WeightLoader, plan: _AttentionPlan, mesh: Mesh | None) -> Decoder:
+    config, paths = load.checkpoint.config, load.checkpoint.paths
+    tied = f"{paths.lm_head}.weight" not in load.checkpoint.tensors
+    # The largest tensors come first, while there is most room to rearrange them.
+    return Decoder(
+        config,
+        load.dtype,
+        mesh=mesh,
+        lm_head=load.head(paths.embed_tokens if tied else paths.lm_head),
+        embed_tokens=None if tied else load.table(paths.embed_tokens),
+        embed_positions=load.table(paths.embed_positions) if config.rope_frequencies is None else None,
+        project_in=load.replicated(paths.project_in) if config.word_embed_proj_dim else None,
+        project_out=load.replicated(paths.project_out) if config.word_embed_proj_dim else None,
+        layers=[_layer(load, plan, index) for index in range(config.num_hidden_layers)],
+        final_norm=load.norm(paths.final_norm) if config.final_norm else None,
+    )
+
+
+def _layer(load: WeightLoader, plan: _AttentionPlan, index: int) -> DecoderLayer:
+    config, paths = load.checkpoint.config, load.checkpoint.paths
+
+    def at(path: str) -> str:
+        return f"{paths.layers}.{index}.{path}"
+
+    kv_shard = load.shard.for_kv_heads(config.num_key_value_heads)
+    scales = None if plan.kv_scales is None else jnp.asarray(kv_shard.of_outputs(plan.kv_scales[index]), jnp.float32)
+    attention_norm = load.norm(at(paths.attention_norm))
+    attention = Attention(
+        load.column_parallel(dict(zip(map(at, paths.qkv), (load.shard, kv_shard, kv_shard), strict=True))),
+        load.row_parallel(at(paths.attention_out)),
+        q_norm=load.norm(at(paths.q_norm)) if config.qk_norm else None,
+        k_norm=load.norm(at(paths.k_norm)) if config.qk_norm else None,
+        kv_heads=config.num_key_value_heads // kv_shard.count,
+        head_size=config.head_dim,
+        kv_format=KVFormat(plan.cache_dtype, scales),
+        prefill_backend=plan.prefill_backend,
+        decode_backend=plan.decode_backend,
+    )
+    mlp_norm, expand = load.norm(at(paths.mlp_norm)), dict.fromkeys(map(at, paths.mlp_in), load.shard)
+    mlp = MLP(config, load.column_parallel(expand), load.row_parallel(at(paths.mlp_out)))
+    return DecoderLayer(attention_norm, attention, mlp_norm, mlp, load.dtype, config.pre_norm)

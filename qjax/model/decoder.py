@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, Shaped
 
 from checkpoints_convert.model_config import ModelConfig
 from qjax.model.attention import Attention, Context, LayerCache
 from qjax.model.layers import MLP, Norm, look_up, rotation
 from qjax.model.linear import QuantizedLinear, Weight
+from qjax.model.sharding import CUT, on_each_device
 
 Cache = tuple[LayerCache, ...]
 
@@ -52,6 +54,7 @@ class Decoder(nnx.Module):
         config: ModelConfig,
         dtype: np.dtype,
         *,
+        mesh: Mesh | None,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
         project_in: QuantizedLinear | None,
@@ -61,6 +64,7 @@ class Decoder(nnx.Module):
         lm_head: QuantizedLinear,
     ) -> None:
         self.config = config
+        self.mesh = mesh
         self.dtype = dtype
         self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
         self.embed_positions = nnx.data(embed_positions)
@@ -118,21 +122,30 @@ class Decoder(nnx.Module):
     @jax.named_scope("head")
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
         """From the last layer's output."""
+        return on_each_device(self.mesh, lambda model, _, x: (model._own_logits(x), None), self, None, hidden)[0]
+
+    def _own_logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
         hidden = (hidden if self.final_norm is None else self.final_norm(hidden)).astype(self.dtype)
         return self.lm_head(hidden if self.project_out is None else self.project_out(hidden), out_dtype=jnp.float32)
 
     def init_cache(self, num_pages: int) -> Cache:
         types = [layer.attention.cache_type(num_pages) for layer in self.layers]
-        return tuple(jnp.zeros(each.shape, each.dtype) for each in types)
+        count, placement = (1, None) if self.mesh is None else (self.mesh.size, NamedSharding(self.mesh, CUT))
+        return tuple(jnp.zeros((count * num_pages, *each.shape[1:]), each.dtype, device=placement) for each in types)
 
     @property
     def page_bytes(self) -> int:
-        """What one page of the cache takes, over all layers."""
+        """What one page of the cache takes on each device, over all layers."""
         types = [layer.attention.cache_type(1) for layer in self.layers]
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in types)
 
     def _hidden(
         self, token_ids: Int32[Array, "B T"], context: Context, cache: Cache | None
+    ) -> tuple[Float32[Array, "B T width"], Cache]:
+        return on_each_device(self.mesh, Decoder._own_hidden, self, cache, token_ids, context)
+
+    def _own_hidden(
+        self, cache: Cache | None, token_ids: Int32[Array, "B T"], context: Context
     ) -> tuple[Float32[Array, "B T width"], Cache]:
         x = look_up(self.lm_head.weight if self.embed_tokens is None else self.embed_tokens, token_ids)
         if self.project_in is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_kernels import Scheme, backends
 from pallas_kernels.attention.api import ATTENTION_BACKENDS
+from pallas_kernels.scheme import is_positive_integer
 
 DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
 FP8_CACHES = {"fp8_e4m3": jnp.float8_e4m3fn, "fp8": jnp.float8_e4m3fn, "fp8_e5m2": jnp.float8_e5m2}
@@ -30,6 +31,7 @@ class ModelOptions:
     kv_cache_dtype: str = "auto"
     backend: str = "auto"
     attention_backend: str = "auto"
+    tensor_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.dtype, type | np.dtype):
@@ -39,6 +41,8 @@ class ModelOptions:
         self._check("kv_cache_dtype", ("auto", "model", *FP8_CACHES))
         self._check("backend", backends.BACKENDS)
         self._check("attention_backend", ATTENTION_BACKENDS)
+        if not is_positive_integer(self.tensor_parallel_size):
+            raise ValueError(f"tensor_parallel_size must be a positive integer; got {self.tensor_parallel_size!r}")
         if self.backend == "pallas":
             backends.why_not_pallas(self.backend)  # refuse before anything is downloaded
 

@@ -1,7 +1,7 @@
 """Bringing a checkpoint's tensors to the device, one at a time, as layers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from pallas_kernels.rearrange import can_concatenate, concatenate_rows
 from qjax.model.layers import Norm
 from qjax.model.linear import FusedLinear, QuantizedLinear, Weight
 from qjax.model.options import QUANTIZATIONS, ModelOptions
+from qjax.model.read_ahead import ReadAhead
 from qjax.model.sharding import Shard
 from qjax.summary import LayerSummary
 
@@ -52,6 +53,7 @@ class WeightLoader:
     options: ModelOptions
     dtype: np.dtype
     shard: Shard
+    reader: ReadAhead
     on_tensor: Callable[[], object] | None
     layers: dict[str, LayerSummary] = dataclasses.field(default_factory=dict)
 
@@ -72,11 +74,12 @@ class WeightLoader:
     def replicated(self, path: str) -> QuantizedLinear:
         return self._linear([self._projection(path, path, self.options.quantization)])
 
-    def column_parallel(self, paths: Sequence[str]) -> FusedLinear:
+    def column_parallel(self, shards: Mapping[str, Shard]) -> FusedLinear:
+        """The projections at these paths, each cut by its own shard."""
         runs: list[list[Projection]] = []
-        for path in paths:
+        for path, shard in shards.items():
             weight, bias, inputs = self._projection(path, path, self.options.quantization)
-            part = Projection(self.shard.of_outputs(weight), jax.tree.map(self.shard.of_outputs, bias), inputs)
+            part = Projection(shard.of_outputs(weight), jax.tree.map(shard.of_outputs, bias), inputs)
             if runs and runs[-1][-1].fuses_with(part):
                 runs[-1].append(part)
             else:
@@ -85,7 +88,9 @@ class WeightLoader:
 
     def row_parallel(self, path: str) -> QuantizedLinear:
         whole = self._projection(path, path, self.options.quantization)
-        return self._linear([whole._replace(weight=self.shard.of_inputs(whole.weight))], self.shard.axis_name)
+        return self._linear(
+            [whole._replace(weight=self.shard.of_inputs(whole.weight, whole.inputs, path))], self.shard.axis_name
+        )
 
     def _linear(self, parts: list[Projection], axis_name: str | None = None) -> QuantizedLinear:
         weight, bias, inputs = parts[0]
@@ -139,7 +144,7 @@ class WeightLoader:
         return self._read(name) if name in self.checkpoint.tensors else None
 
     def _read(self, name: str) -> Any:
-        tensor = jax.device_put(self.checkpoint.tensors[name].read())
+        tensor = jax.device_put(self.reader.take(name))
         if self.on_tensor is not None:
             self.on_tensor()
         return tensor

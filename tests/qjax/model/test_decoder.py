@@ -1,18 +1,15 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import PartitionSpec
 
 from checkpoints_convert import load_checkpoint
 from checkpoints_convert.checkpoint import KVScales
 from pallas_kernels import Scheme, backends
 from qjax import QuantizedLinear
 from qjax.model import Decoder, ModelOptions, build_model
-from qjax.model.sharding import MODEL_AXIS, Shard
 from tests.pallas_kernels.references import E4M3, random_weight, relative_error, rounded
 
 TOKENS = np.random.default_rng(0).integers(0, 500, (2, 12))
@@ -97,23 +94,6 @@ def test_a_linear_layer_in_a_users_module():
     x = np.random.default_rng(0).normal(size=(3, 96)).astype(np.float32)
     got = jax.jit(lambda network, x: network(x))(network, x)
     assert relative_error(got, np.maximum(rounded(x, inputs) @ matrix.T + bias, 0)) < 1e-5
-
-
-@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize(("name", "quantization"), [("base-opt", "w4a16"), ("base-opt", "ptpc_fp8")])
-def test_two_shards_give_one_devices_logits(zoo, name, quantization):
-    """OPT has biases on its row-parallel layers, and per-token scales must span both shards."""
-    checkpoint, options = load_checkpoint(zoo / name), ModelOptions(dtype="float32", quantization=quantization)
-    shards = [build_model(checkpoint, options, shard=Shard(index, 2))[0] for index in range(2)]
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), (MODEL_AXIS,))
-
-    @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=PartitionSpec(MODEL_AXIS), out_specs=PartitionSpec(), check_vma=False)
-    def sharded(stacked):
-        return jax.tree.map(lambda leaf: leaf[0], stacked)(TOKENS[:, :2])
-
-    logits = sharded(jax.tree.map(lambda *leaves: jnp.stack(leaves), *shards))
-    np.testing.assert_allclose(logits, forward(build_model(checkpoint, options)[0], TOKENS[:, :2]), atol=1e-4)
 
 
 @pytest.mark.lowering
