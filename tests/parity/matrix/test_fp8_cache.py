@@ -14,9 +14,9 @@ from tests.parity.matrix.sources import SMOLLM2, is_on_hub, load, locate, row
 
 # Where the scales come from, and the cache that goes with them.
 CACHES = {"checkpoint": "fp8_e4m3", "none": "fp8_e5m2", "json": "fp8_e4m3"}
-# About twice what rounding the cache costs. With the stored scales ignored, the small checkpoint's gap is 1.
+# Two to four times what rounding costs the small models, and SmolLM2. Ignoring the stored scales gives a gap of 1.
 SMALL_TOLERANCES = {"fp8_e4m3": 0.1, "fp8_e5m2": 0.2}
-REAL_TOLERANCES = {"fp8_e4m3": 0.4, "fp8_e5m2": 0.8}
+REAL_TOLERANCES = {"fp8_e4m3": 0.2, "fp8_e5m2": 0.4}
 CHECKPOINTS = [
     ("ct-kv-scales-matter", "checkpoint"),
     ("ct-w4a16-group128", "none"),
@@ -27,6 +27,7 @@ CHECKPOINTS = [
     (SMOLLM2, "none"),
     (SMOLLM2, "json"),
 ]
+SAMPLE = {("checkpoint", "compiled"), ("none", "compiled"), ("json", "eager")}
 
 
 @pytest.fixture(params=["xla", "cudnn", "pallas"])
@@ -55,7 +56,7 @@ def write_scales(path, config):
 @pytest.mark.parametrize(
     ("name", "scales", "mode"),
     [
-        row(name, scales, mode, sampled=mode == "compiled" or scales == "checkpoint")
+        row(name, scales, mode, sampled=(scales, mode) in SAMPLE)
         for name, scales in CHECKPOINTS
         for mode in ("compiled", "eager")
     ],

@@ -23,14 +23,14 @@ SCHEMES = {
 DTYPES = ("float32", "bfloat16", "float16")
 CACHES = ("model", "fp8_e4m3", "fp8_e5m2")
 # Each quantization once, each dtype and cache twice, and no pair of those twice.
-SAMPLE = {
+SAMPLE = [
     ("ptpc_fp8", "float16", "fp8_e4m3"),
-    ("fp8", "bfloat16", "model"),
     ("fp8_block", "bfloat16", "fp8_e5m2"),
+    ("fp8", "bfloat16", "model"),
     ("w8a8", "float16", "model"),
     ("w8a16", "float32", "fp8_e5m2"),
     ("w4a16", "float32", "fp8_e4m3"),
-}
+]
 
 
 def projections(summary):
@@ -65,19 +65,25 @@ def test_ptpc_fp8(name, dtype, cache, teacher_forced):
         teacher_forced(llm, references.completions(reference), references.tolerance(reference, llm))
 
 
-@pytest.mark.parametrize(
-    ("name", "quantization", "dtype", "cache"),
-    [row("base-opt", *options, sampled=options in SAMPLE) for options in itertools.product(SCHEMES, DTYPES, CACHES)],
-)
+def combinations(sample):
+    rows = [row("base-opt", *each, sampled=each in sample) for each in itertools.product(SCHEMES, DTYPES, CACHES)]
+    return pytest.mark.parametrize(("name", "quantization", "dtype", "cache"), rows)
+
+
+@combinations(SAMPLE)
 def test_on_load(name, quantization, dtype, cache, teacher_forced):
     reference = references.stored(f"opt-{quantization}-{cache}")
-    expected = references.completions(reference)
     with load(locate(name), quantization=quantization, dtype=dtype, kv_cache_dtype=cache) as llm:
         summary = llm.summary()
         assert schemes_of(summary) == {SCHEMES[quantization]}
         assert (summary.dtype.name, summary.kv_cache_dtype) == (dtype, dtype if cache == "model" else cache)
-        teacher_forced(llm, expected, references.tolerance(reference, llm))
-        check_generates(llm, expected)
+        teacher_forced(llm, references.completions(reference), references.tolerance(reference, llm))
+
+
+@combinations(SAMPLE[:1])
+def test_on_load_generates(name, quantization, dtype, cache):
+    with load(locate(name), quantization=quantization, dtype=dtype, kv_cache_dtype=cache) as llm:
+        check_generates(llm, references.completions(references.stored(f"opt-{quantization}-{cache}")))
 
 
 @pytest.mark.hub

@@ -58,7 +58,7 @@ SMALL = {
     "ct-24-int8-static": Listed(integer(8, "tensor"), STATIC, "dense"),
     "ct-24-dense": Listed(None, None, "dense"),
 }
-SAMPLE = {"ct-w8a8-static-asym", "ct-marlin24-group128", "ct-24-fp8-dynamic"}
+SAMPLE = {"ct-w8a8-static-asym"}
 
 KV_CACHE_SCHEME = "nm-testing/TinyLlama-1.1B-compressed-tensors-kv-cache-scheme"
 PUBLISHED = {
