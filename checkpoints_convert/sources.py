@@ -8,6 +8,7 @@ from typing import NamedTuple
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.hub import open_hub_repository
 from checkpoints_convert.repository import Repository, open_folder
+from checkpoints_convert.saved.folder import MANIFEST
 
 SourceLike = str | os.PathLike[str]
 
@@ -48,6 +49,8 @@ def _local_file(path: Path) -> Source:
 
 
 def _choose(repository: Repository) -> Source:
+    if MANIFEST in repository:
+        return Source(repository, ())
     # GGUF repositories often carry a config.json too, so the weights decide.
     models = _gguf_models(repository)
     if not models or any(

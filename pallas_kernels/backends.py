@@ -8,11 +8,19 @@ from jax.typing import DTypeLike
 
 BACKENDS = ("auto", "pallas", "xla")
 OLDEST_JAX_FOR_KERNELS = (0, 11, 2)
+# Autotuning holds several copies of a matmul's operands, which for a float head is gigabytes, and takes seconds
+# for each shape. cuBLAS's own choice needs neither.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def default_device() -> Any:
     chosen = jax.config.jax_default_device
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def compiler_options() -> dict[str, Any] | None:
+    """For a `jax.jit` that is not inside another."""
+    return UNTUNED if default_device().platform == "gpu" else None
 
 
 def compute_capability() -> float:

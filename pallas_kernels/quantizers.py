@@ -115,7 +115,8 @@ def round_blocks(
 
     low, high = scheme.code_range
     if scheme.symmetric:
-        scale, zero_point = adjust(jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE) / ((high - low) / 2)), None
+        half_range = jax.lax.optimization_barrier(jnp.float32((high - low) / 2))  # or XLA uses its reciprocal
+        scale, zero_point = adjust(jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE) / half_range), None
     else:
         below_zero = peak(-blocks)
         scale = jnp.maximum(peak(blocks) + below_zero, SMALLEST_RANGE) / (high - low)

@@ -20,6 +20,7 @@ from qjax.engine.options import refuse_unknown
 from qjax.engine.runner import device_of
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
+from qjax.saving import with_saved_options
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -155,6 +156,7 @@ def _build(
     model_options: ModelOptions,
     options: _EngineOptions,
 ) -> LLM:
+    model_options = with_saved_options(model_options, checkpoint)
     context = checkpoint.config.max_position_embeddings
     if options.max_model_len is not None and options.max_model_len > context:
         raise checks.refusal("max_model_len", f"at most this model's context of {context}", options.max_model_len)

@@ -34,9 +34,8 @@ def packed_matmul(
 
 def float_matmul(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike) -> Float[Array, "M N"]:
     """`x` times float weights, which may be narrower than it."""
-    if w.dtype == x.dtype and len(x) == 1 and not _on_cpu():
-        # For a single row, XLA may widen all of w to float32 first.
-        return dot(lax.optimization_barrier(pad_to(x, (8, x.shape[1]))), w, out_dtype)[:1]
+    if len(x) == 1 and not _on_cpu():  # as a dot, XLA may widen all of w to float32 first
+        return (lax.optimization_barrier(x).astype(jnp.float32) * w).sum(-1)[None].astype(out_dtype)
     if w.dtype == x.dtype:
         return dot(x, w, out_dtype)
     if len(x) <= MOST_FUSED_ROWS:

@@ -17,6 +17,7 @@ Quantization = Annotated[
 KVCacheDtype = Annotated[str | None, Option(help="auto, model, fp8 (fp8_e4m3) or fp8_e5m2.")]
 ScalesFile = Annotated[str | None, Option(help="A kv_cache_scales.json.")]
 MaxModelLen = Annotated[int | None, Option(help="The most tokens in a prompt and its completion.")]
+TensorParallelSize = Annotated[int, Option(help="The local devices among which each layer is shared.")]
 KVCacheBytes = Annotated[int | None, Option(help="The size of the KV cache.")]
 Backend = Annotated[str | None, Option(help="auto, pallas (Hopper GPUs) or xla.")]
 AttentionBackend = Annotated[str | None, Option(help="auto, pallas, xla or cudnn.")]
@@ -33,6 +34,7 @@ _LOAD_OPTIONS = frozenset(
         "quantization_param_path",
         "max_model_len",
         "kv_cache_bytes",
+        "tensor_parallel_size",
         "backend",
         "attention_backend",
         "enforce_eager",

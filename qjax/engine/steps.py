@@ -7,12 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, PyTree
 
-from pallas_kernels.backends import default_device
+from pallas_kernels.backends import compiler_options
 from qjax.engine.sampling import greedy
-
-# Autotuning holds several copies of a matmul's operands, which for a float head is gigabytes, and takes seconds
-# for each shape. cuBLAS's own choice needs neither.
-GPU_COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Steps(NamedTuple):
@@ -48,5 +44,5 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
 
     if eager:
         return Steps(prefill, decode)
-    options = GPU_COMPILER_OPTIONS if default_device().platform == "gpu" else None
+    options = compiler_options()
     return Steps(*(jax.jit(step, donate_argnames="cache", compiler_options=options) for step in (prefill, decode)))

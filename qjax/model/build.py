@@ -49,7 +49,7 @@ def build_model(
 
     devices, shards = [backends.default_device()] if mesh is None else list(mesh.devices.flat), []
     for index, device in enumerate(devices):
-        with jax.default_device(device), ReadAhead(checkpoint.tensors, list(checkpoint.tensors)) as reader:
+        with jax.default_device(device), ReadAhead(checkpoint.tensors) as reader:
             load = WeightLoader(checkpoint, options, dtype, Shard(index, len(devices)), reader, on_tensor)
             shards.append(_decoder(load, plan, mesh))
     model = shards[0] if mesh is None else join(shards, mesh)

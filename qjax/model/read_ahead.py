@@ -1,22 +1,26 @@
 """Reading the next few tensors in threads, while the current one is arranged on the device."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from checkpoints_convert.checkpoint import StoredTensor
+import jax
 
-# Enough to keep a fast card fed, and few enough that converted tensors do not pile up on the host.
+from checkpoints_convert.checkpoint import StoredTensor
+from pallas_kernels.backends import default_device
+
+# Enough to keep a fast card fed, and few enough that converted tensors do not pile up.
 MOST_AHEAD = 12
 
 
 class ReadAhead:
-    """Gives each tensor once. `order` is a guess at when each is wanted, and only speed depends on it."""
+    """Puts each tensor on the default device, guessing that they are wanted in their order."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], order: Sequence[str]) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
-        self._unstarted = dict.fromkeys(order)
+        self._unstarted = dict.fromkeys(tensors)
+        self._device = default_device()
         self._started: dict[str, Future[Any]] = {}
         self._depth = min(MOST_AHEAD, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(self._depth)
@@ -29,9 +33,13 @@ class ReadAhead:
 
     def take(self, name: str) -> Any:
         self._unstarted.pop(name, None)
-        wanted = self._started.pop(name, None) or self._pool.submit(self._tensors[name].read)
+        wanted = self._started.pop(name, None) or self._pool.submit(self._read, name)
         while self._unstarted and len(self._started) < self._depth:
             upcoming = next(iter(self._unstarted))
             del self._unstarted[upcoming]
-            self._started[upcoming] = self._pool.submit(self._tensors[upcoming].read)
+            self._started[upcoming] = self._pool.submit(self._read, upcoming)
         return wanted.result()
+
+    def _read(self, name: str) -> Any:
+        with jax.default_device(self._device):  # each thread has its own default
+            return jax.block_until_ready(jax.device_put(self._tensors[name].read()))

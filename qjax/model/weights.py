@@ -1,7 +1,7 @@
 """Bringing a checkpoint's tensors to the device, one at a time, as layers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from checkpoints_convert.checkpoint import Checkpoint
 from pallas_kernels import QuantizedArray, quantize
-from pallas_kernels.matmul.api import why_no_kernel
+from pallas_kernels.backends import compiler_options
+from pallas_kernels.matmul.api import prepare, why_no_kernel
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.rearrange import can_concatenate, concatenate_rows
 from qjax.model.layers import Norm
@@ -21,7 +22,12 @@ from qjax.model.read_ahead import ReadAhead
 from qjax.model.sharding import Shard
 from qjax.summary import LayerSummary
 
-_concatenate_rows = jax.jit(concatenate_rows)
+
+def _fuse(weights: Sequence[Any], inputs: InputQuantizer | None, dtype: np.dtype, backend: str) -> Weight:
+    """Joined and laid out in one program, since compiling these is much of the time that a load takes."""
+    if isinstance(weights[0], QuantizedArray):
+        return prepare(concatenate_rows(weights), dtype, inputs, backend)
+    return jnp.concatenate(weights)
 
 
 def _by_value(inputs: InputQuantizer | None) -> tuple | None:
@@ -93,11 +99,12 @@ class WeightLoader:
         )
 
     def _linear(self, parts: list[Projection], axis_name: str | None = None) -> QuantizedLinear:
-        weight, bias, inputs = parts[0]
-        if len(parts) > 1:
-            join: Any = _concatenate_rows if isinstance(weight, QuantizedArray) else jnp.concatenate
-            weight = join([part.weight for part in parts])
-            bias = None if bias is None else jnp.concatenate([part.bias for part in parts])
+        weights, biases, (inputs, *_) = zip(*parts, strict=True)
+        weight, bias = weights[0], None if biases[0] is None else jnp.concatenate(biases)
+        has_kernel = isinstance(weight, QuantizedArray) and not why_no_kernel(weight, self.dtype, self.options.backend)
+        if len(parts) > 1 or has_kernel:
+            arrange = jax.jit(_fuse, static_argnums=(2, 3), compiler_options=compiler_options())
+            weight = arrange(weights, inputs, self.dtype, "pallas" if has_kernel else "xla")
         layer = QuantizedLinear(
             weight, bias=bias, inputs=inputs, backend=self.options.backend, dtype=self.dtype, axis_name=axis_name
         )
@@ -117,7 +124,7 @@ class WeightLoader:
             )
         else:
             weight_scheme, input_scheme = QUANTIZATIONS[quantization]
-            weight, inputs = quantize(weight, weight_scheme), InputQuantizer.of(input_scheme)
+            weight, inputs, source = quantize(weight, weight_scheme), InputQuantizer.of(input_scheme), quantization
         reason = "float weights need no kernel"
         if isinstance(weight, QuantizedArray):
             reason = why_no_kernel(weight, self.dtype, self.options.backend) or ""
@@ -144,7 +151,7 @@ class WeightLoader:
         return self._read(name) if name in self.checkpoint.tensors else None
 
     def _read(self, name: str) -> Any:
-        tensor = jax.device_put(self.reader.take(name))
+        tensor = self.reader.take(name)
         if self.on_tensor is not None:
             self.on_tensor()
         return tensor

@@ -85,16 +85,16 @@ def test_product_over_the_grid(m, n, k, record_property):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [8, 4096])
-@pytest.mark.parametrize(("low", "k", "bound"), [(-1, 4096, BOUND), (-1, 16384, BOUND), (0, 16384, 0.01)])
-def test_product_of_quantized_floats(m, low, k, bound, record_property):
-    """All-positive inputs show the tensor cores' truncation most, so they are reported, under a looser bound."""
+@pytest.mark.parametrize(("low", "k"), [(-1, 4096), (-1, 16384), (0, 16384)])
+def test_product_of_quantized_floats(m, low, k, record_property):
+    """All-positive inputs show the tensor cores' truncation most."""
     a, a_scales = per_token_group_quant_fp8(uniform(0, (m, k), low, 1), 128, backend="pallas")
     b, b_scales = per_block_cast_to_fp8(uniform(1, (7748, k), low, 1), backend="pallas")
     error = relative_error(
         w8a8_block_fp8_matmul(a, b, a_scales, b_scales, backend="pallas"), expected(a, b, a_scales, b_scales)
     )
-    record_property("gap", (f"block fp8 [{low}, 1) {m} x {k}", "relative", error, bound))
-    assert error < bound
+    record_property("gap", (f"block fp8 [{low}, 1) {m} x {k}", "relative", error, BOUND))
+    assert error < BOUND
 
 
 def assert_quantized(result, x, block):

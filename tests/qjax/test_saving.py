@@ -56,11 +56,7 @@ def doubled(version_1):
     [
         ("base-opt", {}),
         ("ct-kv-scales-matter", {"kv_cache_dtype": "model"}),
-        pytest.param(
-            "ct-w4a16-group128",
-            {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e5m2"},
-            marks=pytest.mark.xfail(strict=True, reason="qjax.load does not call saving.with_saved_options"),
-        ),
+        ("ct-w4a16-group128", {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e5m2"}),
         ("fp8-block", {}),
         ("gguf-qwen2-q4_k_m/model.gguf", {}),
     ],

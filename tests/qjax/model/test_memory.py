@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from checkpoints_convert.synthetic import random_checkpoint
+from pallas_kernels.backends import compiler_options
 from qjax.bench.shapes import SHAPES
-from qjax.engine.steps import GPU_COMPILER_OPTIONS
 from qjax.model import Decoder, ModelOptions, build_model
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -29,7 +29,7 @@ def model_and_bits(request):
 def compiled_memory(model, step, token_ids):
     lengths, table = np.ones(len(token_ids), np.int32), np.zeros((len(token_ids), 1), np.int32)
     cache = jax.eval_shape(lambda: model.init_cache(256))
-    options = GPU_COMPILER_OPTIONS if ON_GPU else None
+    options = compiler_options()
     return (
         jax.jit(step, donate_argnums=3, compiler_options=options)
         .lower(model, token_ids, lengths, cache, table)
