@@ -3,9 +3,8 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -39,8 +38,8 @@ def save(
     summary: Summary,
     defaults: GenerationDefaults,
 ) -> None:
-    if type(model) is not Decoder or any(_device_count(leaf) > 1 for leaf in jax.tree.leaves(model)):
-        raise ValueError("Only a model on one device can be saved. Load it with tensor_parallel_size=1 and no mesh.")
+    if model.mesh is not None:
+        raise ValueError("Only a model on one device can be saved. Load it with tensor_parallel_size=1.")
     config = dataclasses.replace(model.config, tie_word_embeddings=model.embed_tokens is None)
     paths = family_paths(config)
     checkpoint = SavedCheckpoint(
@@ -58,17 +57,14 @@ def save(
 def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOptions:
     """For a saved model, an option left at "auto" means what the model was saved with."""
     saved = checkpoint.options if isinstance(checkpoint, SavedCheckpoint) else {}
-    return dataclasses.replace(options, **{name: saved[name] for name in saved if getattr(options, name) == "auto"})
-
-
-def _device_count(leaf: object) -> int:
-    return len(leaf.sharding.device_set) if isinstance(leaf, jax.Array) else 0
+    chosen: dict[str, Any] = {name: saved[name] for name in saved if getattr(options, name) == "auto"}
+    return dataclasses.replace(options, **chosen)
 
 
 def _kv_scales(model: Decoder) -> KVScales | None:
-    """Scales for an 8-bit cache and none for another, so that `kv_cache_dtype="auto"` chooses the same again."""
+    """An e4m3 cache always gets scales, and a plain one none, so that `kv_cache_dtype="auto"` chooses the same again."""
     formats = [layer.attention.kv_format for layer in model.layers]
-    if formats[0].dtype.itemsize > 1:
+    if formats[0].scales is None and formats[0].dtype != jnp.float8_e4m3fn:
         return None
     ones = np.ones((model.config.num_key_value_heads, 2), np.float32)
     scales = np.stack([ones if each.scales is None else np.asarray(each.scales) for each in formats])

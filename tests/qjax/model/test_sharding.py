@@ -18,7 +18,7 @@ def test_two_devices_generate_what_one_does(zoo):
     """OPT has biases on its row-parallel layers, and each per-token scale must span both devices."""
 
     def run(devices):
-        options = {"dtype": "float32", "quantization": "w8a8", "tensor_parallel_size": devices}
+        options = {"dtype": "float32", "quantization": "ptpc_fp8", "tensor_parallel_size": devices}
         with qjax.load(zoo / "base-opt", **options) as llm:
             return llm.generate([5, 17], max_tokens=4, temperature=0.8, seed=1, logprobs=0), llm.score([5, 17, 9])
 
