@@ -9,7 +9,7 @@ from qjax.bench.device import peak_memory
 from qjax.summary import format_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Give me three tips for staying healthy."
+QUESTION = "Explain what photosynthesis is."
 
 print(f"Loading {MODEL}", flush=True)
 with qjax.load(MODEL, quantization="w4a16", max_num_seqs=1) as llm:
