@@ -62,7 +62,7 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
 
 
 def _kv_scales(model: Decoder) -> KVScales | None:
-    """An e4m3 cache always gets scales, and a plain one none, so that `kv_cache_dtype="auto"` chooses the same again."""
+    """An e4m3 cache always gets scales, and a plain one none, so that "auto" chooses the same cache again."""
     formats = [layer.attention.kv_format for layer in model.layers]
     if formats[0].scales is None and formats[0].dtype != jnp.float8_e4m3fn:
         return None
