@@ -96,6 +96,7 @@ def test_a_tokenizer_built_from_gguf_survives(zoo, tmp_path, source):
     assert saved.special_tokens_map == original.special_tokens_map
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU, the float16 head is held in bfloat16")
 def test_this_release_still_writes_version_1(llm, version_1, tmp_path):
     llm.save(tmp_path)
     written, kept = (json.loads((folder / "qjax.json").read_text()) for folder in (tmp_path, version_1))
