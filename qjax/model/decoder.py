@@ -122,11 +122,14 @@ class Decoder(nnx.Module):
     @jax.named_scope("head")
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
         """From the last layer's output."""
-        return on_each_device(self.mesh, lambda model, _, x: (model._own_logits(x), None), self, None, hidden)[0]
+        return on_each_device(self.mesh, Decoder._own_logits, self, None, hidden)[0]
 
-    def _own_logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
+    def _own_logits(
+        self, cache: None, hidden: Float[Array, "*batch width"]
+    ) -> tuple[Float32[Array, "*batch vocab"], None]:
         hidden = (hidden if self.final_norm is None else self.final_norm(hidden)).astype(self.dtype)
-        return self.lm_head(hidden if self.project_out is None else self.project_out(hidden), out_dtype=jnp.float32)
+        hidden = hidden if self.project_out is None else self.project_out(hidden)
+        return self.lm_head(hidden, out_dtype=jnp.float32), cache
 
     def init_cache(self, num_pages: int) -> Cache:
         types = [layer.attention.cache_type(num_pages) for layer in self.layers]

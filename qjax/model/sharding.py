@@ -6,6 +6,7 @@ leaf's layout matters. Embeddings, norms and the head are whole on every device.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,11 +100,14 @@ def join(shards: Sequence[Any], mesh: Mesh) -> Any:
 
 def on_each_device(mesh: Mesh | None, function: Callable[..., Any], model: Any, cache: Any, *arguments: Any) -> Any:
     """`function(model, cache, *arguments) -> (result, cache)`, with each device's own model and cache."""
-    if mesh is None:
-        return function(model, cache, *arguments)
+    return function(model, cache, *arguments) if mesh is None else _mapped(mesh, function, model, cache, *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _mapped(mesh: Mesh, function: Callable[..., Any], model: Any, cache: Any, *arguments: Any) -> Any:
     specs = (jax.tree.map(_spec, model), CUT, *(WHOLE for _ in arguments))
     mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=(WHOLE, CUT), check_vma=False)
-    return jax.jit(mapped)(model, cache, *arguments)
+    return mapped(model, cache, *arguments)
 
 
 def _spec(leaf: jax.Array) -> PartitionSpec:
