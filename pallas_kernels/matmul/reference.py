@@ -71,6 +71,13 @@ def _on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
+def _computed_once(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    """Or XLA works out whatever made `x` again for every row of the weights. jax 0.10's CPU ignores the barrier."""
+    if _on_cpu() and jax.__version_info__ < (0, 11):
+        return lax.cond(jnp.abs(x.ravel()[0]) != -1, lambda: x, lambda: -x)
+    return lax.optimization_barrier(x)
+
+
 def _sum_last(terms: Float32[Array, "M N terms"]) -> Float32[Array, "M N"]:
     """On a CPU, XLA hands a sum and the products before it to a library that wants their factors widened in memory."""
     return terms @ lax.optimization_barrier(jnp.ones(terms.shape[-1], jnp.float32)) if _on_cpu() else terms.sum(-1)
@@ -97,7 +104,7 @@ def _fused_matvec(x: Float[Array, "M K"], w: QuantizedArray, span: int) -> Float
     if w.column_order is not None:
         x = x[:, w.column_order]
     x = pad_to(x.astype(jnp.float32), (spans * span,)).reshape(len(x), 1, spans, -1, per_word)
-    x = lax.optimization_barrier(jnp.moveaxis(x, -1, 0))  # computed once, not again for every row of w
+    x = _computed_once(jnp.moveaxis(x, -1, 0))
     planes = [plane.reshape(rows, spans, -1) for plane in _aligned_planes(w)]
     total: Any = 0
     for i in range(per_word):
