@@ -10,12 +10,13 @@ from qjax.summary import format_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Explain what photosynthesis is."
+MAX_TOKENS = 96
 
 print(f"Loading {MODEL}", flush=True)
 with qjax.load(MODEL, quantization="w4a16", max_num_seqs=1) as llm:
     print(f"{llm.summary()}\n\n> {QUESTION}\n", flush=True)
     arrivals = []
-    for piece in llm.stream([{"role": "user", "content": QUESTION}], max_tokens=96, temperature=0):
+    for piece in llm.stream([{"role": "user", "content": QUESTION}], max_tokens=MAX_TOKENS, temperature=0):
         print(piece.text, end="", flush=True)
         arrivals += [time.perf_counter()] * len(piece.token_ids)
     weight_bytes = llm.summary().weight_bytes
