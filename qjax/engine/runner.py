@@ -68,6 +68,7 @@ class Runner:
         self._structure: object = jax.tree.structure(None)
         self._cache: PyTree = None
         self._batch: _Batch | None = None
+        self._sampled_shapes: set[tuple[int, int]] = set()
         self.use_model(model)
 
     def use_model(self, model: Decoder) -> None:
@@ -150,7 +151,9 @@ class Runner:
 
     def _sampler(self, requests: Sequence[Request], size: int) -> Sampler:
         shape = (size, self.model.config.vocab_size)
-        compile_stages(shape, self._num_tokens, self._device)
+        if shape not in self._sampled_shapes:  # not for the whole process: JAX compiles anew under other settings
+            compile_stages(shape, self._num_tokens, self._device)
+            self._sampled_shapes.add(shape)
         return Sampler(requests, shape, self._num_tokens, self._device)
 
 

@@ -123,7 +123,6 @@ class Sampler:
         return table
 
 
-@functools.cache
 def compile_stages(shape: tuple[int, int], num_tokens: int, device: Placement) -> None:
     """Runs every stage once for logits of this shape, so that no later choice of settings has to wait for a compile."""
     everything = Sampling(temperature=1.0, top_k=1, logit_bias={0: 1.0}, logprobs=0)
