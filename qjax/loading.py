@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from rich.console import Console
 from rich.progress import Progress
@@ -17,7 +18,6 @@ from checkpoints_convert.kv_scales import read_kv_scales_file
 from qjax.engine import checks
 from qjax.engine.capacity import Memory, plan_capacity
 from qjax.engine.options import refuse_unknown
-from qjax.engine.runner import device_of
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
 from qjax.saving import with_saved_options
@@ -65,6 +65,8 @@ def load(
     max_num_seqs: int | None = None,
     kv_cache_bytes: int | None = None,
     tensor_parallel_size: int = 1,
+    mesh: Mesh | None = None,
+    adapter: Source | None = None,
     generation_config: Literal["auto"] | None = "auto",
     backend: str = "auto",
     attention_backend: str = "auto",
@@ -84,7 +86,9 @@ def load(
         max_model_len: The most tokens in a prompt and its completion. By default the model's own, or what fits.
         max_num_seqs: The most sequences that run at once.
         kv_cache_bytes: The size of the KV cache, on each device.
-        tensor_parallel_size: The local devices among which each layer is shared.
+        tensor_parallel_size: The devices among which each layer is shared.
+        mesh: Your own devices instead. Layers are shared along its axis "model", and batches along "data".
+        adapter: A LoRA adapter in PEFT's format: a folder or a Hub id.
         generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
         backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
         attention_backend: The same for attention, which also takes "cudnn".
@@ -106,6 +110,8 @@ def load(
         backend=backend,
         attention_backend=attention_backend,
         tensor_parallel_size=tensor_parallel_size,
+        mesh=mesh,
+        adapter=adapter,
     )
     options = _EngineOptions(
         quantization_param_path=quantization_param_path,
@@ -164,10 +170,10 @@ def _build(
         kv_scales = read_kv_scales_file(options.quantization_param_path, checkpoint.config)
         checkpoint = dataclasses.replace(checkpoint, kv_scales=kv_scales)
 
-    with _progress_bar(len(checkpoint.tensors) * model_options.tensor_parallel_size, options.progress) as advance:
+    with _progress_bar(len(checkpoint.tensors), options.progress) as advance:
         model, summary = build_model(checkpoint, model_options, on_tensor=advance)
     capacity = plan_capacity(
-        Memory.of(device_of(model)),
+        Memory.of(model.device),
         page_bytes=model.page_bytes,
         model_context=context,
         max_model_len=options.max_model_len,

@@ -30,10 +30,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "hub: downloads a real checkpoint; runs only if -m names this marker")
     config.addinivalue_line("markers", "exhaustive: outside the matrix's default sample; runs only with --exhaustive")
+    config.addinivalue_line("markers", "slow: too long for `make test`; runs only if -m names this marker, as CI does")
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = {"hub": re.search(r"\bhub\b", config.getoption("markexpr")), "exhaustive": config.getoption("exhaustive")}
+    wanted = {name: re.search(rf"\b{name}\b", config.getoption("markexpr")) for name in ("hub", "slow")}
+    wanted["exhaustive"] = config.getoption("exhaustive")
     kept, dropped = [], []
     for item in items:
         (kept if all(wanted.get(marker.name, True) for marker in item.iter_markers()) else dropped).append(item)

@@ -75,6 +75,17 @@ def paged_attention(
     return decode(q.reshape(-1, heads, size), pages, page_table.repeat(tokens, axis=0), ends, scale).reshape(q.shape)
 
 
+def chunk_attention(
+    q: Float[Array, "B T heads D"],
+    pages: KVPages,
+    page_table: Int32[Array, "B W"],
+    lengths: Int32[Array, " B"],
+    positions: Int32[Array, "B T"],
+) -> Float[Array, "B T heads D"]:
+    """Attention of a run of new tokens to their sequence's pages. A negative position marks padding."""
+    return reference.paged_attention(q, pages, page_table, lengths, q.shape[-1] ** -0.5, positions)
+
+
 def causal_attention(
     q: Float[Array, "B T heads D"],
     k: Float[Array, "B T kv_heads D"],

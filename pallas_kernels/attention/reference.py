@@ -57,6 +57,9 @@ def paged_attention(
     page_table: Int32[Array, "B W"],
     lengths: Int32[Array, " B"],
     scale: float,
+    positions: Int32[Array, "B T"] | None = None,
 ) -> Float[Array, "B T heads D"]:
-    positions = lengths[:, None] + jnp.arange(-q.shape[1], 0)
+    """The queries are each sequence's last T tokens, unless `positions` places them. A negative one is padding."""
+    if positions is None:
+        positions = lengths[:, None] + jnp.arange(-q.shape[1], 0)
     return attend(q, *gather_pages(pages, page_table, lengths, q.dtype), positions, scale)

@@ -18,7 +18,6 @@ from qjax.bench.shapes import SHAPES
 from qjax.engine import checks
 from qjax.engine.buckets import pages_for
 from qjax.engine.outputs import Completion
-from qjax.engine.runner import device_of
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
 
@@ -128,7 +127,7 @@ def run(
     """Builds a model as `build` does, and measures all of it."""
     llm, load_seconds = _clocked(lambda: build(source, format, workload, **load_options))
     with llm:
-        summary, device, capacity = llm.summary(), device_of(llm.model), llm.engine.capacity
+        summary, device, capacity = llm.summary(), llm.model.device, llm.engine.capacity
         workload = dataclasses.replace(workload, prefill_len=workload.prefill_tokens(capacity.max_model_len))
         # The peak cannot be reset, so the phase that needs less memory goes first.
         decode_rate, decode_compile = measure(llm, workload, time_decode)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int32, PyTree
 
 from pallas_kernels.kv_pages import PAGE_SIZE
@@ -16,11 +15,6 @@ from qjax.engine.sampler import Sampler, compile_stages
 from qjax.engine.sampling import Logprobs
 from qjax.engine.steps import make_steps
 from qjax.model import Decoder
-
-
-def device_of(model: Decoder) -> jax.Device:
-    """The model's device, or the first of several."""
-    return min(jax.tree.leaves(model)[0].devices(), key=lambda device: device.id)
 
 
 class Launch:
@@ -64,7 +58,7 @@ class Runner:
         self._capacity = capacity
         self._num_tokens = num_tokens
         self._eager = eager
-        self._device = device_of(model) if model.mesh is None else NamedSharding(model.mesh, PartitionSpec())
+        self._device = model.placement
         self._structure: object = jax.tree.structure(None)
         self._cache: PyTree = None
         self._batch: _Batch | None = None
@@ -146,7 +140,7 @@ class Runner:
         return Launch({request: batch.rows[request] for request in requests}, batch.tokens, logprobs)
 
     def _new_cache(self) -> PyTree:
-        with jax.default_device(device_of(self.model)):
+        with jax.default_device(self.model.device):
             return _committed(self.model.init_cache(self._capacity.num_pages))
 
     def _sampler(self, requests: Sequence[Request], size: int) -> Sampler:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32, UInt
 
-from pallas_kernels.attention.api import causal_attention, paged_attention
+from pallas_kernels.attention.api import causal_attention, chunk_attention, paged_attention
 from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
 from qjax.model.layers import Norm, Rotation, rotate
 from qjax.model.linear import FusedLinear, QuantizedLinear
@@ -73,8 +73,10 @@ class Attention(nnx.Module):
             pages = write_kv(KVPages(cache, self.kv_format), k, v, context.page_table, context.positions)
             cache = pages.rows
         if context.page_table is not None and context.lengths is not None:
-            backend = self.decode_backend if x.shape[1] == 1 else "xla"  # the others read the cache for each token
-            mixed = paged_attention(q, pages, context.page_table, context.lengths, backend=backend)
+            if x.shape[1] == 1:
+                mixed = paged_attention(q, pages, context.page_table, context.lengths, backend=self.decode_backend)
+            else:
+                mixed = chunk_attention(q, pages, context.page_table, context.lengths, context.positions)
         else:
             k, v = self.kv_format.as_stored(k, v, x.dtype)
             mixed = causal_attention(q, k, v, key_mask=context.key_mask, backend=self.prefill_backend)

@@ -14,7 +14,7 @@ from checkpoints_convert.model_config import ModelConfig
 from qjax.model.attention import Attention, Context, LayerCache
 from qjax.model.layers import MLP, Norm, look_up, rotation
 from qjax.model.linear import QuantizedLinear, Weight
-from qjax.model.sharding import CUT, on_each_device
+from qjax.model.sharding import CUT, WHOLE, on_each_device
 
 Cache = tuple[LayerCache, ...]
 
@@ -97,12 +97,21 @@ class Decoder(nnx.Module):
         return self.logits(hidden)
 
     def prefill(
-        self, token_ids: Int32[Array, "B T"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
+        self,
+        token_ids: Int32[Array, "B T"],
+        lengths: Int32[Array, " B"],
+        cache: Cache,
+        page_table: Int32[Array, "B W"],
+        starts: Int32[Array, " B"] | None = None,
     ) -> tuple[Float32[Array, "B vocab"], Cache]:
-        """Cache whole prompts, padded on the right, and give the logits after each one's last token."""
+        """Cache the first `lengths` tokens of each row, and give the logits after the last of them.
+
+        They begin their sequences, or follow the `starts` tokens that are cached already.
+        """
         index = jnp.arange(token_ids.shape[1])
-        positions = jnp.where(index < lengths[:, None], index, -1)
-        hidden, cache = self._hidden(token_ids, Context(positions, page_table=page_table), cache)
+        positions = jnp.where(index < lengths[:, None], index if starts is None else starts[:, None] + index, -1)
+        context = Context(positions, page_table=page_table, lengths=None if starts is None else starts + lengths)
+        hidden, cache = self._hidden(token_ids, context, cache)
         return self.logits(hidden[jnp.arange(len(hidden)), lengths - 1]), cache
 
     def decode(
@@ -135,6 +144,16 @@ class Decoder(nnx.Module):
         types = [layer.attention.cache_type(num_pages) for layer in self.layers]
         count, placement = (1, None) if self.mesh is None else (self.mesh.size, NamedSharding(self.mesh, CUT))
         return tuple(jnp.zeros((count * num_pages, *each.shape[1:]), each.dtype, device=placement) for each in types)
+
+    @property
+    def device(self) -> jax.Device:
+        """The model's device, or the first of this process's."""
+        return min(jax.tree.leaves(self.lm_head)[0].sharding.addressable_devices, key=lambda device: device.id)
+
+    @property
+    def placement(self) -> jax.Device | NamedSharding:
+        """Where a step's small inputs go: to the device, or whole to each of the mesh's."""
+        return self.device if self.mesh is None else NamedSharding(self.mesh, WHOLE)
 
     @property
     def page_bytes(self) -> int:

@@ -1,11 +1,13 @@
 """The options that shape a model, and what "auto" means for each."""
 
 import dataclasses
+import os
 from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from pallas_kernels import Scheme, backends
 from pallas_kernels.attention.api import ATTENTION_BACKENDS
@@ -32,6 +34,8 @@ class ModelOptions:
     backend: str = "auto"
     attention_backend: str = "auto"
     tensor_parallel_size: int = 1
+    mesh: Mesh | None = None
+    adapter: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.dtype, type | np.dtype):
