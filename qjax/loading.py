@@ -1,16 +1,12 @@
 """From a checkpoint's name to an `LLM`."""
 
-import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from rich.console import Console
-from rich.progress import Progress
 
 from checkpoints_convert import load_checkpoint, load_tokenizer
 from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults
@@ -20,6 +16,7 @@ from qjax.engine.capacity import Memory, plan_capacity
 from qjax.engine.options import refuse_unknown
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
+from qjax.progress import progress_bar
 from qjax.saving import with_saved_options
 
 if TYPE_CHECKING:
@@ -39,6 +36,7 @@ class _EngineOptions:
     generation_config: Literal["auto"] | None = "auto"
     enforce_eager: bool = False
     progress: bool | None = None
+    take_free_memory: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.quantization_param_path, str | os.PathLike | None):
@@ -99,41 +97,18 @@ def load(
         CheckpointError: The checkpoint is missing or broken, or (`UnsupportedError`) qjax cannot run it.
         ValueError: An option is wrong.
     """
-    if not isinstance(source, str | os.PathLike):
-        raise checks.refusal("source", "a Hub id or a path", source)
-    if not isinstance(revision, str | None):
-        raise checks.refusal("revision", "a branch, tag or commit", revision)
-    model_options = ModelOptions(
-        dtype=dtype,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        backend=backend,
-        attention_backend=attention_backend,
-        tensor_parallel_size=tensor_parallel_size,
-        mesh=mesh,
-        adapter=adapter,
-    )
-    options = _EngineOptions(
-        quantization_param_path=quantization_param_path,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        kv_cache_bytes=kv_cache_bytes,
-        generation_config=generation_config,
-        enforce_eager=enforce_eager,
-        progress=progress,
-    )
-    own_tokenizer = None if tokenizer is None else _given_tokenizer(tokenizer)
-    checkpoint = load_checkpoint(source, revision=revision)
-    if own_tokenizer is None:
-        own_tokenizer = load_tokenizer(source, revision=revision)
-    return _build(checkpoint, own_tokenizer, model_options, options)
+    return _load(**locals())
+
+
+def load_for_serving(source: Source, **options: Any) -> LLM:
+    """`load` for a process that does nothing else: by default, the KV cache takes the memory that is free."""
+    inspect.signature(load).bind(source, **options)
+    return _load(source, **options, take_free_memory=True)
 
 
 def from_checkpoint(checkpoint: Checkpoint, tokenizer: "PreTrainedTokenizerBase | None", **options: Any) -> LLM:
     """`load` for a checkpoint that is already open. Without a tokenizer, prompts are token ids and text is empty."""
-    names = [field.name for field in dataclasses.fields(ModelOptions) if field.name in options]
-    model_options = ModelOptions(**{name: options.pop(name) for name in names})
-    return _build(checkpoint, tokenizer, model_options, _EngineOptions(**options))
+    return _build(checkpoint, tokenizer, *_checked_options(options))
 
 
 def generate(source_or_llm: Source | LLM, prompt: Any, **options: Any) -> Any:
@@ -144,6 +119,24 @@ def generate(source_or_llm: Source | LLM, prompt: Any, **options: Any) -> Any:
     refuse_unknown(options.keys() - {"n"})
     with load(source_or_llm, **load_options) as llm:
         return llm.generate(prompt, **options)
+
+
+def _load(source: Source, *, revision: str | None = None, tokenizer: object = None, **options: Any) -> LLM:
+    if not isinstance(source, str | os.PathLike):
+        raise checks.refusal("source", "a Hub id or a path", source)
+    if not isinstance(revision, str | None):
+        raise checks.refusal("revision", "a branch, tag or commit", revision)
+    model_options, engine_options = _checked_options(options)
+    own_tokenizer = None if tokenizer is None else _given_tokenizer(tokenizer)
+    checkpoint = load_checkpoint(source, revision=revision)
+    if own_tokenizer is None:
+        own_tokenizer = load_tokenizer(source, revision=revision)
+    return _build(checkpoint, own_tokenizer, model_options, engine_options)
+
+
+def _checked_options(options: dict[str, Any]) -> tuple[ModelOptions, _EngineOptions]:
+    names = [field.name for field in dataclasses.fields(ModelOptions) if field.name in options]
+    return ModelOptions(**{name: options.pop(name) for name in names}), _EngineOptions(**options)
 
 
 def _given_tokenizer(tokenizer: object) -> "PreTrainedTokenizerBase":
@@ -170,10 +163,10 @@ def _build(
         kv_scales = read_kv_scales_file(options.quantization_param_path, checkpoint.config)
         checkpoint = dataclasses.replace(checkpoint, kv_scales=kv_scales)
 
-    with _progress_bar(len(checkpoint.tensors), options.progress) as advance:
+    with progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
         model, summary = build_model(checkpoint, model_options, on_tensor=advance)
     capacity = plan_capacity(
-        Memory.of(model.device),
+        Memory.of(model.device, take_free=options.take_free_memory),
         page_bytes=model.page_bytes,
         model_context=context,
         max_model_len=options.max_model_len,
@@ -186,15 +179,3 @@ def _build(
     return LLM(
         model, tokenizer, summary=summary, defaults=defaults, capacity=capacity, enforce_eager=options.enforce_eager
     )
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, show: bool | None) -> Iterator[Callable[[], None] | None]:
-    console = Console(stderr=True)
-    watched = console.is_terminal or console.is_jupyter
-    if not (watched if show is None else show):
-        yield None
-        return
-    with Progress(console=console, transient=watched, redirect_stdout=False) as bar:
-        task = bar.add_task("Loading weights", total=total)
-        yield lambda: bar.advance(task)

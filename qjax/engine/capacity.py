@@ -38,12 +38,13 @@ class Memory:
     default_max_num_seqs: int
 
     @classmethod
-    def of(cls, device: jax.Device) -> "Memory":
+    def of(cls, device: jax.Device, *, take_free: bool = False) -> "Memory":
         stats = device.memory_stats()
         max_num_seqs = _HOST_MAX_NUM_SEQS if device.platform == "cpu" else _ACCELERATOR_MAX_NUM_SEQS
         if stats and stats.get("bytes_limit"):
             free = stats["bytes_limit"] - stats["bytes_in_use"]
-            return cls(int(free * _DEFAULT_SHARE_OF_FREE), int(free * _MAX_SHARE_OF_FREE), max_num_seqs)
+            share = _MAX_SHARE_OF_FREE if take_free else _DEFAULT_SHARE_OF_FREE
+            return cls(int(free * share), int(free * _MAX_SHARE_OF_FREE), max_num_seqs)
         total = sys.maxsize if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return cls(_DEFAULT_HOST_BYTES, total, max_num_seqs)
 

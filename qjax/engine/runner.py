@@ -139,6 +139,21 @@ class Runner:
             request.launched += 1
         return Launch({request: batch.rows[request] for request in requests}, batch.tokens, logprobs)
 
+    def warmup(self) -> None:
+        """Runs each shape of step on rows of padding, which write nothing."""
+        if self._cache is None:
+            self._cache = self._new_cache()
+        longest, most = self._capacity.max_model_len, self._capacity.max_num_seqs
+        context = self.model.config.max_position_embeddings
+        for length in {buckets.prompt_length(n, longest, context) for n in range(1, longest)}:
+            inputs = _padded([], 1, length), np.zeros(1, np.int32), _padded([], 1, buckets.pages_for(length))
+            self._cache, *_ = self._steps.prefill(self._weights, self._cache, *jax.device_put(inputs, self._device))
+        for size in {buckets.batch_size(n + 1, most) for n in range(most)}:
+            self._sampler([Request(prompt_token_ids=[0], max_tokens=1)], size)
+            for width in {buckets.table_width(n, longest) for n in range(1, longest)}:
+                arrays = jax.device_put((*_padded([], 3, size), _padded([], size, width)), self._device)
+                self._cache, *_ = self._steps.decode(self._weights, self._cache, *arrays)
+
     def _new_cache(self) -> PyTree:
         with jax.default_device(self.model.device):
             return _committed(self.model.init_cache(self._capacity.num_pages))

@@ -28,6 +28,7 @@ _ENTRIES_PER_UPLOAD = 8192
 
 _penalize = jax.jit(sampling.penalize)
 _count = jax.jit(sampling.count, donate_argnames="counts")
+_restrict = jax.jit(sampling.restrict)
 _truncate = jax.jit(sampling.truncate, static_argnames="num_tokens")
 _logprobs = jax.jit(sampling.logprobs, static_argnames="num_top")
 
@@ -65,7 +66,8 @@ class Sampler:
         settings = [request.sampling for request in requests]
         self._adjusts = any(row.adjusts for row in settings)
         self._truncates = any(row.truncates for row in settings)
-        self._draws = self._adjusts or any(row.temperature > 0 for row in settings)
+        self._constrained = {row: request for row, request in enumerate(requests) if request.constraint is not None}
+        self._draws = self._adjusts or bool(self._constrained) or any(row.temperature > 0 for row in settings)
         self._num_top = max((row.logprobs for row in settings if row.logprobs is not None), default=None)
 
         if self._adjusts:
@@ -93,6 +95,8 @@ class Sampler:
         tokens, scores = greedy_tokens, logits
         if self._adjusts:
             scores = _penalize(scores, self._penalties, self._counts)
+        if self._constrained:
+            scores = _restrict(scores, self._allowed())
         if self._truncates:
             scores = _truncate(scores, self._temperature, self._filters, self._num_tokens)
         if self._draws:
@@ -103,6 +107,17 @@ class Sampler:
             return tokens, None
         num_top = _USUAL_TOP_LOGPROBS if self._num_top <= _USUAL_TOP_LOGPROBS else buckets.power_of_two(self._num_top)
         return tokens, _logprobs(logits, tokens, min(num_top, self._shape[1]))
+
+    def _allowed(self) -> UInt32[Array, "B words"]:
+        allowed = _everything_allowed(self._shape)
+        for row, request in self._constrained.items():
+            if request.constraint is None or request.done:
+                continue
+            try:
+                allowed[row] = _checked_mask(request.constraint.allowed(), allowed.shape[1], self._num_tokens)
+            except Exception as error:
+                request.fail(f"The constraint on this completion failed: {error!r}")
+        return jax.device_put(allowed, self._device)
 
     def _rows(self, values: Sequence[Any], dtype: type[np.generic]) -> Array:
         """Padding rows repeat the last request's value."""
@@ -127,7 +142,22 @@ def compile_stages(shape: tuple[int, int], num_tokens: int, device: Placement) -
     """Runs every stage once for logits of this shape, so that no later choice of settings has to wait for a compile."""
     everything = Sampling(temperature=1.0, top_k=1, logit_bias={0: 1.0}, logprobs=0)
     sampler = Sampler([Request(prompt_token_ids=[0], max_tokens=1, sampling=everything)], shape, num_tokens, device)
-    sampler(jnp.full(shape, 0.0, jnp.float32, device=device), jax.device_put(np.zeros(shape[0], np.int32), device))
+    logits = jnp.full(shape, 0.0, jnp.float32, device=device)
+    sampler(logits, jax.device_put(np.zeros(shape[0], np.int32), device))
+    _restrict(logits, jax.device_put(_everything_allowed(shape), device))
+
+
+def _everything_allowed(shape: tuple[int, int]) -> UInt32[np.ndarray, "B words"]:
+    return np.full((shape[0], -(-shape[1] // 32)), 2**32 - 1, np.uint32)
+
+
+def _checked_mask(mask: UInt32[np.ndarray, " words"], num_words: int, num_tokens: int) -> UInt32[np.ndarray, " words"]:
+    if mask.shape != (num_words,) or mask.dtype != np.uint32:
+        raise ValueError(f"allowed() must give uint32[{num_words}], not {mask.dtype}{list(mask.shape)}")
+    whole, rest = divmod(num_tokens, 32)
+    if not (mask[:whole].any() or (rest and int(mask[whole]) % 2**rest)):
+        raise ValueError("no token is allowed")
+    return mask
 
 
 def _token_counts(request: Request) -> dict[int, float]:

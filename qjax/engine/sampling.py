@@ -54,6 +54,12 @@ def count(counts: Float32[Array, "B V"], tokens: Int32[Array, " B"]) -> Float32[
     return counts.at[rows, tokens].set(jnp.maximum(counts[rows, tokens], 0) + 1)
 
 
+def restrict(logits: Float32[Array, "B V"], allowed: UInt32[Array, "B words"]) -> Float32[Array, "B V"]:
+    """Gives -inf to token `i` unless bit `i % 32` of word `i // 32` is set."""
+    bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
 def truncate(
     logits: Float32[Array, "B V"], temperature: Float32[Array, " B"], filters: Filters, num_tokens: int
 ) -> Float32[Array, "B V"]:
