@@ -1,21 +1,23 @@
 """A loaded model, ready to generate."""
 
+import contextlib
 import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from checkpoints_convert.checkpoint import GenerationDefaults
 from qjax import prompts, saving, scoring
+from qjax.chat.messages import Chat, Tool
+from qjax.chat.reply import ReplyParser, parse_reply
+from qjax.chat.template import ChatPrompt
 from qjax.engine import checks
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
-from qjax.engine.options import GenerateOptions, random_keys, read_sampling, read_stopping, refuse_unknown
+from qjax.engine.options import GenerateOptions
 from qjax.engine.outputs import Completion, Piece
-from qjax.engine.request import Request
-from qjax.engine.text import Detokenizer, TextStream
 from qjax.model import Decoder
-from qjax.prompts import Chat, Prompt
+from qjax.prompts import Prompt
+from qjax.request_builder import RequestBuilder
 from qjax.scoring import Score
 from qjax.summary import Summary
 
@@ -35,20 +37,16 @@ class LLM:
         defaults: GenerationDefaults,
         capacity: Capacity,
         enforce_eager: bool,
+        progress: bool | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._summary: Summary | None = summary
         self._defaults = defaults
-        self._eos_token_ids = set(defaults.eos_token_ids)
-        self._detokenizer = None
-        num_tokens = model.config.vocab_size
-        if tokenizer is not None:
-            self._detokenizer = Detokenizer(tokenizer)
-            # Embedding tables are often padded with rows that spell nothing.
-            num_tokens = min(num_tokens, max(tokenizer.get_vocab().values()) + 1)
-            if tokenizer.eos_token_id is not None:
-                self._eos_token_ids.add(tokenizer.eos_token_id)
-        self.engine = Engine(model, capacity, num_tokens, eager=enforce_eager)
+        self._progress = progress
+        self._builder = RequestBuilder(
+            tokenizer, defaults, vocab_size=model.config.vocab_size, max_model_len=capacity.max_model_len
+        )
+        self.engine = Engine(model, capacity, self._builder.num_tokens, eager=enforce_eager)
 
     @property
     def model(self) -> Decoder:
@@ -102,18 +100,20 @@ class LLM:
             stop_token_ids: Tokens that end the completion, besides the model's end tokens.
             ignore_eos: Runs past the model's end tokens.
             logprobs: Reports the log-probabilities of this many of the likeliest tokens, and of the chosen one.
+            response_format: A JSON schema that the text must follow, plain or in one of OpenAI's forms.
             add_special_tokens: Lets the tokenizer add its BOS to a text prompt. True by default.
             skip_special_tokens: Leaves control tokens out of the text. True by default.
         """
         prompt = checks.plain(prompt)
         if prompts.is_batch(prompt):
-            return self._complete(prompt, n, options, is_chat=False)
-        return self._complete([prompt], n, options, is_chat=False)[0]
+            return self._complete(prompt, n, options)
+        return self._complete([prompt], n, options)[0]
 
     def chat(
         self,
         messages: Chat | Sequence[Chat],
         *,
+        tools: Sequence[Tool] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         n: int | None = None,
@@ -122,21 +122,27 @@ class LLM:
         """Answers a list of `{"role": ..., "content": ...}` messages. A list of such chats gives a list of results.
 
         Options and results are those of `generate`, but `add_special_tokens` is off, since the template adds them.
+        A result's `reasoning` and `tool_calls` are kept out of its `text`.
 
         Args:
+            tools: Functions that the model may call, each `{"type": "function", "function": {"name": ..., ...}}`.
             chat_template: A Jinja template to use in place of the tokenizer's.
             chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`.
         """
         is_batch = prompts.is_batch(messages)
         chats = messages if is_batch else [messages]
-        texts = [prompts.render_chat(chat, self._tokenizer, chat_template, chat_template_kwargs) for chat in chats]
-        results = self._complete(texts, n, options, is_chat=True)
+        rendered = [
+            self._builder.render(chat, options, tools=tools, template=chat_template, variables=chat_template_kwargs)
+            for chat in chats
+        ]
+        results = self._complete(rendered, n, options)
         return results if is_batch else results[0]
 
     def stream(
         self,
         prompt_or_messages: Prompt | Chat,
         *,
+        tools: Sequence[Tool] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[GenerateOptions],
@@ -145,12 +151,14 @@ class LLM:
         prompt = checks.plain(prompt_or_messages)
         if prompts.is_batch(prompt) or "n" in options:
             raise ValueError("stream makes one completion of one prompt. Use generate or chat for a list or for n.")
-        if is_chat := prompts.is_chat(prompt):
-            prompt = prompts.render_chat(prompt, self._tokenizer, chat_template, chat_template_kwargs)
-        elif chat_template is not None or chat_template_kwargs is not None:
-            raise ValueError("chat_template and chat_template_kwargs need a list of messages, not a plain prompt.")
-        (request,) = self._requests([prompt], 1, options, is_chat=is_chat)
-        return self.engine.stream(request)
+        if prompts.is_chat(prompt):
+            chat = self._builder.render(
+                prompt, options, tools=tools, template=chat_template, variables=chat_template_kwargs
+            )
+            return _parsed(self.engine.stream(*self._builder.build([chat], 1, options)), ReplyParser(chat))
+        if any(given is not None for given in (tools, chat_template, chat_template_kwargs)):
+            raise ValueError("tools, chat_template and chat_template_kwargs need a list of messages, not a prompt.")
+        return self.engine.stream(*self._builder.build([prompt], 1, options))
 
     @overload
     def score(self, prompt: Prompt, *, top_k: int = 0) -> Score: ...  # type: ignore[overload-overlap]
@@ -209,62 +217,21 @@ class LLM:
         return None if self._tokenizer is None else self._tokenizer.bos_token_id
 
     def _text_to_score(self, prompt: Any, name: str) -> list[int]:
-        token_ids = prompts.encode(
-            prompt,
-            self._tokenizer,
-            name=name,
-            add_special_tokens=True,
-            vocab_size=self.model.config.vocab_size,
-            max_model_len=sys.maxsize,
-        )
+        token_ids = self._builder.encode(prompt, name, must_fit=False)
         if len(token_ids) < 2:
             raise ValueError(f"{name.capitalize()} has one token, and nothing predicts the first. Give it two or more.")
         return token_ids
 
-    def _complete(self, batch: Sequence[Any], n: int | None, options: GenerateOptions, *, is_chat: bool) -> list[Any]:
-        n = checks.optional_integer("n", n, minimum=1)
-        completions = self.engine.complete(self._requests(batch, n or 1, options, is_chat=is_chat))
+    def _complete(self, batch: Sequence[Any], n: int | None, options: GenerateOptions) -> list[Any]:
+        each = checks.optional_integer("n", n, minimum=1) or 1
+        completions = self.engine.complete(self._builder.build(batch, each, options))
+        if isinstance(batch[0], ChatPrompt):
+            completions = [parse_reply(batch[index // each], out) for index, out in enumerate(completions)]
         if n is None:
             return completions
-        return [completions[start : start + n] for start in range(0, len(completions), n)]
+        return [completions[start : start + each] for start in range(0, len(completions), each)]
 
-    def _requests(self, batch: Sequence[Any], n: int, options: GenerateOptions, *, is_chat: bool) -> list[Request]:
-        """Checks everything before anything runs, and returns `n` requests for each prompt."""
-        refuse_unknown(options)
-        vocab_size, max_model_len = self.model.config.vocab_size, self.engine.capacity.max_model_len
-        sampling = read_sampling(options, self._defaults, vocab_size)
-        stopping = read_stopping(options, self._eos_token_ids, vocab_size)
-        add_special_tokens = checks.flag("add_special_tokens", options.get("add_special_tokens", not is_chat))
-        skip_special_tokens = checks.flag("skip_special_tokens", options.get("skip_special_tokens", True))
-        if stopping.strings and self._detokenizer is None:
-            raise ValueError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
 
-        def text_stream() -> TextStream | None:
-            if self._detokenizer is None:
-                return None
-            return TextStream(
-                self._detokenizer, stopping.strings, skip_special_tokens=skip_special_tokens, starts_text=is_chat
-            )
-
-        requests = []
-        for index, keys in enumerate(random_keys(options.get("seed"), len(batch), n)):
-            token_ids = prompts.encode(
-                batch[index],
-                self._tokenizer,
-                name=f"prompt {index}" if len(batch) > 1 else "the prompt",
-                add_special_tokens=add_special_tokens,
-                vocab_size=vocab_size,
-                max_model_len=max_model_len,
-            )
-            requests += [
-                Request(
-                    prompt_token_ids=token_ids,
-                    max_tokens=min(stopping.max_tokens or max_model_len, max_model_len - len(token_ids)),
-                    sampling=sampling,
-                    key=key,
-                    end_token_ids=stopping.token_ids,
-                    text=text_stream(),
-                )
-                for key in keys
-            ]
-        return requests
+def _parsed(pieces: Iterator[Piece], parser: ReplyParser) -> Iterator[Piece]:
+    with contextlib.closing(cast(Generator[Piece, None, None], pieces)):
+        yield from map(parser.parse, pieces)

@@ -1,17 +1,15 @@
-"""Turns text, token ids and chats into checked prompts."""
+"""Turns text and token ids into checked prompts."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
 from qjax.engine import checks
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
 Prompt = str | Sequence[int]
-Chat = Sequence[Mapping[str, Any]]
 
 
 def is_chat(value: Any) -> bool:
@@ -52,42 +50,27 @@ def encode(
     return checks.token_ids(name, prompt, vocab_size)
 
 
-def render_chat(
-    messages: Any,
-    tokenizer: "PreTrainedTokenizerBase | None",
-    chat_template: str | None,
-    chat_template_kwargs: Mapping[str, Any] | None,
-) -> str:
-    """The text of a chat, up to where the assistant's answer starts."""
-    if not is_chat(messages) or not all(_is_message(message) for message in messages):
-        raise checks.refusal("messages", "a non-empty list of dicts with text under 'role' and 'content'", messages)
-    if not isinstance(chat_template, str | None):
-        raise checks.refusal("chat_template", "the text of a Jinja template", chat_template)
-    if not isinstance(chat_template_kwargs, Mapping | None):
-        raise checks.refusal("chat_template_kwargs", "a dict", chat_template_kwargs)
-    if tokenizer is None or not (chat_template or tokenizer.chat_template):
-        raise ValueError("This model has no chat template. Pass chat_template=, or give llm.generate plain text.")
-    arguments: dict[str, Any] = {"add_generation_prompt": True, **(chat_template_kwargs or {})}
-    arguments |= {"chat_template": chat_template, "tokenize": False}
+def refuse_surrogates(text: str, name: str) -> None:
     try:
-        return str(tokenizer.apply_chat_template([dict(message) for message in messages], **arguments))
-    except jinja2.TemplateError as error:
-        raise ValueError(f"The chat template failed on these messages: {error}") from error
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has a lone surrogate at index {error.start}, which is not valid text.") from None
 
 
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+def with_one_bos(token_ids: list[int], tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """Text that came out of a chat template has its own BOS, besides the one that the tokenizer adds."""
+    return token_ids[1:] if token_ids[:2] == [tokenizer.bos_token_id] * 2 else token_ids
+
+
+def backend_of(tokenizer: "PreTrainedTokenizerBase", purpose: str) -> "Tokenizer":
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        raise ValueError(f"{purpose} needs a tokenizer with a tokenizer.json, not a {type(tokenizer).__name__}.")
+    return backend
 
 
 def _tokenize(text: str, tokenizer: "PreTrainedTokenizerBase | None", name: str, add_special_tokens: bool) -> list[int]:
     if tokenizer is None:
         raise ValueError(f"This model has no tokenizer, so {name} must be a list of token ids.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name.capitalize()} has a lone surrogate at index {error.start}.") from None
+    refuse_surrogates(text, name.capitalize())
     token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    # Text that came out of a chat template has its own BOS.
-    if add_special_tokens and token_ids[:2] == [tokenizer.bos_token_id] * 2:
-        return token_ids[1:]
-    return token_ids
+    return with_one_bos(token_ids, tokenizer) if add_special_tokens else token_ids

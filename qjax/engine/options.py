@@ -32,6 +32,7 @@ class GenerateOptions(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool
     logprobs: int | None
+    response_format: Mapping[str, Any] | None
     add_special_tokens: bool
     skip_special_tokens: bool
 
@@ -137,4 +138,6 @@ def _read_stop_strings(stop: Any) -> tuple[str, ...]:
     strings = tuple(stop) if checks.is_list(stop) else (stop,)
     if not all(isinstance(string, str) and string for string in strings):
         raise checks.refusal("stop", "a non-empty string or a list of them", stop)
+    if any("\ud800" <= character <= "\udfff" for string in strings for character in string):
+        raise ValueError("stop has a lone surrogate, which is not valid text.")
     return strings

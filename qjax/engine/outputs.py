@@ -1,9 +1,26 @@
 """What generation returns."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+import html
+import reprlib
+from typing import Literal, NamedTuple, TypedDict
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class FunctionCall(TypedDict):
+    """`arguments` is the text of a JSON object."""
+
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """A call in OpenAI's shape, which can go back into the messages as it is."""
+
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
 
 
 class Timing(NamedTuple):
@@ -19,9 +36,12 @@ class Completion:
     """One continuation of one prompt.
 
     Attributes:
-        text: The continuation, without the end token or the stop string.
+        text: The continuation, without the end token or the stop string. From a chat, only the answer.
+        reasoning: From a chat, what the model wrote between `<think>` and `</think>`.
+        tool_calls: From a chat with tools, the calls that the model made.
         token_ids: Every generated token, the end token included.
-        finish_reason: "stop" after an end token or a stop string, "length" at `max_tokens` or the end of the context.
+        finish_reason: "stop" after an end token or a stop string, "length" at `max_tokens` or the end of the context,
+            and "tool_calls" in place of "stop" if there are calls.
         logprobs: If asked for, `{token id: log-probability}` for each step: the likeliest tokens and the chosen one.
     """
 
@@ -30,17 +50,44 @@ class Completion:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     logprobs: list[dict[int, float]] | None = None
-    timing: Timing | None = dataclasses.field(default=None, repr=False, compare=False)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    timing: Timing | None = dataclasses.field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        whole = [name for name in ("reasoning", "tool_calls") if getattr(self, name)]
+        short = ["token_ids", "prompt_token_ids", *(["logprobs"] if self.logprobs else [])]
+        fields = [f"{name}={getattr(self, name)!r}" for name in ("text", *whole, "finish_reason")]
+        fields += [f"{name}={reprlib.repr(getattr(self, name))}" for name in short]
+        return f"Completion({', '.join(fields)})"
+
+    def _repr_html_(self) -> str:
+        parts = []
+        if self.reasoning:
+            parts.append(f"<details><summary>Reasoning</summary>{_verbatim(self.reasoning)}</details>")
+        if self.text:
+            parts.append(_verbatim(self.text))
+        parts += [_verbatim("\u2192 {name}({arguments})".format_map(call["function"])) for call in self.tool_calls]
+        counts = f"{len(self.prompt_token_ids)} tokens in, {len(self.token_ids)} out"
+        return f'<div>{"".join(parts)}<small style="opacity: 0.7">{counts} &middot; {self.finish_reason}</small></div>'
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Piece:
     """A part of a streamed completion. Only the last has a `finish_reason`.
 
-    `text` is empty while the tokens so far end inside a character, or in what may become a stop string.
+    `text` is empty while the tokens so far end inside a character, or in what may become a stop string or a
+    tool call. Each call comes whole, in one piece.
     """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[dict[int, float]] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+
+
+def _verbatim(text: str) -> str:
+    # Notebooks typeset dollar signs everywhere but in a <pre>, and HTML drops the newline that starts one.
+    return f'<pre style="white-space: pre-wrap; overflow-wrap: anywhere">\n{html.escape(text)}</pre>'

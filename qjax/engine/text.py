@@ -20,16 +20,23 @@ class Detokenizer:
         letter = tuple(tokenizer.encode("a", add_special_tokens=False))
 
         @functools.lru_cache(maxsize=2**16)
-        def decode(token_ids: tuple[int, ...], skip_special_tokens: bool) -> str:
-            return str(tokenizer.decode(list(token_ids), skip_special_tokens, clean_up_tokenization_spaces=False))
+        def decode(token_ids: tuple[int, ...]) -> str:
+            return str(tokenizer.decode(list(token_ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
+        special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+        @functools.cache
+        def special_ids(apart_from: tuple[str, ...] = ()) -> frozenset[int]:
+            return frozenset(token_id for token_id, spelling in special.items() if spelling not in apart_from)
+
+        self.special_ids = special_ids
         self._letter = letter
         self._decode = decode
 
-    def __call__(self, token_ids: Sequence[int], *, skip_special_tokens: bool, starts_text: bool) -> str:
+    def __call__(self, token_ids: Sequence[int], *, starts_text: bool) -> str:
         lead = () if starts_text else self._letter
-        text = self._decode((*lead, *token_ids), skip_special_tokens)
-        return text[len(self._decode(lead, skip_special_tokens)) :]
+        text = self._decode((*lead, *token_ids))
+        return text[len(self._decode(lead)) :]
 
 
 class TextStream:
@@ -40,12 +47,12 @@ class TextStream:
     """
 
     def __init__(
-        self, detokenizer: Detokenizer, stop: Sequence[str], *, skip_special_tokens: bool, starts_text: bool
+        self, detokenizer: Detokenizer, stop: Sequence[str], *, skipped: frozenset[int], starts_text: bool
     ) -> None:
         self.stopped = False
         self._detokenizer = detokenizer
         self._stop = stop
-        self._skip_special_tokens = skip_special_tokens
+        self._skipped = skipped
         self._starts_text = starts_text
         # The tokens since the text last ended on a whole character, and how many of their characters are passed on.
         self._open_tokens: list[int] = []
@@ -54,6 +61,8 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Adds a token and returns the text that has become certain."""
+        if token_id in self._skipped:
+            return ""
         self._open_tokens.append(token_id)
         text = self._decode(self._open_tokens, self._starts_text)
         settled_tokens, settled_length = self._settled_prefix(text)
@@ -72,7 +81,7 @@ class TextStream:
         return text + self._held
 
     def _decode(self, token_ids: Sequence[int], starts_text: bool) -> str:
-        return self._detokenizer(token_ids, skip_special_tokens=self._skip_special_tokens, starts_text=starts_text)
+        return self._detokenizer(token_ids, starts_text=starts_text)
 
     def _settled_prefix(self, text: str) -> tuple[int, int]:
         """How many of the open tokens, and of the characters of their `text`, no later token can change."""

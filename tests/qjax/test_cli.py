@@ -55,7 +55,7 @@ def test_chat_reads_standard_input(command, source, llm, monkeypatch):
 
 def test_every_option_has_a_flag():
     options = {*inspect.signature(qjax.load).parameters, *GenerateOptions.__annotations__}
-    assert options - set(inspect.signature(cli.generate).parameters) == {"max_num_seqs", "logprobs", "mesh", "adapter"}
+    assert options - set(inspect.signature(cli.generate).parameters) == {"max_num_seqs", "logprobs", "mesh", "adapter", "response_format"}
 
 
 @pytest.mark.parametrize(

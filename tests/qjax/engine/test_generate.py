@@ -186,7 +186,7 @@ def test_bad_chats_and_streams_are_refused_at_the_call(llm):
         llm.stream(PROMPT, max_new_tokens=3)
     with pytest.raises(ValueError, match="one completion of one prompt"):
         llm.stream([PROMPT, PROMPT])
-    for messages in ("Hello", [], [{"role": "user"}]):
+    for messages in ("Hello", []):
         with pytest.raises(ValueError, match="messages must be"):
             llm.chat(messages)
     with pytest.raises(ValueError, match="roles must alternate"):

@@ -23,8 +23,8 @@ def tokenizer(request):
     return request.getfixturevalue(request.param)
 
 
-def pieces(detokenizer, token_ids, stop=(), starts_text=True):
-    stream = TextStream(detokenizer, stop, skip_special_tokens=True, starts_text=starts_text)
+def pieces(detokenizer, token_ids, stop=(), starts_text=True, skipped=frozenset()):
+    stream = TextStream(detokenizer, stop, skipped=skipped, starts_text=starts_text)
     return [*(stream.push(token_id) for token_id in token_ids if not stream.stopped), stream.finish()]
 
 
@@ -45,7 +45,7 @@ def test_random_tokens_decode_as_they_do_all_at_once(byte_level):
     for choices in [range(512), high_bytes] * 50:
         token_ids = rng.choices(choices, k=40)
         expected = byte_level.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        assert "".join(pieces(detokenizer, token_ids)) == expected
+        assert "".join(pieces(detokenizer, token_ids, skipped=detokenizer.special_ids())) == expected
 
 
 def test_a_run_of_invalid_bytes_is_decoded_a_few_tokens_at_a_time(tokenizer):

@@ -1,0 +1,8 @@
+"""The spellings with which models set reasoning and tool calls apart from their answer."""
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+PYTHON_TAG = "<|python_tag|>"
+
+REASONING = (THINK_OPEN, THINK_CLOSE)
+CALLS = (CALL_OPEN, CALL_CLOSE, PYTHON_TAG)
