@@ -10,6 +10,7 @@ from jaxtyping import Float32
 
 from checkpoints_convert.model_config import ModelConfig
 from pallas_kernels import QuantizedArray
+from pallas_kernels.experts.stacks import each_expert
 from pallas_kernels.quantizers import InputQuantizer
 
 
@@ -29,12 +30,14 @@ class StoredTensor:
         source: Its stored form, such as "Q4_K" or "bfloat16".
         read: Gives a host array. A pruned matrix has its zeros filled in. Threads may call it at the same time.
         nbytes: The size of what `read` gives, if headers tell.
+        outline: Gives an array like that of `read`, but of zeros that take no memory, if the format can.
     """
 
     source: str
     read: Callable[[], np.ndarray | QuantizedArray]
     sparsity: Sparsity | None = None
     nbytes: int | None = None
+    outline: Callable[[], np.ndarray | QuantizedArray] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,24 @@ class ModulePaths:
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
+    attention_out_norm: str = "post_attention_layernorm"
+    mlp_out_norm: str = "post_feedforward_layernorm"
+    router: str = "mlp.gate"
+    # Each of these is a stack, which holds the rows of all experts. See `expert_path`.
+    experts_in: tuple[str, ...] = ("mlp.experts.gate_proj", "mlp.experts.up_proj")
+    experts_out: str = "mlp.experts.down_proj"
+    shared_in: tuple[str, ...] = ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj")
+    shared_out: str = "mlp.shared_expert.down_proj"
+    shared_gate: str = "mlp.shared_expert_gate"
+
+    def is_stack(self, path: str) -> bool:
+        return path.endswith((*self.experts_in, self.experts_out))
+
+
+def expert_path(stack_path: str, index: int) -> str:
+    """Hugging Face's name for one expert of a stack, such as "model.layers.0.mlp.experts.3.up_proj"."""
+    experts, _, projection = stack_path.rpartition(".")
+    return f"{experts}.{index}.{projection}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +105,9 @@ class Checkpoint:
 
     Attributes:
         tensors: Each parameter by its full name, such as "model.layers.0.mlp.up_proj.weight", read on demand.
-            A tied model has no "lm_head.weight".
-        input_schemes: For each linear layer that rounds its input, by its path, how it does so.
+            A tied model has no "lm_head.weight". A layer's experts are stacked, as "mlp.experts.up_proj.weight".
+        input_schemes: For each linear layer that rounds its input, by its path, how it does so. A stack has a stored
+            scale for each expert.
         kv_scales: The cache scales that the checkpoint stores, if any.
     """
 
@@ -101,6 +123,11 @@ class Checkpoint:
         """Every parameter, read into a nested dict of host arrays with one level for each part of its name."""
         tree: dict[str, Any] = {}
         for name, tensor in self.tensors.items():
-            *path, leaf = name.split(".")
-            functools.reduce(lambda node, key: node.setdefault(key, {}), path, tree)[leaf] = tensor.read()
+            path, _, leaf = name.rpartition(".")
+            arrays = {path: tensor.read()}
+            if self.paths.is_stack(path):
+                experts = each_expert(arrays[path], self.config.num_experts)
+                arrays = {expert_path(path, index): expert for index, expert in enumerate(experts)}
+            for path, array in arrays.items():
+                functools.reduce(lambda node, key: node.setdefault(key, {}), path.split("."), tree)[leaf] = array
         return tree

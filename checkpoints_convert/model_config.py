@@ -31,7 +31,51 @@ class ModelConfig:
     qk_norm: bool = False
     hidden_act: Literal["silu", "relu", "gelu", "gelu_tanh"] = "silu"
     gated_mlp: bool = True
-    # Radians per position for each pair (i, i + head_dim / 2), with any scaling applied. None means learned positions.
+    # Radians per position for each of n pairs (i, i + n), with any scaling applied. A head's elements from 2n on are
+    # not rotated. None means learned positions.
     rope_frequencies: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     # Learned positions start at this row of their table.
     position_offset: int = 0
+
+    # Multiplies the cosines and sines.
+    rope_magnitude: float = 1.0
+    # longrope's other frequencies, for a model that is limited to `short_rope_context` tokens.
+    short_rope_frequencies: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    short_rope_context: int | None = None
+    # What the windowed layers rotate by, with a magnitude of 1, if they differ from the rest.
+    window_rope_frequencies: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+
+    # In `windowed_layers`, a token sees only this many: itself and those just before it.
+    sliding_window: int | None = None
+    windowed_layers: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    # Multiplies the scores. None means head_dim ** -0.5.
+    attention_scale: float | None = None
+    # A cap c turns x into c * tanh(x / c).
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+    embedding_scale: float = 1.0
+    # Norms multiply by 1 + weight.
+    norm_adds_one: bool = False
+    # The output of attention and of the MLP has a norm too, before the residual sum.
+    output_norms: bool = False
+
+    # With experts, a router picks `num_experts_per_tok` gated MLPs for each token, except in `dense_layers`.
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    # The chosen experts' weights are scaled to sum to 1.
+    norm_topk_prob: bool = False
+    # The width of an MLP that every token takes as well, weighed by a sigmoid.
+    shared_expert_intermediate_size: int = 0
+    dense_layers: tuple[int, ...] = ()
+
+    def has_experts(self, layer: int) -> bool:
+        return self.num_experts > 0 and layer not in self.dense_layers
+
+    def window_of(self, layer: int) -> int | None:
+        return self.sliding_window if layer in self.windowed_layers else None
+
+    def rope_frequencies_for(self, max_model_len: int | None) -> tuple[float, ...] | None:
+        """Chosen once for a model, so that no result depends on a request's length or on how it is cut up."""
+        is_short = (max_model_len or self.max_position_embeddings) <= (self.short_rope_context or 0)
+        return self.short_rope_frequencies if is_short else self.rope_frequencies

@@ -1,5 +1,8 @@
 """Rotary frequencies, in radians per position."""
 
+import math
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float64
 
@@ -17,3 +20,46 @@ def llama3_scaled(
     turns = original_length * frequencies / (2 * np.pi)
     kept = np.interp(turns, [low_turns, high_turns], [0, 1])
     return frequencies * (kept + (1 - kept) / factor)
+
+
+def yarn_scaled(
+    size: int,
+    theta: float,
+    *,
+    factor: float,
+    low_turns: float,
+    high_turns: float,
+    original_length: float,
+    truncate: bool,
+) -> Frequencies:
+    """As `llama3_scaled`, but the blend is linear in the pair's index. `truncate` widens it to whole pairs."""
+
+    def pair_that_makes(turns: float) -> float:
+        return size / 2 * math.log(original_length / (2 * math.pi * turns), theta)
+
+    first, last = pair_that_makes(high_turns), pair_that_makes(low_turns)
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    slowed = np.clip((np.arange(size // 2) - first) / (last - first or 0.001), 0, 1)
+    return base_frequencies(size, theta) * (1 - slowed + slowed / factor)
+
+
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def fields(
+    frequencies: Frequencies,
+    magnitude: float = 1.0,
+    *,
+    short: Frequencies | None = None,
+    short_context: int | None = None,
+) -> dict[str, Any]:
+    """As a `ModelConfig` takes them."""
+    return {
+        "rope_frequencies": tuple(frequencies.tolist()),
+        "rope_magnitude": float(magnitude),
+        "short_rope_frequencies": None if short is None else tuple(short.tolist()),
+        "short_rope_context": short_context,
+    }

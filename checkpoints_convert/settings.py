@@ -28,6 +28,10 @@ class Settings:
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
+    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+        """With `defaults` for the keys that are left out. An explicit null stays."""
+        return dataclasses.replace(self, values={**defaults, **self.values})
+
     def checked(self, key: str, accepts: Callable[[Any], bool], expected: str, default: Any = REQUIRED) -> Any:
         if key not in self:
             if default is REQUIRED:
@@ -68,6 +72,11 @@ class Settings:
         if value not in options:
             raise self.unsupported(key, f"qjax supports only {', '.join(map(repr, options))}")
         return value
+
+    def refuse_changed(self, neutral_values: Mapping[str, Any]) -> None:
+        for key, neutral in neutral_values.items():
+            if self.get(key) not in (None, neutral):
+                raise self.unsupported(key, "this changes the model's arithmetic in a way that qjax does not implement")
 
     def section(self, key: str) -> "Settings":
         """The object under `key`, empty if there is none."""

@@ -43,6 +43,18 @@ class RawTensor:
         """Another form of this tensor, computed only when it is read. Errors name the stored one."""
         return dataclasses.replace(self, dtype=dtype, shape=shape, decode=decode)
 
+    def entry(self, index: int) -> "RawTensor":
+        """One entry along the first axis of a tensor of plain numbers."""
+        part = dataclasses.replace(self, shape=self.shape[1:])
+        if self.decode is not None:
+            return dataclasses.replace(part, decode=lambda: self.array()[index])
+        size = part.nbytes
+        return part if self.data is None else dataclasses.replace(part, data=self.data[index * size :][:size])
+
+    def outline(self) -> np.ndarray:
+        """Zeros of this shape and type, which take no memory."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
     def array(self) -> np.ndarray:
         """A view of the file where that is possible. Old writers leave data unaligned, which needs a copy."""
         assert self.data is not None
@@ -69,6 +81,10 @@ class TensorPool:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._tensors.keys()
 
     def peek(self, name: str) -> RawTensor:
         if name not in self._tensors:

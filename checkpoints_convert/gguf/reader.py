@@ -1,20 +1,23 @@
 """The files of one GGUF model, read into a `Checkpoint`."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Int
 
+from checkpoints_convert import row_ranges
 from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, ModulePaths, StoredTensor
 from checkpoints_convert.errors import CheckpointError
+from checkpoints_convert.families import GEMMA_PATHS, MIXTRAL_PATHS, family_paths
 from checkpoints_convert.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.gguf.config import read_config
 from checkpoints_convert.gguf.container import Header, map_tensors, read_header
-from checkpoints_convert.gguf.tensors import stored_tensor
+from checkpoints_convert.gguf.tensors import RowOrder, stored_tensor
 from checkpoints_convert.gguf.vocabulary import end_token_ids
 from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.modules import Module, expected_modules
+from checkpoints_convert.modules import Module, expected_modules, fused_rows
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from checkpoints_convert.weight_file import WeightFile
 
@@ -31,7 +34,25 @@ GGUF_NAMES = {
     PATHS.mlp_norm: "ffn_norm",
     **dict(zip(PATHS.mlp_in, ("ffn_gate", "ffn_up"), strict=True)),
     PATHS.mlp_out: "ffn_down",
+    **dict(zip(PATHS.shared_in, ("ffn_gate_shexp", "ffn_up_shexp"), strict=True)),
+    PATHS.shared_out: "ffn_down_shexp",
+    PATHS.shared_gate: "ffn_gate_inp_shexp",
+    **{
+        name: gguf_name
+        for paths in (PATHS, MIXTRAL_PATHS)
+        for name, gguf_name in zip(
+            (paths.router, *paths.experts_in, paths.experts_out),
+            ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
+            strict=True,
+        )
+    },
 }
+GEMMA_NAMES = GGUF_NAMES | {
+    GEMMA_PATHS.attention_out_norm: "post_attention_norm",
+    GEMMA_PATHS.mlp_norm: "ffn_norm",
+    GEMMA_PATHS.mlp_out_norm: "post_ffw_norm",
+}
+MATRIX_TYPES = (*FLOAT_TYPES, *BLOCK_TYPES)
 
 
 def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
@@ -42,9 +63,10 @@ def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
     metadata = headers[0].metadata
     pool = TensorPool(str(parts[0].path), (tensor for part in map(map_tensors, parts, headers) for tensor in part))
     config = read_config(metadata, pool)
-    tensors = dict(entry for module in expected_modules(config, PATHS) for entry in _take_module(pool, module, config))
+    paths = family_paths(config)
+    tensors = dict(entry for module in expected_modules(config, paths) for entry in _take_module(pool, module, config))
     pool.check_all_used()
-    return Checkpoint(config, tensors, PATHS, generation=GenerationDefaults(end_token_ids(metadata)))
+    return Checkpoint(config, tensors, paths, generation=GenerationDefaults(end_token_ids(metadata)))
 
 
 def _check_part(header: Header, number: int, count: int) -> None:
@@ -57,28 +79,56 @@ def _check_part(header: Header, number: int, count: int) -> None:
         )
 
 
-def gguf_stem(module: Module) -> str:
-    return GGUF_NAMES[module.name] if module.layer is None else f"blk.{module.layer}.{GGUF_NAMES[module.name]}"
+def gguf_stem(module: Module, paths: ModulePaths = PATHS) -> str:
+    name = (GEMMA_NAMES if paths == GEMMA_PATHS else GGUF_NAMES)[module.name]
+    return name if module.layer is None else f"blk.{module.layer}.{name}"
 
 
 def _take_module(pool: TensorPool, module: Module, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
-    stem = gguf_stem(module)
-    weight_types = FLOAT_TYPES if module.kind == "norm" else (*FLOAT_TYPES, *BLOCK_TYPES)
-    stored = {"weight": pool.take(f"{stem}.weight", module.shape, weight_types)}
-    needs_bias = config.model_type == "qwen2" and module.name in PATHS.qkv
+    paths = family_paths(config)
+    path, stem = module.path(paths), gguf_stem(module, paths)
+    if module.kind == "norm":
+        yield f"{path}.weight", stored_tensor(pool.take(f"{stem}.weight", module.shape), None, None)
+        return
+    count = config.num_experts if module.kind == "experts" else 1
+    rows, columns = module.shape[0] // count, module.shape[1]
+    if module.kind == "experts" and f"{stem.removesuffix('_exps')}.0.weight" in pool:  # the first Mixtral files
+        names = [f"{stem.removesuffix('_exps')}.{index}.weight" for index in range(count)]
+        experts = {name: stored_tensor(pool.take(name, (rows, columns), MATRIX_TYPES), None, None) for name in names}
+        yield f"{path}.weight", row_ranges.stack(experts)
+        return
+
+    stem, stored_rows, order = _location(pool, module, config, count)
+    stored = {"weight": pool.take(f"{stem}.weight", (count, stored_rows, columns), MATRIX_TYPES)}
+    needs_bias = config.model_type in ("qwen2", "qwen2moe") and module.name in PATHS.qkv
     if needs_bias or (module.kind == "linear" and module.layer is not None and f"{stem}.bias" in pool):
-        stored["bias"] = pool.take(f"{stem}.bias", module.shape[:1])
-    interleaved = config.model_type == "llama" and module.name in PATHS.qkv[:2]
-    order = _halves_from_pairs(module.shape[0], config.head_dim) if interleaved else None
+        stored["bias"] = pool.take(f"{stem}.bias", (stored_rows,))
     for leaf, tensor in stored.items():
-        multiplier = _take_multiplier(pool, stem) if tensor.dtype == "NVFP4" else None
-        yield f"{module.path(PATHS)}.{leaf}", stored_tensor(tensor, order, multiplier)
+        multiplier = _take_multiplier(pool, stem, count) if tensor.dtype == "NVFP4" else None
+        flat = dataclasses.replace(tensor, shape=(count * stored_rows, columns)[: len(tensor.shape)])
+        yield f"{path}.{leaf}", stored_tensor(flat, order, multiplier)
 
 
-def _take_multiplier(pool: TensorPool, stem: str) -> RawTensor | None:
-    """NVFP4's scale for the whole matrix. Inputs are not rounded in GGUF models, so theirs is skipped."""
+def _location(pool: TensorPool, module: Module, config: ModelConfig, count: int) -> tuple[str, int, RowOrder]:
+    """The tensor that holds a matrix or `count` experts, the rows that it has for each, and which of all to take."""
+    paths, rows = family_paths(config), module.shape[0] // count
+    order = None
+    if config.model_type == "llama" and module.name in paths.qkv[:2]:
+        order = _halves_from_pairs(rows, config.head_dim)
+    if fused := fused_rows(module, config, paths):
+        name = "attn_qkv" if fused.kind == "qkv" else "ffn_gate_up_exps" if module.kind == "experts" else "ffn_up"
+        fused_stem = f"blk.{module.layer}.{name}"
+        # Only Phi keeps its gate in the tensor named "up".
+        if f"{fused_stem}.weight" in pool and (name != "ffn_up" or config.model_type == "phi3"):
+            within = fused.start + (np.arange(rows) if order is None else order)
+            return fused_stem, fused.total, (np.arange(count)[:, None] * fused.total + within).ravel()
+    return gguf_stem(module, paths), rows, order
+
+
+def _take_multiplier(pool: TensorPool, stem: str, count: int) -> RawTensor | None:
+    """NVFP4's scale for a whole matrix or expert. Inputs are not rounded in GGUF models, so theirs is skipped."""
     pool.skip(re.escape(f"{stem}.input_scale"))
-    return pool.take(f"{stem}.scale", (1, 1)) if f"{stem}.scale" in pool else None
+    return pool.take(f"{stem}.scale", (count, 1)) if f"{stem}.scale" in pool else None
 
 
 def _halves_from_pairs(rows: int, head_dim: int) -> Int[np.ndarray, " rows"]:

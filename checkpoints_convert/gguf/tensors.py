@@ -21,23 +21,24 @@ RowOrder = Int[np.ndarray, " N"] | None
 
 
 def stored_tensor(tensor: RawTensor, row_order: RowOrder, multiplier: RawTensor | None) -> StoredTensor:
-    nbytes = _canonical_bytes(tensor) + (0 if multiplier is None else multiplier.nbytes)
+    rows = tensor.shape[0] if row_order is None else len(row_order)
+    nbytes = _canonical_bytes(tensor) // tensor.shape[0] * rows + (0 if multiplier is None else multiplier.nbytes)
     return StoredTensor(tensor.dtype, functools.partial(read_tensor, tensor, row_order, multiplier), nbytes=nbytes)
 
 
 def read_tensor(
     tensor: RawTensor, row_order: RowOrder = None, multiplier: RawTensor | None = None
 ) -> np.ndarray | QuantizedArray:
-    """Row `i` of the result is the file's row `row_order[i]`. `multiplier` scales the whole matrix."""
+    """Row `i` of the result is the file's row `row_order[i]`. `multiplier` scales the matrix, or each expert."""
     if tensor.dtype in FLOAT_TYPES:
         return tensor.array() if row_order is None else tensor.array()[row_order]
     block_type, (rows, columns) = BLOCK_TYPES[tensor.dtype], tensor.shape
-    parts = _split_rows(tensor, row_order)
+    parts, rows = _split_rows(tensor, row_order), rows if row_order is None else len(row_order)
     for factors in filter(None, (parts.scale, parts.offset)):
         check_finite(factors[0], tensor)  # the finer factors are integers
     scale, offset = (tuple(Grid(f, (1, columns // f.shape[1])) for f in part) for part in (parts.scale, parts.offset))
     if multiplier is not None:
-        scale = (Grid(check_finite(multiplier.array(), multiplier), (rows, columns)), *scale)
+        scale = (Grid(check_finite(multiplier.array(), multiplier), (rows // multiplier.shape[0], columns)), *scale)
     scheme = Scheme(block_type.bits, block_type.type, "group", group_size=scale[-1].block[1], symmetric=not offset)
     planes = tuple(plane.view(np.uint32) for plane in parts.planes)
     return QuantizedArray((rows, columns), scheme, block_type.encoding, planes, scale, offset=offset)
@@ -54,7 +55,7 @@ def _split_rows(tensor: RawTensor, row_order: RowOrder) -> Parts:
         parts = BLOCK_TYPES[tensor.dtype].split(rows.reshape(-1, block_bytes))
         return jax.tree.map(lambda part: part.reshape(len(rows), -1), parts)
 
-    return by_rows(split, *stored.shape)
+    return by_rows(split, len(stored if row_order is None else row_order), stored.shape[1])
 
 
 def _canonical_bytes(tensor: RawTensor) -> int:

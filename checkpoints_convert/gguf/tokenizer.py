@@ -1,5 +1,6 @@
 """A `transformers` tokenizer from a GGUF file's own vocabulary, special tokens and chat template."""
 
+import re
 from typing import TYPE_CHECKING
 
 from gguf import TokenType
@@ -47,7 +48,12 @@ def _build_backend(metadata: Settings, tokens: list[str], types: list[int], name
     control = {token for token, kind in kinds.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
     control |= END_SPELLINGS.intersection(kinds).union(named.values())
     whole = [token for token, kind in kinds.items() if kind == TokenType.USER_DEFINED or token in control]
-    backend.add_tokens([AddedToken(token, normalized=False, special=token in control) for token in whole])
+    # No key says that Phi-3's added tokens swallow the spaces after them. llama.cpp goes by the model's name.
+    is_phi3 = re.search("phi-?3", metadata.text("general.name", "").lower())
+    greedy = set(whole) - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
+    backend.add_tokens(
+        [AddedToken(token, normalized=False, special=token in control, rstrip=token in greedy) for token in whole]
+    )
 
     def added(name: str, default: bool) -> list[str]:
         return [name] if metadata.flag(f"tokenizer.ggml.add_{name}", default) and name in named else []

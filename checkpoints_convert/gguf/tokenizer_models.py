@@ -33,11 +33,18 @@ _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT4O = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _LLAMA3 = PreTokenizer((_word_pattern(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
 
 PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_word_pattern(r"\p{N}"),))),
+    "dbrx": PreTokenizer(_LLAMA3.patterns),  # Phi-4
+    "gpt-4o": PreTokenizer((_GPT4O,)),  # Phi-4-mini
     "gpt-2": PreTokenizer((_GPT2,)),
     "smollm": PreTokenizer((r"\p{N}", _GPT2)),
     "tekken": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),

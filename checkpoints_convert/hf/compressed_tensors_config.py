@@ -52,14 +52,16 @@ class CompressedTensorsConfig:
         if any(_matches(entry, matrix) for entry in self.ignore):
             return []
         hits = [(target, group) for group in self.groups for target in group.targets if _matches(target, matrix)]
-        hits.sort(key=lambda hit: (hit[0] != matrix.path, not hit[0].startswith("re:"), hit[0]))
+        hits.sort(
+            key=lambda hit: (hit[0] not in (matrix.path, *matrix.other_paths), not hit[0].startswith("re:"), hit[0])
+        )
         return [group for _, group in hits]
 
 
 def _matches(entry: str, matrix: Matrix) -> bool:
     if entry.startswith("re:"):
-        return re.match(entry.removeprefix("re:"), matrix.path) is not None
-    return entry in (matrix.path, matrix.torch_class)
+        return any(re.match(entry.removeprefix("re:"), path) for path in (matrix.path, *matrix.other_paths))
+    return entry in (matrix.path, *matrix.other_paths, matrix.torch_class)
 
 
 def read_config(settings: Settings) -> CompressedTensorsConfig:
@@ -174,5 +176,4 @@ def _module_list(settings: Settings, key: str) -> tuple[str, ...]:
                 re.compile(entry.removeprefix("re:"))
     except re.error as error:
         raise settings.invalid(key, f"a list of names and valid patterns ({error})") from error
-    # OPT's tensor names are normalised in the same way.
-    return tuple(f"model.{entry}" if entry.startswith("decoder.") else entry for entry in entries)
+    return tuple(entries)

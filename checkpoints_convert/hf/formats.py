@@ -26,6 +26,7 @@ SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"
 def choose_format(config: Settings, repository: Repository) -> WeightFormat:
     section = (
         config.section("quantization_config")
+        or config.section("text_config").section("quantization_config")
         or config.section("compression_config")
         or config.section("sparseml_quantization_config")
     )

@@ -8,7 +8,9 @@ from checkpoints_convert.settings import Settings, is_integer, is_number
 
 def read_generation_defaults(config: Settings, generation: Settings, vocab_size: int) -> GenerationDefaults:
     top_k = generation.checked("top_k", lambda k: is_integer(k) and k >= -1, "an integer of at least -1", None)
-    end_tokens = dict.fromkeys(_end_tokens(config) + _end_tokens(generation))
+    end_tokens = dict.fromkeys(
+        _end_tokens(config) + _end_tokens(config.section("text_config")) + _end_tokens(generation)
+    )
     return GenerationDefaults(
         eos_token_ids=tuple(token for token in end_tokens if 0 <= token < vocab_size),  # some write -1 for none
         temperature=_temperature(generation),

@@ -49,7 +49,8 @@ class Gptq:
         if is_stored_as_float(pool, matrix):
             return Plain().convert(pool, matrix)
         path = matrix.path
-        scheme, act_order = next((options for pattern, options in self.overrides if pattern.match(path)), self.default)
+        matching = (options for rule, options in self.overrides if any(map(rule.match, (path, *matrix.other_paths))))
+        scheme, act_order = next(matching, self.default)
         shape = plane_shape(matrix, scheme.bits)
         plane = _transposed(pool.take(f"{path}.qweight", shape[::-1], ("int32",)), "uint32")
         zeros = _take_zeros(pool, matrix, scheme, np.arange(32 // scheme.bits), self.zeros_short_by)

@@ -9,10 +9,12 @@ from checkpoints_convert.files import read_json
 from checkpoints_convert.hf.config import Architecture, read_architecture
 from checkpoints_convert.hf.formats import choose_format
 from checkpoints_convert.hf.generation import read_generation_defaults
+from checkpoints_convert.hf.matrices import MatrixReader
 from checkpoints_convert.hf.shards import read_tensors
-from checkpoints_convert.hf.weight_format import Matrix, WeightFormat, take_float
+from checkpoints_convert.hf.tensor_names import VISION_TENSORS, renamed
+from checkpoints_convert.hf.weight_format import WeightFormat, take_float
 from checkpoints_convert.kv_scales import take_kv_scales
-from checkpoints_convert.modules import Module, expected_modules
+from checkpoints_convert.modules import expected_modules
 from checkpoints_convert.repository import Repository
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
@@ -29,14 +31,16 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     generation = read_generation_defaults(settings, _generation_settings(repository), architecture.config.vocab_size)
 
     # Only now that the config has been accepted are the weights downloaded.
-    raw_tensors = [_with_model_prefix(tensor) for tensor in read_tensors(repository)]
+    raw_tensors = renamed(read_tensors(repository), architecture.config)
     if architecture.config.tie_word_embeddings:
         raw_tensors, architecture = _settle_tied_head(raw_tensors, architecture)
     pool = TensorPool(repository.label, raw_tensors)
-    config, paths, _ = architecture
+    config, paths = architecture.config, architecture.paths
     tensors, input_schemes = _take_modules(pool, architecture, weight_format)
     kv_scales = take_kv_scales(pool, config, paths, required=weight_format.promises_kv_scales)
     pool.skip(ROTARY_BUFFERS)
+    if config.model_type == "gemma3":
+        pool.skip(VISION_TENSORS)
     pool.check_all_used()
     if config.dtype is None:
         config = dataclasses.replace(config, dtype=tensors[f"{paths.layers}.0.{paths.attention_norm}.weight"].source)
@@ -48,14 +52,9 @@ def _generation_settings(repository: Repository) -> Settings:
     return read_json(*repository.fetch(name)) if name in repository else Settings({}, name)
 
 
-def _with_model_prefix(tensor: RawTensor) -> RawTensor:
-    """OPT was saved both from the bare decoder and from the model around it."""
-    return dataclasses.replace(tensor, name=f"model.{tensor.name}") if tensor.name.startswith("decoder.") else tensor
-
-
 def _settle_tied_head(tensors: list[RawTensor], architecture: Architecture) -> tuple[list[RawTensor], Architecture]:
     """A tied matrix may be stored under either name or both. A head that differs, as a quantized one does, is kept."""
-    config, paths, _ = architecture
+    config, paths = architecture.config, architecture.paths
     head = [tensor for tensor in tensors if tensor.name.startswith(f"{paths.lm_head}.")]
     embedding = [tensor for tensor in tensors if tensor.name.startswith(f"{paths.embed_tokens}.")]
     others = [tensor for tensor in tensors if tensor not in head]
@@ -79,22 +78,18 @@ def _look_equal(a: RawTensor, b: RawTensor) -> bool:
 def _take_modules(
     pool: TensorPool, architecture: Architecture, weight_format: WeightFormat
 ) -> tuple[dict[str, StoredTensor], dict[str, InputQuantizer]]:
-    tensors, input_schemes = {}, {}
+    tensors, input_schemes, matrices = {}, {}, MatrixReader(pool, architecture, weight_format)
     for module in expected_modules(architecture.config, architecture.paths):
         path = module.path(architecture.paths)
-        if module.kind in ("linear", "embedding"):
-            matrix = Matrix(path, (module.shape[0], module.shape[1]), module.kind.capitalize())
-            tensors[f"{path}.weight"], inputs = weight_format.convert(pool, matrix)
-            if inputs is not None and module.kind == "linear":
-                input_schemes[path] = inputs
-        else:
+        if module.kind in ("norm", "positions"):
             tensors[f"{path}.weight"] = take_float(pool, f"{path}.weight", module.shape)
-        if _has_bias(module, architecture, stored=f"{path}.bias" in pool):
-            tensors[f"{path}.bias"] = take_float(pool, f"{path}.bias", module.shape[:1])
+            if module.kind == "norm" and architecture.config.norm == "layer":
+                tensors[f"{path}.bias"] = take_float(pool, f"{path}.bias", module.shape)
+            continue
+        tensors[f"{path}.weight"], inputs = matrices.weight(module)
+        if inputs is not None and module.kind != "embedding":
+            input_schemes[path] = inputs
+        may_have_bias = module.kind == "linear" and module.layer is not None
+        if may_have_bias and (bias := matrices.bias(module, required=module.name in architecture.biased)):
+            tensors[f"{path}.bias"] = bias
     return tensors, input_schemes
-
-
-def _has_bias(module: Module, architecture: Architecture, *, stored: bool) -> bool:
-    if module.kind == "norm":
-        return architecture.config.norm == "layer"
-    return module.layer is not None and (stored or module.name in architecture.biased)

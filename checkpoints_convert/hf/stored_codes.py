@@ -1,5 +1,7 @@
 """What the quantized formats have in common. Each describes its tensors in canonical form, and they are joined here."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Int32, UInt8, UInt32
 
@@ -84,22 +86,33 @@ def quantized_weight(
     """`divisor` is one number that divides every scale. `column_groups` gives each column's group, for act-order."""
     block = scheme.block(matrix.shape)
 
-    def read() -> QuantizedArray:
-        order = None if column_groups is None else _column_order(column_groups, block[1])
-        outer = () if divisor is None else (Grid(read_divisor(divisor), matrix.shape),)
+    def assemble(codes: Plane, order: np.ndarray | None, outer: Any, scales: Any, zeros: Any) -> QuantizedArray:
         return QuantizedArray(
             matrix.shape,
             scheme,
             encoding or Encoding.of(scheme),
-            (plane.array() if order is None else _gather_columns(plane.array(), order, scheme.bits),),
-            (*outer, Grid(check_finite(scale.array(), scale), block)),
-            zero_point=None if zero_point is None else Grid(zero_point.array(), block),
+            (codes,),
+            (*([] if outer is None else [Grid(outer, matrix.shape)]), Grid(scales, block)),
+            zero_point=None if zeros is None else Grid(zeros, block),
             column_order=order,
             scale_divides=divisor is not None,
         )
 
+    def read() -> QuantizedArray:
+        order = None if column_groups is None else _column_order(column_groups, block[1])
+        codes = plane.array() if order is None else _gather_columns(plane.array(), order, scheme.bits)
+        outer, zeros = divisor and read_divisor(divisor), zero_point and zero_point.array()
+        return assemble(codes, order, outer, check_finite(scale.array(), scale), zeros)
+
+    def outline() -> QuantizedArray:
+        # Remote headers do not tell whether the columns are in order.
+        is_known = column_groups is not None and column_groups.data is not None
+        order = np.broadcast_to(np.int32(0), matrix.shape[1:]) if reorders and is_known else None
+        return assemble(plane.outline(), order, *(part and part.outline() for part in (divisor, scale, zero_point)))
+
+    reorders = _reorders(column_groups, block)
     nbytes = sum(part.nbytes for part in (plane, scale, divisor, zero_point) if part is not None)
-    return StoredTensor(source, read, nbytes=nbytes + (4 * matrix.shape[1] if _reorders(column_groups, block) else 0))
+    return StoredTensor(source, read, nbytes=nbytes + (4 * matrix.shape[1] if reorders else 0), outline=outline)
 
 
 def _reorders(column_groups: RawTensor | None, block: tuple[int, int]) -> bool:

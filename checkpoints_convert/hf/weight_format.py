@@ -13,6 +13,8 @@ class Matrix(NamedTuple):
     path: str
     shape: tuple[int, int]
     torch_class: str
+    # What else a config may call it.
+    other_paths: tuple[str, ...] = ()
 
 
 class Converted(NamedTuple):
@@ -39,4 +41,4 @@ class Plain:
 
 def take_float(pool: TensorPool, name: str, shape: tuple[int, ...]) -> StoredTensor:
     tensor = pool.take(name, shape)
-    return StoredTensor(tensor.dtype, tensor.array, nbytes=tensor.nbytes)
+    return StoredTensor(tensor.dtype, tensor.array, nbytes=tensor.nbytes, outline=tensor.outline)

@@ -1,13 +1,15 @@
 """The model's config, module names, cache scales and generation defaults, to and from the manifest."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
+from checkpoints_convert import pending
 from checkpoints_convert.checkpoint import GenerationDefaults, KVScales, ModulePaths
-from checkpoints_convert.hf.config import OPT_PATHS
+from checkpoints_convert.families import family_paths as family_paths
 from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.modules import check_heads
+from checkpoints_convert.modules import check_experts, check_heads
 from checkpoints_convert.settings import Settings, is_integer, is_number
 
 SIZES = (
@@ -37,6 +39,40 @@ MODULES = (
     "mlp_out",
 )
 
+# What version 2 added. A field is written only if it differs from its default.
+LATER_FLAGS = ("norm_adds_one", "output_norms", "norm_topk_prob")
+LATER_NUMBERS = ("rope_magnitude", "attention_scale", "attention_soft_cap", "logit_soft_cap", "embedding_scale")
+LATER_COUNTS = (
+    "short_rope_context",
+    "sliding_window",
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
+LATER_FREQUENCIES = ("short_rope_frequencies", "window_rope_frequencies")
+LATER_LAYER_LISTS = ("windowed_layers", "dense_layers")
+LATER_FIELDS = (*LATER_FLAGS, *LATER_NUMBERS, *LATER_COUNTS, *LATER_FREQUENCIES, *LATER_LAYER_LISTS)
+LATER_MODULES = ("attention_out_norm", "mlp_out_norm", "router", "experts_out", "shared_out", "shared_gate")
+LATER_MODULE_PAIRS = ("experts_in", "shared_in")
+# Fields that mean nothing without each other.
+COMPANIONS = (
+    ("short_rope_frequencies", "short_rope_context"),
+    ("sliding_window", "windowed_layers"),
+    ("num_experts", "num_experts_per_tok", "moe_intermediate_size"),
+)
+
+
+def needed_version(config: ModelConfig) -> int:
+    """The oldest that can hold this model, so that as many releases as possible can read it."""
+    is_partial = config.rope_frequencies is not None and 2 * len(config.rope_frequencies) < config.head_dim
+    return 2 if is_partial or _later_fields(config) else 1
+
+
+def _later_fields(config: ModelConfig) -> dict[str, Any]:
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    return {name: getattr(config, name) for name in LATER_FIELDS if getattr(config, name) != defaults[name]}
+
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
     return {
@@ -49,15 +85,19 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
         "hidden_act": config.hidden_act,
         "rope_frequencies": config.rope_frequencies,
         "position_offset": config.position_offset,
+        **_later_fields(config),
     }
 
 
-def read_config(entry: Settings) -> ModelConfig:
+def read_config(entry: Settings, version: int) -> ModelConfig:
     fields: dict[str, Any] = {name: entry.count(name) for name in SIZES} | {name: entry.flag(name) for name in FLAGS}
     check_heads(fields["num_attention_heads"], fields["num_key_value_heads"], fields["head_dim"], entry.file)
     pairs = fields["head_dim"] // 2
+    if version > 1 and isinstance(listed := entry.get("rope_frequencies"), list):
+        pairs = max(1, min(pairs, len(listed)))
     frequencies = entry.checked("rope_frequencies", lambda value: _are_numbers(value, pairs), f"{pairs} numbers", None)
-    return ModelConfig(
+    config = ModelConfig(
+        **_read_later_fields(entry, fields["num_hidden_layers"], pairs),
         model_type=entry.text("model_type"),
         dtype=entry.text("dtype", None),
         **fields,
@@ -68,15 +108,34 @@ def read_config(entry: Settings) -> ModelConfig:
         rope_frequencies=None if frequencies is None else tuple(frequencies),
         position_offset=entry.checked("position_offset", _is_index, "an integer, 0 or more"),
     )
+    pending.refuse_pending(config)
+    return config
 
 
-def family_paths(config: ModelConfig) -> ModulePaths:
-    """The names under which a model of this family was read."""
-    return OPT_PATHS if config.model_type == "opt" else ModulePaths()
+def _read_later_fields(entry: Settings, layers: int, pairs: int) -> dict[str, Any]:
+    def are_layers(value: Any) -> bool:
+        return isinstance(value, list) and all(_is_index(layer) and layer < layers for layer in value)
+
+    def frequencies(name: str) -> tuple[float, ...]:
+        return tuple(entry.checked(name, lambda value: _are_numbers(value, pairs), f"{pairs} numbers"))
+
+    readers: dict[tuple[str, ...], Any] = {
+        LATER_FLAGS: entry.flag,
+        LATER_NUMBERS: entry.positive,
+        LATER_COUNTS: entry.count,
+        LATER_FREQUENCIES: frequencies,
+        LATER_LAYER_LISTS: lambda name: tuple(entry.checked(name, are_layers, "a list of layer numbers")),
+    }
+    wanted = {name for names in COMPANIONS if any(name in entry for name in names) for name in names}
+    fields = {name: read(name) for names, read in readers.items() for name in names if name in entry or name in wanted}
+    if "num_experts" in fields:
+        check_experts(fields["num_experts"], fields["num_experts_per_tok"], entry.file)
+    return fields
 
 
-def write_paths(paths: ModulePaths) -> dict[str, Any]:
-    return {**{name: getattr(paths, name) for name in MODULES}, "qkv": paths.qkv, "mlp_in": paths.mlp_in}
+def write_paths(paths: ModulePaths, config: ModelConfig) -> dict[str, Any]:
+    later = (*LATER_MODULES, *LATER_MODULE_PAIRS) if needed_version(config) > 1 else ()
+    return {name: getattr(paths, name) for name in (*MODULES, "qkv", "mlp_in", *later)}
 
 
 def read_paths(entry: Settings, config: ModelConfig) -> ModulePaths:
@@ -85,8 +144,11 @@ def read_paths(entry: Settings, config: ModelConfig) -> ModulePaths:
             raise entry.invalid(key, f"a list of {count} names")
         return tuple(names)
 
-    single: dict[str, Any] = {name: entry.text(name) for name in MODULES}
-    return ModulePaths(**single, qkv=several("qkv", 3), mlp_in=several("mlp_in", 2 if config.gated_mlp else 1))
+    names: dict[str, Any] = {name: entry.text(name) for name in MODULES}
+    if needed_version(config) > 1:
+        names |= {name: entry.text(name) for name in LATER_MODULES}
+        names |= {name: several(name, 2) for name in LATER_MODULE_PAIRS}
+    return ModulePaths(**names, qkv=several("qkv", 3), mlp_in=several("mlp_in", 2 if config.gated_mlp else 1))
 
 
 def write_kv_scales(scales: KVScales | None) -> dict[str, Any] | None:

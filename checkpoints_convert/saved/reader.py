@@ -41,21 +41,25 @@ def read_checkpoint(repository: Repository) -> SavedCheckpoint:
 
 def from_manifest(manifest: Settings, data: Repository) -> SavedCheckpoint:
     """Checks that the manifest is whole and consistent. No other file is opened until a tensor is read."""
-    config = read_config(manifest.section("config"))
+    config = read_config(manifest.section("config"), manifest.count("version"))
     paths = read_paths(manifest.section("modules"), config)
     arrays = ArrayReader(manifest.section("arrays"), data)
     tensors = _read_tensors(manifest.section("tensors"), config, paths, arrays)
     arrays.check_all_claimed()
 
     inputs, options = manifest.section("inputs"), manifest.section("options")
-    linears = {module.path(paths) for module in expected_modules(config, paths) if module.kind == "linear"}
+    kinds = {module.path(paths): module.kind for module in expected_modules(config, paths)}
+    linears = {path for path, kind in kinds.items() if kind in ("linear", "router", "experts")}
     if strays := inputs.values.keys() - linears - {paths.lm_head}:
         raise CheckpointError(f"{MANIFEST} has inputs for {some_of(strays)}, which are not linear layers of the model")
     return SavedCheckpoint(
         config=config,
         tensors=tensors,
         paths=paths,
-        input_schemes={path: read_inputs(inputs.section(path)) for path in inputs.values},
+        input_schemes={
+            path: read_inputs(inputs.section(path), config.num_experts if kinds.get(path) == "experts" else None)
+            for path in inputs.values
+        },
         kv_scales=read_kv_scales(manifest.section("kv_scales"), config),
         generation=read_generation(manifest.section("generation")),
         options={

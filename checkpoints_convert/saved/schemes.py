@@ -1,11 +1,12 @@
 """How weights and inputs are rounded, to and from the manifest."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.settings import Settings, is_integer, is_number
+from checkpoints_convert.settings import REQUIRED, Settings, is_integer, is_number
 from pallas_kernels import Scheme
 from pallas_kernels.quantized_array import Encoding
 from pallas_kernels.quantizers import InputQuantizer
@@ -64,17 +65,29 @@ def write_inputs(inputs: InputQuantizer) -> dict[str, Any]:
     return {
         "scheme": write_scheme(inputs.scheme),
         # JSON's doubles hold a float32 exactly.
-        "scale": None if inputs.scale is None else float(inputs.scale),
-        "zero_point": None if inputs.zero_point is None else int(inputs.zero_point),
+        "scale": None if inputs.scale is None else np.asarray(inputs.scale, np.float32).tolist(),
+        "zero_point": None if inputs.zero_point is None else np.asarray(inputs.zero_point, np.int32).tolist(),
         "max_magnitude": inputs.max_magnitude,
         "power_of_two": inputs.power_of_two,
     }
 
 
-def read_inputs(entry: Settings) -> InputQuantizer:
+def read_inputs(entry: Settings, experts: int | None) -> InputQuantizer:
+    """A stack of `experts` has a list wherever one matrix has a number."""
+
+    def numbers(key: str, accepts: Callable[[Any], bool], expected: str, default: Any) -> Any:
+        def accepts_all(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == experts and all(map(accepts, value))
+
+        if experts is None:
+            return entry.checked(key, accepts, expected, default)
+        return entry.checked(key, accepts_all, f"a list with {expected} for each of {experts} experts", default)
+
     scheme = read_scheme(entry.section("scheme"))
-    scale = entry.positive("scale", None) if scheme.dynamic else entry.positive("scale")
-    zero_point = entry.checked("zero_point", lambda n: is_integer(n) and abs(n) < 2**31, "an int32", None)
+    scale = numbers(
+        "scale", lambda n: is_number(n) and n > 0, "a finite, positive number", None if scheme.dynamic else REQUIRED
+    )
+    zero_point = numbers("zero_point", lambda n: is_integer(n) and abs(n) < 2**31, "an int32", None)
     return InputQuantizer(
         scheme,
         scale=None if scale is None else np.array(scale, np.float32),

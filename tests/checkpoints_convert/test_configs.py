@@ -53,7 +53,7 @@ def test_rotary_frequencies(llama, keys, expected):
     [
         ({"model_type": "granite"}, "granite"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 2}}, "attn_factor"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"residual_multiplier": 0.22}, "residual_multiplier"),

@@ -100,10 +100,10 @@ def test_config_and_end_tokens(llama_gguf):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "gemma2"),
+        ("general.architecture", "granite"),
         ("general.type", "adapter"),
-        ("llama.expert_count", 8),
-        ("llama.rope.scaling.type", "yarn"),
+        ("llama.expert_shared_count", 1),
+        ("llama.rope.scaling.yarn_log_multiplier", 0.5),
         ("llama.rope.dimension_count", 32),
         ("llama.attention.sliding_window", 16),
         ("llama.attention.causal", False),

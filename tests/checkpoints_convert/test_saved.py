@@ -17,6 +17,7 @@ import qjax
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
 from checkpoints_convert.checkpoint import GenerationDefaults, ModulePaths, Sparsity
 from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.saved.config import LATER_FIELDS, LATER_MODULE_PAIRS, LATER_MODULES
 from pallas_kernels import QuantizedArray, Scheme
 from pallas_kernels.quantized_array import Encoding
 from pallas_kernels.quantizers import InputQuantizer
@@ -100,8 +101,8 @@ def test_the_format_has_a_place_for_every_field(version_1):
         return {field.name for field in dataclasses.fields(cls)}
 
     manifest = manifest_of(version_1)
-    assert fields(ModelConfig) == manifest["config"].keys()
-    assert fields(ModulePaths) == manifest["modules"].keys()
+    assert fields(ModelConfig) == manifest["config"].keys() | set(LATER_FIELDS)
+    assert fields(ModulePaths) == manifest["modules"].keys() | {*LATER_MODULES, *LATER_MODULE_PAIRS}
     assert fields(GenerationDefaults) == manifest["generation"].keys()
     assert fields(InputQuantizer) == manifest["inputs"][QUERY].keys()
     assert fields(Scheme) == manifest["inputs"][QUERY]["scheme"].keys()
@@ -111,9 +112,9 @@ def test_the_format_has_a_place_for_every_field(version_1):
 
 
 def test_a_newer_version_is_refused(folder):
-    (folder / "qjax.json").write_text(json.dumps({"format": "qjax", "version": 2}))
+    (folder / "qjax.json").write_text(json.dumps({"format": "qjax", "version": 3}))
     for load in (load_checkpoint, load_tokenizer):
-        with pytest.raises(UnsupportedError, match=r"version 2.*upgrade qjax"):
+        with pytest.raises(UnsupportedError, match=r"version 3.*upgrade qjax"):
             load(folder)
 
 

@@ -149,7 +149,7 @@ def test_saving_over_the_models_own_folder_keeps_only_the_users_files_of_the_old
         ("qjax-data-mine/file", "mine"),
         ("qjax.json", '{"version": 1}'),
         ("qjax.json", "{"),
-        ("qjax.json", '{"format": "qjax", "version": 2}'),
+        ("qjax.json", '{"format": "qjax", "version": 3}'),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_alone(llm, tmp_path, name, text):

@@ -1,0 +1,69 @@
+"""Cutting a fused matrix into its parts, and stacking experts into one matrix. No value changes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.errors import UnsupportedError
+from pallas_kernels import QuantizedArray
+from pallas_kernels.experts.stacks import slice_rows
+from pallas_kernels.grid import Grid
+from pallas_kernels.rearrange import can_concatenate
+
+
+def cut(fused: StoredTensor, start: int, stop: int) -> StoredTensor:
+    """Rows `start` to `stop`, or those entries of a bias."""
+    whole = fused.outline
+    assert whole is not None
+
+    def outline() -> Any:
+        return slice_rows(whole(), start, stop)
+
+    return dataclasses.replace(
+        fused, read=lambda: slice_rows(fused.read(), start, stop), nbytes=outline().nbytes, outline=outline
+    )
+
+
+def stack(experts: Mapping[str, StoredTensor]) -> StoredTensor:
+    """One matrix with the rows of these, which are given by their names."""
+    (first_name, first), *others = experts.items()
+    like = first.outline and first.outline()
+    for name, expert in others:
+        outline = expert.outline and expert.outline()
+        if any(getattr(each, "column_order", None) is not None for each in (like, outline)):
+            raise UnsupportedError(f"{first_name} and its fellow experts have act-order, which qjax cannot stack")
+        if expert.source != first.source or not _are_alike(like, outline):
+            raise UnsupportedError(
+                f"{name} ({expert.source}) is not stored like {first_name} ({first.source}); "
+                "qjax runs a layer's experts as one matrix, so they need one scheme"
+            )
+
+    def read() -> np.ndarray | QuantizedArray:
+        parts: list[Any] = [_stackable(expert.read()) for expert in experts.values()]
+        if not isinstance(parts[0], QuantizedArray):
+            return np.concatenate(parts)
+        columns = zip(*(part.grids for part in parts), strict=True)
+        grids = [Grid(np.concatenate([grid.values for grid in same]), same[0].block) for same in columns]
+        planes = tuple(map(np.concatenate, zip(*(part.planes for part in parts), strict=True)))
+        rows, width = parts[0].shape
+        return parts[0].with_grids(grids, shape=(len(parts) * rows, width), planes=planes)
+
+    nbytes = first.nbytes if like is None else _stackable(like).nbytes
+    return StoredTensor(first.source, read, first.sparsity, nbytes and nbytes * len(experts))
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    if not isinstance(a, QuantizedArray) or not isinstance(b, QuantizedArray):
+        return type(a) is type(b)
+    return can_concatenate(a, b) and [grid.block for grid in a.grids] == [grid.block for grid in b.grids]
+
+
+def _stackable(w: np.ndarray | QuantizedArray) -> np.ndarray | QuantizedArray:
+    """With no partial block at the bottom, which would reach into the next expert."""
+    if not isinstance(w, QuantizedArray):
+        return w
+    return w.map_grids(lambda grid: grid.refine(w.shape, (math.gcd(grid.block[0], w.shape[0]), grid.block[1])))

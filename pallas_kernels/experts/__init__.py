@@ -1,0 +1,1 @@
+"""The matmul of each token with the experts chosen for it."""
