@@ -6,18 +6,21 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels import backends
 from pallas_kernels.attention import cudnn, reference
-from pallas_kernels.kv_pages import KVPages
+from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 
 ATTENTION_BACKENDS = (*backends.BACKENDS, "cudnn")
-KERNEL_HEAD_SIZES = (32, 64, 128)
+KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256)
 # The kernel reads the cache once for each query token, so longer runs of queries are better left to XLA.
 MOST_KERNEL_TOKENS = 8
 
 
-def choose_paged(backend: str, dtype: DTypeLike, cache_dtype: DTypeLike, head_size: int) -> tuple[str, str | None]:
+def choose_paged(
+    backend: str, dtype: DTypeLike, cache_dtype: DTypeLike, head_size: int, soft_cap: float | None = None
+) -> tuple[str, str | None]:
     """What attends to pages, and why if that is not the kernel."""
     if backend == "cudnn":
-        return choose_causal(backend, dtype, head_size), "backend='cudnn' was asked for"
+        return choose_causal(backend, dtype, head_size, soft_cap), "backend='cudnn' was asked for"
     sizes = f"the attention kernel takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
     types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {jnp.dtype(cache_dtype).name}"
     reason = backends.why_not_pallas(
@@ -29,9 +32,9 @@ def choose_paged(backend: str, dtype: DTypeLike, cache_dtype: DTypeLike, head_si
     return "xla" if reason else "pallas", reason
 
 
-def choose_causal(backend: str, dtype: DTypeLike, head_size: int) -> str:
+def choose_causal(backend: str, dtype: DTypeLike, head_size: int, soft_cap: float | None = None) -> str:
     """What attends within a whole prompt: "cudnn" or "xla"."""
-    obstacle = cudnn.obstacle(dtype, head_size)
+    obstacle = cudnn.obstacle(dtype, head_size, soft_cap)
     if obstacle and backend == "cudnn":
         raise ValueError(f"attention_backend='cudnn' cannot run: {obstacle}. Use 'auto' or 'xla'.")
     return "xla" if obstacle or backend == "xla" else "cudnn"
@@ -44,6 +47,8 @@ def paged_attention(
     lengths: Int32[Array, " B"],
     *,
     scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
     backend: str = "auto",
 ) -> Float[Array, "B T heads D"]:
     """Causal attention of each sequence's last T tokens to its pages.
@@ -54,6 +59,8 @@ def paged_attention(
         page_table: Each sequence's page numbers, in order. Entries past its length are ignored.
         lengths: The tokens in each sequence, these T included. A sequence of length 0 gives zeros.
         scale: Multiplies the scores. The default is `D ** -0.5`.
+        window: A token sees only this many: itself and those just before it. Earlier pages are not read.
+        soft_cap: Turns each scaled score `s` into `soft_cap * tanh(s / soft_cap)`.
         backend: "auto", "pallas", "xla" or "cudnn".
     """
     page_table, lengths = jnp.asarray(page_table, jnp.int32), jnp.asarray(lengths, jnp.int32)
@@ -62,17 +69,17 @@ def paged_attention(
     batch, tokens, heads, size = q.shape
     if page_table.ndim != 2 or len(page_table) != batch or lengths.shape != (batch,):
         raise ValueError(f"page_table {page_table.shape} and lengths {lengths.shape} must each have q's {batch} rows")
-    scale = size**-0.5 if scale is None else float(scale)
-    chosen, _ = choose_paged(backend, q.dtype, pages.format.dtype, size)
+    scoring = Scoring.of(size, page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
+    chosen, _ = choose_paged(backend, q.dtype, pages.format.dtype, size, soft_cap)
     if chosen == "xla" or (backend == "auto" and tokens > MOST_KERNEL_TOKENS):
-        return reference.paged_attention(q, pages, page_table, lengths, scale)
+        return reference.paged_attention(q, pages, page_table, lengths, scoring)
     if chosen == "cudnn":
         decode = cudnn.decode_attention
     else:
         from pallas_kernels.attention.hopper import decode_attention as decode
     # Each query token is a sequence of its own, which ends at that token.
     ends = jnp.maximum(lengths[:, None] + jnp.arange(1 - tokens, 1), 0).reshape(-1) if tokens > 1 else lengths
-    return decode(q.reshape(-1, heads, size), pages, page_table.repeat(tokens, axis=0), ends, scale).reshape(q.shape)
+    return decode(q.reshape(-1, heads, size), pages, page_table.repeat(tokens, axis=0), ends, scoring).reshape(q.shape)
 
 
 def chunk_attention(
@@ -81,9 +88,17 @@ def chunk_attention(
     page_table: Int32[Array, "B W"],
     lengths: Int32[Array, " B"],
     positions: Int32[Array, "B T"],
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    backend: str = "xla",
 ) -> Float[Array, "B T heads D"]:
     """Attention of a run of new tokens to their sequence's pages. A negative position marks padding."""
-    return reference.paged_attention(q, pages, page_table, lengths, q.shape[-1] ** -0.5, positions)
+    scoring = Scoring.of(q.shape[-1], page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
+    on_cudnn = choose_causal(backend, q.dtype, q.shape[-1], soft_cap) == "cudnn"
+    attend = cudnn.chunk_attention if on_cudnn else reference.paged_attention
+    return attend(q, pages, page_table, lengths, scoring, positions)
 
 
 def causal_attention(
@@ -92,10 +107,13 @@ def causal_attention(
     v: Float[Array, "B T kv_heads D"],
     *,
     key_mask: Bool[Array, "B T"] | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
     backend: str = "auto",
 ) -> Float[Array, "B T heads D"]:
     """Attention within whole sequences, with no cache. Keys where `key_mask` is false are hidden."""
-    scale = q.shape[-1] ** -0.5
-    if choose_causal(backend, q.dtype, q.shape[-1]) == "cudnn":
-        return cudnn.causal_attention(q, k, v, scale, key_mask)
-    return reference.attend(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scale, key_mask)
+    scoring = Scoring.of(q.shape[-1], q.shape[1], scale, window, soft_cap)
+    if choose_causal(backend, q.dtype, q.shape[-1], soft_cap) == "cudnn":
+        return cudnn.causal_attention(q, k, v, scoring, key_mask)
+    return reference.attend(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scoring, key_mask)

@@ -1,14 +1,22 @@
 """Attention in plain XLA: the definition, and what every device but Hopper runs."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels.arrays import ceil_div, pad_to
-from pallas_kernels.kv_pages import KVPages
+from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 
 MOST_SCORES_AT_ONCE = 2**26
+
+
+def visible_keys(positions: Int32[Array, "*batch T"], keys: int, window: int | None) -> Bool[Array, "*batch T S"]:
+    index, own = jnp.arange(keys), positions[..., None]
+    return index <= own if window is None else (index <= own) & (index > own - window)
 
 
 def attend(
@@ -16,7 +24,7 @@ def attend(
     k: Float[Array, "B S kv_heads D"],
     v: Float[Array, "B S kv_heads D"],
     positions: Int32[Array, "B T"],
-    scale: float,
+    scoring: Scoring,
     key_mask: Bool[Array, "B S"] | None = None,
 ) -> Float[Array, "B T heads D"]:
     """Query (b, t) sees the unmasked keys up to index `positions[b, t]`. One that sees none gives zeros."""
@@ -28,15 +36,19 @@ def attend(
         queries = pad_to(q, (count * chunk, heads, size)).reshape(batch, count, chunk, heads, size)
         places = pad_to(positions, (count * chunk,)).reshape(batch, count, chunk)
         chunks = queries.swapaxes(0, 1), places.swapaxes(0, 1)
-        out = lax.map(lambda each: attend(each[0], k, v, each[1], scale, key_mask), chunks)
+        # A gradient works out each chunk's scores again, or it would hold them all.
+        out = lax.map(jax.checkpoint(lambda each: attend(each[0], k, v, each[1], scoring, key_mask)), chunks)
         return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :tokens]
 
-    visible = jnp.arange(k.shape[1]) <= positions[..., None]
+    visible = visible_keys(positions, k.shape[1], scoring.window)
     if key_mask is not None:
         visible &= key_mask[:, None]
     grouped = q.reshape(batch, tokens, k.shape[2], -1, size)
     scores = jnp.einsum("bthgd,bshd->bhgts", grouped, k, precision="highest", preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(scores * scale, where=visible[:, None, None]).astype(v.dtype)
+    scores *= scoring.scale
+    if scoring.soft_cap is not None:
+        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+    weights = jax.nn.softmax(scores, where=visible[:, None, None]).astype(v.dtype)
     out = jnp.einsum("bhgts,bshd->bhgtd", weights, v, precision="highest", preferred_element_type=jnp.float32)
     return out.transpose(0, 3, 1, 2, 4).reshape(q.shape).astype(q.dtype)
 
@@ -51,15 +63,41 @@ def gather_pages(
     return pages.format.decode(jnp.where(written[..., None, None], rows, 0), dtype)
 
 
+class Gathered(NamedTuple):
+    """`positions` are the queries' own, counted from the first of these keys."""
+
+    k: Float[Array, "B S kv_heads D"]
+    v: Float[Array, "B S kv_heads D"]
+    positions: Int32[Array, "B T"]
+
+
+def gather_visible(
+    pages: KVPages,
+    page_table: Int32[Array, "B W"],
+    lengths: Int32[Array, " B"],
+    positions: Int32[Array, "B T"],
+    scoring: Scoring,
+    dtype: jnp.dtype,
+) -> Gathered:
+    """The pages that a run of queries at consecutive `positions` can see. A negative position is padding."""
+    if scoring.window is not None:
+        earliest = jnp.where(positions >= 0, positions, lengths[:, None]).min(axis=1)
+        first = jnp.maximum(earliest - scoring.window + 1, 0) // PAGE_SIZE
+        entries = first[:, None] + jnp.arange(scoring.most_pages(page_table.shape[1], positions.shape[1]))
+        page_table = jnp.take_along_axis(page_table, entries, axis=1, mode="clip")
+        lengths, positions = lengths - first * PAGE_SIZE, positions - first[:, None] * PAGE_SIZE
+    return Gathered(*gather_pages(pages, page_table, lengths, dtype), positions)
+
+
 def paged_attention(
     q: Float[Array, "B T heads D"],
     pages: KVPages,
     page_table: Int32[Array, "B W"],
     lengths: Int32[Array, " B"],
-    scale: float,
+    scoring: Scoring,
     positions: Int32[Array, "B T"] | None = None,
 ) -> Float[Array, "B T heads D"]:
     """The queries are each sequence's last T tokens, unless `positions` places them. A negative one is padding."""
     if positions is None:
         positions = lengths[:, None] + jnp.arange(-q.shape[1], 0)
-    return attend(q, *gather_pages(pages, page_table, lengths, q.dtype), positions, scale)
+    return attend(q, *gather_visible(pages, page_table, lengths, positions, scoring, q.dtype), scoring)

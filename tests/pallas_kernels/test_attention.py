@@ -1,28 +1,32 @@
+import functools
+
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 
 from pallas_kernels import init_kv_pages, paged_attention, write_kv
-from pallas_kernels.attention import reference
-from pallas_kernels.attention.api import causal_attention
+from pallas_kernels.attention import cudnn, reference
+from pallas_kernels.attention.api import causal_attention, chunk_attention
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
 
 E5M2 = ml_dtypes.float8_e5m2
 TOLERANCE = {"bfloat16": 2**-7 * 0.75, "float16": 2**-10, "float32": 2e-6}
 
 
-def softmax_attention(q, k, v):
+def softmax_attention(q, k, v, scale=None, window=None, soft_cap=None):
     """q [heads, D] over k and v [tokens, kv_heads, D], in float64."""
     if len(k) == 0:
         return np.zeros(q.shape)
-    k, v = (np.repeat(x.astype(np.float64), len(q) // x.shape[1], axis=1) for x in (k, v))
-    scores = np.einsum("hd,thd->ht", q.astype(np.float64), k) / np.sqrt(q.shape[1])
+    k, v = (np.repeat(x[-(window or len(x)) :].astype(np.float64), len(q) // x.shape[1], axis=1) for x in (k, v))
+    scores = np.einsum("hd,thd->ht", q.astype(np.float64), k) * (scale or q.shape[1] ** -0.5)
+    scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
     weights = np.exp(scores - scores.max(1, keepdims=True))
     return np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v)
 
 
-def case(lengths, heads, kv_heads, size, dtype, cache_dtype, tokens=1):
+def case(lengths, heads, kv_heads, size, dtype, cache_dtype, tokens=1, **options):
     """Shuffled pages with NaN wherever no token is, and the answer."""
     rng, batch, width = np.random.default_rng(0), len(lengths), -(-max(lengths) // 64)
     q = rng.normal(size=(batch, tokens, heads, size)).astype(dtype)
@@ -37,7 +41,10 @@ def case(lengths, heads, kv_heads, size, dtype, cache_dtype, tokens=1):
     scales = 1 if scales[0] is None else scales[:, None, None, :, None].astype(np.float32)
     k, v = (kv / scales).astype(cache_dtype).astype(np.float64) * scales
     ends = np.array(lengths)[:, None] + np.arange(1 - tokens, 1)
-    want = [[softmax_attention(q[b, t], k[b, :end], v[b, :end]) for t, end in enumerate(ends[b])] for b in range(batch)]
+    want = [
+        [softmax_attention(q[b, t], k[b, :end], v[b, :end], **options) for t, end in enumerate(ends[b])]
+        for b in range(batch)
+    ]
     return (q, pages, table, np.array(lengths, np.int32)), np.array(want)
 
 
@@ -73,6 +80,82 @@ def test_more_pages_than_splits_and_stages(check):
 def test_several_queries_are_causal(check):
     arguments, want = case([3, 66], 2, 1, 64, BF16, BF16, tokens=3)
     check(paged_attention, arguments, lambda got: assert_close(got, want))
+
+
+def without_pages_before_the_window(arguments, window):
+    """Those entries of the table now point to a page of NaN."""
+    q, pages, table, lengths = arguments
+    poisoned = jnp.concatenate([pages.rows, jnp.full_like(pages.rows[:1], jnp.iinfo(pages.rows.dtype).max)])
+    first_seen = np.maximum(lengths - q.shape[1] + 1 - window, 0) // 64
+    table = np.where(np.arange(table.shape[1]) < first_seen[:, None], len(pages.rows), table)
+    return q, type(pages)(poisoned, pages.format), table.astype(np.int32), lengths
+
+
+@pytest.mark.parametrize(
+    ("size", "cache_dtype", "options"),
+    [
+        (256, BF16, {"window": 70, "soft_cap": 2.0, "scale": 0.1}),
+        pytest.param(96, E4M3, {"window": 65}, marks=pytest.mark.slow),
+        pytest.param(96, BF16, {"window": 1}, marks=pytest.mark.slow),
+        pytest.param(256, E4M3, {"soft_cap": 50.0, "scale": 1.0}, marks=pytest.mark.slow),
+    ],
+)
+def test_windows_caps_and_other_head_sizes(check, size, cache_dtype, options):
+    arguments, want = case([0, 30, 198], 2, 1, size, BF16, cache_dtype, **options)
+    arguments = without_pages_before_the_window(arguments, options.get("window", 256))
+    check(functools.partial(paged_attention, **options), arguments, lambda got: assert_close(got, want))
+
+
+@pytest.fixture(params=["xla", "cudnn"])
+def prefill_backend(request, monkeypatch):
+    """Without a GPU, JAX's own attention stands in for cuDNN, which checks what it is asked for."""
+    if request.param == "cudnn" and cudnn.obstacle(BF16, 32):
+        attend = jax.nn.dot_product_attention
+        monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)
+        monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: attend(*a, **k))
+    return request.param
+
+
+def test_a_padded_chunk_with_a_window(prefill_backend):
+    options = {"window": 60, "scale": 0.3}
+    arguments, want = case([9, 262], 2, 1, 32, BF16, BF16, tokens=9, **options)
+    q, pages, table, lengths = without_pages_before_the_window(arguments, 60)
+    positions = np.pad(lengths[:, None] + np.arange(-9, 0), ((0, 0), (0, 3)), constant_values=-1)
+    attend = jax.jit(functools.partial(chunk_attention, backend=prefill_backend, **options))
+    got = attend(np.pad(q, ((0, 0), (0, 3), (0, 0), (0, 0))), pages, table, lengths, positions)
+    assert_close(got[:, :9], want)
+    assert not got[:, 9:].any()
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_causal_attention_with_a_window(prefill_backend, first):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 21, 2, 32)).astype(BF16)
+    options = {"window": 7, "scale": 0.3}
+    attend = jax.jit(functools.partial(causal_attention, backend=prefill_backend, **options))
+    got = attend(q, k, v, key_mask=np.arange(21)[None] >= first if first else None)
+    want = [softmax_attention(q[0, t], k[0, first : t + 1], v[0, first : t + 1], **options) for t in range(first, 21)]
+    assert_close(got[:, first:], np.array([want]))
+
+
+def test_the_gradient_with_a_window_and_a_cap(monkeypatch):
+    monkeypatch.setattr(reference, "MOST_SCORES_AT_ONCE", 2 * 9 * 4)
+    inputs, direction = np.random.default_rng(0).normal(size=(2, 3, 1, 9, 2, 8))
+    options = {"window": 3, "soft_cap": 1.5}
+
+    def total(q, k, v):
+        return sum(softmax_attention(q[0, t], k[0, : t + 1], v[0, : t + 1], **options).sum() for t in range(9))
+
+    gradient = jax.jit(jax.grad(lambda x: causal_attention(*x, **options).sum()))(inputs.astype(np.float32))
+    slope = (total(*(inputs + 1e-6 * direction)) - total(*(inputs - 1e-6 * direction))) / 2e-6
+    np.testing.assert_allclose((gradient * direction).sum(), slope, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["pallas", "cudnn"])
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), [(16, 8, 256, 1024), (32, 32, 96, 2047)])
+def test_real_windows(backend, heads, kv_heads, size, window):
+    arguments, want = case([3000, 0, 700], heads, kv_heads, size, BF16, BF16, window=window)
+    assert_close(paged_attention(*arguments, window=window, backend=backend), want)
 
 
 @pytest.mark.gpu
@@ -120,5 +203,8 @@ def test_bad_shapes():
         paged_attention(jnp.ones((1, 1, 3, 32)), pages, table, lengths)
     with pytest.raises(ValueError, match="q's 2 rows"):
         paged_attention(jnp.ones((2, 1, 2, 32)), pages, table, lengths)
+    for option in ({"window": 0}, {"window": 1.5}, {"soft_cap": 0}, {"soft_cap": "50"}):
+        with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+            paged_attention(jnp.ones((1, 1, 2, 32)), pages, table, lengths, **option)
     with pytest.raises(ValueError, match="a cache's dtype"):
         init_kv_pages(1, 2, 32, jnp.int8)
