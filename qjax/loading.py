@@ -12,8 +12,9 @@ from checkpoints_convert import load_checkpoint, load_tokenizer
 from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults
 from checkpoints_convert.kv_scales import read_kv_scales_file
 from qjax.engine import checks
-from qjax.engine.capacity import Memory, plan_capacity
+from qjax.engine.compile_cache import persistent_compiles
 from qjax.engine.options import refuse_unknown
+from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
 from qjax.progress import progress_bar
@@ -91,11 +92,11 @@ def load(
         backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
         attention_backend: The same for attention, which also takes "cudnn".
         enforce_eager: Runs each step without its outer `jit`, for debugging.
-        progress: Whether to show a progress bar. By default only in a terminal or a notebook.
+        progress: Whether to show progress bars and compiles. By default only in a terminal or a notebook.
 
     Raises:
         CheckpointError: The checkpoint is missing or broken, or (`UnsupportedError`) qjax cannot run it.
-        ValueError: An option is wrong.
+        ValueError: An option is wrong, or the model or its cache cannot fit in memory.
     """
     return _load(**locals())
 
@@ -163,19 +164,20 @@ def _build(
         kv_scales = read_kv_scales_file(options.quantization_param_path, checkpoint.config)
         checkpoint = dataclasses.replace(checkpoint, kv_scales=kv_scales)
 
-    with progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
+    wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
+    refuse_what_cannot_fit(checkpoint, model_options, wanted)
+    with persistent_compiles(), progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
         model, summary = build_model(checkpoint, model_options, on_tensor=advance)
-    capacity = plan_capacity(
-        Memory.of(model.device, take_free=options.take_free_memory),
-        page_bytes=model.page_bytes,
-        model_context=context,
-        max_model_len=options.max_model_len,
-        max_num_seqs=options.max_num_seqs,
-        kv_cache_bytes=options.kv_cache_bytes,
-    )
+    capacity = plan_cache(model, wanted, checkpoint, model_options)
     defaults = checkpoint.generation
     if options.generation_config is None:
         defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)
     return LLM(
-        model, tokenizer, summary=summary, defaults=defaults, capacity=capacity, enforce_eager=options.enforce_eager
+        model,
+        tokenizer,
+        summary=summary,
+        defaults=defaults,
+        capacity=capacity,
+        enforce_eager=options.enforce_eager,
+        progress=options.progress,
     )

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.kv_pages import PAGE_SIZE
 from qjax.engine import checks
-from qjax.engine.buckets import pages_for, prompt_length
+from qjax.engine.buckets import SCORE_CHUNK, pages_for, prompt_length
+from qjax.engine.engine import Engine
+from qjax.engine.request import ScoringRequest
 from qjax.model import Decoder
 from qjax.model.decoder import Cache
-
-CHUNK_SIZE = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +65,14 @@ def describe_windows(num_tokens: int, window: int) -> str:
     return f"{num_tokens}" + (f", in windows of {window}" if window < num_tokens else "")
 
 
+def score_all(engine: Engine, batch: Sequence[list[int]], top_k: int) -> list[Score]:
+    """Scores in the engine's own cache, taking turns with whatever it is generating."""
+    requests = [ScoringRequest(prompt_token_ids=token_ids, top_k=top_k) for token_ids in batch]
+    engine.run(requests)
+    results = [(request.prompt_token_ids, *request.scores()) for request in requests]
+    return [Score(ids, logprobs, top_ids, top, perplexity(logprobs)) for ids, logprobs, top_ids, top in results]
+
+
 def score(model: Decoder, token_ids: list[int], top_k: int, max_model_len: int) -> Score:
     chunks = [
         jax.device_get(_read_logits(logits, targets, top_k))
@@ -82,9 +90,9 @@ def predictions(
     The cache is private, so generation is not disturbed. Its size is rounded up, to keep compiles few.
     """
     count = len(token_ids) - 1
-    size = PAGE_SIZE if count <= PAGE_SIZE else CHUNK_SIZE
+    size = PAGE_SIZE if count <= PAGE_SIZE else SCORE_CHUNK
     # Padding stays inside the context, since learned positions end there.
-    room = prompt_length(max(count, size), max_model_len, max_model_len)
+    room = min(prompt_length(max(count, size), max_model_len), max_model_len)
     padded = np.pad(np.asarray(token_ids, np.int32), (0, room - count))
     # Committed like the caches that come back, or the second chunk would compile again.
     cache = jax.device_put(model.init_cache(pages_for(room)), jax.tree.leaves(model)[0].sharding)

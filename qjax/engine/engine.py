@@ -1,19 +1,25 @@
 """The loop that joins the scheduler to the runner, and keeps the host a step ahead of the device."""
 
+import collections
 import contextlib
 import dataclasses
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 
+from qjax.engine import hosts
 from qjax.engine.capacity import Capacity
 from qjax.engine.outputs import Completion, Piece
-from qjax.engine.request import Request
+from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.runner import Launch, Runner
 from qjax.engine.sampling import NOT_FINITE
 from qjax.engine.scheduler import Scheduler
 from qjax.model import Decoder
+
+_CLOSED = "This LLM is closed. Load it again with qjax.load."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,80 +48,109 @@ class Engine:
         self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool = False, progress: bool | None = False
     ) -> None:
         """`progress` says whether compiles are shown, as in `qjax.progress`."""
-        self._progress = progress
-        self._prompt_tokens = self._generated_tokens = 0
         self.capacity = capacity
-        self.scheduler = Scheduler(capacity.num_pages, capacity.max_num_seqs)
-        self._open_runner: Runner | None = Runner(model, capacity, num_tokens, eager=eager)
+        self.scheduler = Scheduler(capacity)
+        self._open_runner: Runner | None = Runner(model, capacity, num_tokens, eager=eager, progress=progress)
+        self._mesh = model.mesh
         self._in_flight: Launch | None = None
-        self._lock = threading.Lock()
+        self._generated_tokens = 0
+        # An interrupt can come between any two lines. These tell what it may have left half changed.
+        self._unsettled = False
+        self._receiving: Request | None = None
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
 
     @property
     def runner(self) -> Runner:
-        if self._open_runner is None:
-            raise RuntimeError("This LLM is closed. Load it again with qjax.load.")
-        return self._open_runner
+        if (runner := self._open_runner) is None:
+            raise RuntimeError(_CLOSED)
+        return runner
 
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything to do, if only to take back a cancelled request's pages."""
-        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+        return self._open_runner is not None and bool(
+            self.scheduler.waiting or self.scheduler.running or self._in_flight
+        )
 
     def add(self, requests: Sequence[Request]) -> None:
-        """Queues requests, from any thread. Each ends with a `finish_reason` or a `failure`, unless cancelled."""
-        with self._lock:
+        """Queues requests, without waiting for a step. Each gets a `finish_reason` or a `failure`, unless cancelled."""
+        for request in requests:
+            if not 0 < len(request.prompt_token_ids) <= request.max_cached_length + 1 <= self.capacity.max_model_len:
+                raise ValueError(
+                    f"A prompt of {len(request.prompt_token_ids)} tokens with max_tokens={request.max_tokens} cannot "
+                    f"run: it must not be empty, nor go beyond max_model_len={self.capacity.max_model_len}."
+                )
+        self._agree_on_keys([request for request in requests if request.sampling.temperature > 0])
+        self.scheduler.add(requests)
+        if self._open_runner is None:  # checked last, since another thread may close it at any time
+            self.scheduler.waiting.clear()
             for request in requests:
-                self.scheduler.add(request)
+                request.fail(_CLOSED)
+            raise RuntimeError(_CLOSED)
 
     def step(self) -> None:
         """Launches one step and reads the one before, from any thread.
 
-        If the step as a whole raises, the requests that were running get a `failure`, and the engine stays usable.
+        If the step as a whole raises, the requests that were running get a `failure`. After an interrupt they are
+        computed again. Either way the engine stays usable.
         """
-        with self._lock:
-            if not self.has_work:
-                return
-            try:
-                self._step()
-            except BaseException as error:
-                self._abort(f"a step that it shared with another call raised {error!r}")
-                raise
+        with self._turn():
+            if self.has_work:
+                self._guarded(self._step)
 
     def stats(self) -> Stats:
         """Never waits for a step."""
+        scheduler = self.scheduler
         return Stats(
-            running=len(self.scheduler.running),
-            waiting=sum(not request.done for request in list(self.scheduler.waiting)),
+            running=len(scheduler.running),
+            waiting=sum(not request.done for request in scheduler.waiting.copy()),
             total_pages=self.capacity.num_pages,
-            free_pages=len(self.scheduler.free_pages),
-            preemptions=0,
-            prompt_tokens_computed=self._prompt_tokens,
-            prompt_tokens_reused=0,
+            free_pages=scheduler.pool.num_free,
+            preemptions=scheduler.preemptions,
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            prompt_tokens_reused=scheduler.prompt_tokens_reused,
             generated_tokens=self._generated_tokens,
         )
 
     def warmup(self) -> None:
         """Compiles every shape of step, so that no later request waits for a compile."""
-        with self._lock:
-            self.runner.warmup()
+        with self._turn():
+            self._guarded(lambda: self.runner.warmup())
+            hosts.gather(self._mesh, np.zeros(1, np.int64))
+
+    def run(self, requests: Sequence[Request], on_finished: Callable[[Request], object] | None = None) -> None:
+        """Runs `requests` to their ends, or raises the first failure. `on_finished` is called once for each."""
+        ended: collections.deque[Request] = collections.deque()
+        unreported = set(requests)
+        for request in requests:
+            request.on_end = ended.append
+
+        def report(request: Request) -> None:
+            request.raise_if_stopped()
+            if on_finished is not None and request in unreported:
+                unreported.remove(request)
+                on_finished(request)
+
+        with self._serving(requests):
+            for request in requests:
+                while not request.done:
+                    self.step()
+                    while ended:
+                        report(ended.popleft())
+                report(request)
 
     def complete(
         self, requests: Sequence[Request], on_finished: Callable[[Request], object] | None = None
     ) -> list[Completion]:
-        """Runs `requests` to their ends, or raises the first failure. `on_finished` is called once for each."""
-        with self._serving(requests):
-            for request in requests:
-                self._run_until(request, request.max_tokens)
-                if on_finished is not None:
-                    on_finished(request)
+        """`run`, with the results in the order of `requests`."""
+        self.run(requests, on_finished)
         return [request.completion() for request in requests]
 
     def stream(self, request: Request) -> Iterator[Piece]:
         with self._serving([request]):
             for index in range(request.max_tokens):
-                self._run_until(request, index + 1)
-                with self._lock:
-                    piece = request.piece(index)
+                while (piece := self._piece(request, index)) is None:
+                    self.step()
                 yield piece
                 if piece.finish_reason is not None:
                     return
@@ -127,17 +162,22 @@ class Engine:
         ):
             raise ValueError(
                 "The new model must have the old one's vocabulary, context, devices and bytes for each page of the KV "
-                "cache. "
-                "Use qjax.load for a model of another shape."
+                "cache. Use qjax.load for a model of another shape."
             )
-        with self._lock:
-            self._abort("llm.model was replaced")
-            self.runner.use_model(model)
+        with self._turn():
+            self._fail_all("llm.model was replaced")
+            self.runner.programs.use_model(model)
 
     def close(self) -> None:
-        with self._lock:
-            self._abort("the LLM was closed")
+        with self._turn():
             self._open_runner = None
+            self._fail_all("the LLM was closed")
+            self.scheduler.waiting.clear()
+
+    def _turn(self) -> threading.Lock:
+        """The lock, once those who were already waiting have had it. Alone, a thread in a loop would keep it."""
+        with self._next_in_line, self._lock:
+            return self._lock
 
     @contextlib.contextmanager
     def _serving(self, requests: Sequence[Request]) -> Iterator[None]:
@@ -147,67 +187,100 @@ class Engine:
         finally:
             # The garbage collector may close an abandoned stream in the middle of a step, so this takes no lock.
             for request in requests:
-                request.cancelled = True
+                request.cancelled, request.on_end = True, None
 
-    def _run_until(self, request: Request, num_tokens: int) -> None:
-        """Steps until `request` has finished or has that many tokens."""
-        while True:
-            with self._lock:
-                if request.finish_reason is not None or len(request.token_ids) >= num_tokens:
-                    return
-                request.raise_if_stopped()
-            self.step()
+    def _piece(self, request: Request, index: int) -> Piece | None:
+        with self._turn():
+            if request.has_piece(index):
+                return request.piece(index)
+            request.raise_if_stopped()
+            return None
+
+    def _agree_on_keys(self, requests: Sequence[Request]) -> None:
+        """Without a seed, each process has drawn keys of its own. All take the first one's."""
+        if requests and hosts.spans_processes(self._mesh):
+            keys = hosts.gather(self._mesh, np.array([request.key for request in requests], np.int64).reshape(-1))[0]
+            for request, (high, low) in zip(requests, keys.reshape(-1, 2).tolist(), strict=True):
+                request.key = high, low
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        if self._unsettled:  # A second interrupt cut the recovery short.
+            self._restart()
+        self._unsettled = True
+        try:
+            action()
+        except BaseException as error:
+            if isinstance(error, Exception):
+                for slot in self.scheduler.running:
+                    slot.request.fail(f"This generation cannot go on, because a step that it was in raised {error!r}.")
+            else:
+                # A notebook keeps the last traceback, whose frames would keep the weights after `close()`.
+                traceback.clear_frames(error.__traceback__)
+            self._restart()
+            raise
+        self._unsettled = False
 
     def _step(self) -> None:
-        """Launches a step, and only then reads the one before it."""
-        self.scheduler.release_done()
-        previous, self._in_flight = self._in_flight, self._launch()
-        if previous is None:
-            return
-        for request, token_id, logprobs in previous.results():
+        previous, self._in_flight = self._in_flight, None
+        work = self.scheduler.plan(all_read=previous is None)
+        if work is not None and (previous is None or self.runner.can_run_ahead(work)):
+            self._in_flight = self.runner.launch(work)
+            self.scheduler.launch(work)
+        if previous is not None:
+            (self._read_scores if previous.work.shape.kind == "score" else self._read_tokens)(previous)
+            self.scheduler.release_done()
+        if not self.scheduler.running:
+            self._in_flight = None
+            self.runner.forget_batch()
+
+    def _read_tokens(self, launch: Launch) -> None:
+        for row, token_id, logprobs in launch.tokens():
+            request = row.slot.request
             # A request that ended a step ago was launched once more before the host knew.
             if request.done:
                 continue
             if token_id == NOT_FINITE:
-                request.fail(str(_not_finite_error(self.runner.model)), ValueError)
+                request.fail(_why_not_finite(self.runner.model), ValueError)
                 continue
-            try:
-                if request.constraint is not None:
-                    request.constraint.advance(token_id)
-                request.append(token_id, logprobs)
-                self._generated_tokens += 1
-            except Exception as error:
-                request.fail(f"This completion could not take token {token_id}: {error!r}")
-        self.scheduler.release_done()
+            self.scheduler.confirm(row)
+            if row.gives_token:
+                self._deliver(request, token_id, logprobs)
 
-    def _launch(self) -> Launch | None:
-        runner = self.runner
-        if request := self.scheduler.admit():
-            self._prompt_tokens += len(request.prompt_token_ids)
-            return runner.prefill(request)
-        if not (requests := self.scheduler.decoding()):
-            return None
-        if self._in_flight is not None and any(request.constraint is not None for request in requests):
-            return None
-        if not runner.can_continue(requests):
-            if self._in_flight is not None:
-                return None  # A new batch starts from the tokens that are still on their way.
-            runner.assemble(requests)
-        return runner.decode(requests)
+    def _deliver(self, request: Request, token_id: int, logprobs: dict[int, float] | None) -> None:
+        self._receiving = request
+        try:
+            if request.constraint is not None:
+                request.constraint.advance(token_id)
+            request.append(token_id, logprobs)
+            self._generated_tokens += 1
+        except Exception as error:
+            request.fail(f"This completion could not take token {token_id}: {error!r}")
+        self._receiving = None
 
-    def _abort(self, reason: str) -> None:
-        """Starts afresh, since a step that is cut short can leave any of the state half changed."""
-        for request in (*self.scheduler.running, *self.scheduler.waiting):
+    def _read_scores(self, launch: Launch) -> None:
+        ((slot, start, stop),) = launch.work.rows
+        assert isinstance(slot.request, ScoringRequest)
+        if not slot.request.done:
+            slot.request.record(start, stop, launch.scores())
+
+    def _fail_all(self, reason: str) -> None:
+        self._restart()
+        for request in self.scheduler.waiting.copy():
             request.fail(f"This generation cannot go on, because {reason}.")
-        self.scheduler = Scheduler(self.capacity.num_pages, self.capacity.max_num_seqs)
-        self._in_flight = None
+
+    def _restart(self) -> None:
+        self._unsettled = True
+        if self._receiving is not None:
+            self._receiving.fail("This generation cannot go on, because it was interrupted as it took a token.")
+        self._in_flight = self._receiving = None
+        self.scheduler.restart()
         if self._open_runner is not None:
-            self._open_runner.reset()
+            self._open_runner.forget_batch()
+            self._open_runner.programs.forget_cache()
+        self._unsettled = False
 
 
-def _not_finite_error(model: Decoder) -> ValueError:
+def _why_not_finite(model: Decoder) -> str:
     if model.dtype == jnp.float16:
-        return ValueError(
-            "The logits are not finite: the model's activations overflow float16. Load it with dtype='bfloat16'."
-        )
-    return ValueError("The logits are not finite. Look for NaN or infinity in the model's weights and scales.")
+        return "The logits are not finite: the model's activations overflow float16. Load it with dtype='bfloat16'."
+    return "The logits are not finite. Look for NaN or infinity in the model's weights and scales."

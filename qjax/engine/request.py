@@ -2,10 +2,11 @@
 
 import dataclasses
 import time
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Float32, Int32, UInt32
 
 from qjax.engine.options import RandomKey, Sampling
 from qjax.engine.outputs import Completion, FinishReason, Piece, Timing
@@ -29,8 +30,7 @@ class Request:
     Attributes:
         max_tokens: Already cut to what the context leaves.
         text: None if there is no tokenizer.
-        pages: The cache pages that the scheduler has given it, in the order of its tokens.
-        launched: How many tokens the device has been asked for. This runs ahead of `token_ids`.
+        on_end: Called in the step in which it finishes or fails.
         cancelled: Set from any thread. The engine drops the request at its next step.
         failure: Why the engine gave it up, if it did, as a sentence.
         reused_tokens: How many of the prompt's tokens came from pages that an earlier request had computed.
@@ -43,9 +43,8 @@ class Request:
     end_token_ids: frozenset[int] = frozenset()
     text: TextStream | None = None
     constraint: Constraint | None = None
+    on_end: Callable[["Request"], object] | None = None
 
-    pages: list[int] = dataclasses.field(default_factory=list)
-    launched: int = 0
     cancelled: bool = False
     failure: str | None = None
     reused_tokens: int = 0
@@ -64,11 +63,6 @@ class Request:
         return self.finish_reason is not None or self.cancelled or self.failure is not None
 
     @property
-    def launched_length(self) -> int:
-        """The length of the sequence that the next step continues."""
-        return len(self.prompt_token_ids) + self.launched
-
-    @property
     def max_cached_length(self) -> int:
         """The last token is never fed back, so it takes no room in the cache."""
         return len(self.prompt_token_ids) + self.max_tokens - 1
@@ -76,6 +70,7 @@ class Request:
     def fail(self, reason: str, error_type: type[Exception] = RuntimeError) -> None:
         if not self.done:
             self._failure_type, self.failure = error_type, reason
+            self._announce_end()
 
     def raise_if_stopped(self) -> None:
         """Raises if it has failed or was cancelled, so that it will never finish."""
@@ -104,6 +99,10 @@ class Request:
         self._texts.append(text)
         if stopped or exhausted:
             self.finish_reason = "stop" if stopped else "length"
+            self._announce_end()
+
+    def has_piece(self, index: int) -> bool:
+        return index < len(self._texts)
 
     def piece(self, index: int) -> Piece:
         return Piece(
@@ -123,3 +122,28 @@ class Request:
             logprobs=None if self.sampling.logprobs is None else self._logprobs,
             timing=Timing(self._started, self._first_token_time, self._last_token_time),
         )
+
+    def _announce_end(self) -> None:
+        if (on_end := self.on_end) is not None:
+            on_end(self)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ScoringRequest(Request):
+    """Asks for the log-probability of each token of the prompt but the first, and generates nothing."""
+
+    max_tokens: int = 0
+    top_k: int = 0
+    _chunks: dict[int, Sequence[np.ndarray]] = dataclasses.field(default_factory=dict)
+
+    def record(self, start: int, stop: int, scores: Sequence[np.ndarray]) -> None:
+        """Takes the predictions of tokens `start` to `stop`. After a preemption, the same chunks come again."""
+        self._chunks[start] = scores
+        if stop == self.max_cached_length:
+            self.finish_reason = "length"
+            self._announce_end()
+
+    def scores(self) -> tuple[Float32[np.ndarray, " T"], Int32[np.ndarray, "T top_k"], Float32[np.ndarray, "T top_k"]]:
+        """Each token's log-probability, and the likeliest tokens in its place with theirs."""
+        chosen, top_ids, top = (np.concatenate(parts) for parts in zip(*self._chunks.values(), strict=True))
+        return chosen, top_ids[:, : self.top_k], top[:, : self.top_k]

@@ -1,173 +1,201 @@
-"""Owns the weights, the cache and the running batch on the device, and launches steps without waiting for them."""
+"""Turns the scheduler's work into arrays, and launches it without waiting for the device."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32, PyTree
+from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.kv_pages import PAGE_SIZE
-from qjax.engine import buckets
+from qjax.engine import buckets, hosts
 from qjax.engine.capacity import Capacity
-from qjax.engine.request import Request
-from qjax.engine.sampler import Sampler, compile_stages
+from qjax.engine.programs import Programs
+from qjax.engine.request import Request, ScoringRequest
+from qjax.engine.sampler import Sampler, compile_stages, read_logprobs
 from qjax.engine.sampling import Logprobs
-from qjax.engine.steps import make_steps
+from qjax.engine.scheduler import Row, Slot, Work
 from qjax.model import Decoder
 
 
 class Launch:
     """A step that the device may still be working on. Its small results travel to the host as soon as they exist."""
 
-    def __init__(self, rows: Mapping[Request, int], tokens: Int32[Array, " B"], logprobs: Logprobs | None) -> None:
-        self._rows = rows
+    def __init__(
+        self, work: Work, places: Sequence[int], tokens: Int32[Array, " B"] | None, logprobs: Logprobs | None
+    ) -> None:
+        self.work = work
+        self._places = places
         self._tokens = tokens
         self._logprobs = logprobs
         for array in (tokens, *(logprobs or ())):
-            array.copy_to_host_async()
+            if array is not None:
+                array.copy_to_host_async()
 
-    def results(self) -> Iterator[tuple[Request, int, dict[int, float] | None]]:
-        """Waits for the step, and yields each request with its token and, if it asked, its log-probabilities."""
+    def tokens(self) -> Iterator[tuple[Row, int, dict[int, float] | None]]:
+        """Waits for the step, and yields each row with its token and, if it asked, its log-probabilities."""
+        assert self._tokens is not None
         tokens = self._tokens.tolist()
         chosen, top_ids, top = [array.tolist() for array in self._logprobs] if self._logprobs else ([], [], [])
-        for request, row in self._rows.items():
+        for row, place in zip(self.work.rows, self._places, strict=True):
             logprobs = None
-            if (num_top := request.sampling.logprobs) is not None:
-                logprobs = dict(zip(top_ids[row][:num_top], top[row][:num_top], strict=True))
-                logprobs.setdefault(tokens[row], chosen[row])
-            yield request, tokens[row], logprobs
+            if (num_top := row.slot.request.sampling.logprobs) is not None and row.gives_token:
+                logprobs = dict(zip(top_ids[place][:num_top], top[place][:num_top], strict=True))
+                logprobs.setdefault(tokens[place], chosen[place])
+            yield row, tokens[place], logprobs
+
+    def scores(self) -> list[np.ndarray]:
+        """Waits for a scoring step, and gives the fields of `Logprobs` without their padding."""
+        assert self._logprobs is not None
+        (row,) = self.work.rows
+        return [np.asarray(array)[row.start - row.stop :] for array in self._logprobs]
 
 
 @dataclasses.dataclass
 class _Batch:
-    """The inputs of the next decode step. Each step makes them for the one after, so nothing is uploaded between."""
+    """The inputs of the next decode step. Each step makes them for the one after, so little is uploaded between.
 
-    rows: dict[Request, int]
+    Attributes:
+        places: The row of each slot that has not ended.
+        table_size: The table's width, and how many pages its rows held when it was uploaded.
+    """
+
+    places: dict[Slot, int]
+    sampler: Sampler
     tokens: Int32[Array, " B"]
     lengths: Int32[Array, " B"]
     max_lengths: Int32[Array, " B"]
-    page_table: Int32[Array, "B W"]
-    sampler: Sampler
+    page_table: Int32[Array, "B W"] | None = None
+    table_size: tuple[int, int] | None = None
 
 
 class Runner:
-    """Runs a model for requests that own their pages. Only the first `num_tokens` ids are ever chosen."""
+    """Only the first `num_tokens` ids are ever chosen."""
 
-    def __init__(self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool) -> None:
+    def __init__(
+        self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool, progress: bool | None
+    ) -> None:
+        self.programs = Programs(model, capacity.num_pages, num_tokens, eager=eager, progress=progress)
         self._capacity = capacity
         self._num_tokens = num_tokens
-        self._eager = eager
-        self._device = model.placement
-        self._structure: object = jax.tree.structure(None)
-        self._cache: PyTree = None
+        self._placement = model.placement
         self._batch: _Batch | None = None
-        self._sampled_shapes: set[tuple[int, int]] = set()
-        self.use_model(model)
+        self._sampled_sizes: set[int] = set()
 
-    def use_model(self, model: Decoder) -> None:
-        weights, structure = jax.tree.flatten(model)
-        # Every input is committed to the device: a mix would compile once more when outputs come back as inputs.
-        self._weights = _committed(weights)
-        if structure != self._structure:
-            self._steps = make_steps(structure, self._num_tokens, eager=self._eager)
-            self._structure = structure
-        self.model = model
-        self.reset()
+    @property
+    def model(self) -> Decoder:
+        return self.programs.model
 
-    def reset(self) -> None:
-        """Forgets the cache, which a failed step may have consumed or filled with NaN. The next prompt makes one."""
-        self._cache = self._batch = None
+    def forget_batch(self) -> None:
+        self._batch = None
 
-    def prefill(self, request: Request) -> Launch:
-        if self._cache is None:
-            self._cache = self._new_cache()
-        prompt = request.prompt_token_ids
-        context = self.model.config.max_position_embeddings
-        length = buckets.prompt_length(len(prompt), self._capacity.max_model_len, context)
-        inputs = (
-            _padded([prompt], 1, length),
-            np.array([len(prompt)], np.int32),
-            _padded([request.pages], 1, buckets.pages_for(length)),
-        )
-        self._cache, logits, tokens = self._steps.prefill(
-            self._weights, self._cache, *jax.device_put(inputs, self._device)
-        )
-        request.launched += 1
-        return Launch({request: 0}, *self._sampler([request], 1)(logits, tokens))
+    def can_run_ahead(self, work: Work) -> bool:
+        """Whether `work` can be launched before the tokens of the last step have reached the host."""
+        if work.shape.kind != "decode":
+            return True
+        return self._continues_batch(work) and all(row.slot.request.constraint is None for row in work.rows)
 
-    def can_continue(self, requests: Sequence[Request]) -> bool:
-        """Whether the batch on the device can make the next token of all `requests`.
-
-        It may also hold rows that have ended. They write only to the pages they had, and any request that is given
-        those pages is new to the batch, so they are gone before it decodes.
-        """
-        if (batch := self._batch) is None:
-            return False
-        size, width = batch.page_table.shape
-        return size == buckets.batch_size(len(requests), self._capacity.max_num_seqs, size) and all(
-            request in batch.rows and request.launched_length <= width * PAGE_SIZE for request in requests
-        )
-
-    def assemble(self, requests: Sequence[Request]) -> None:
-        """Uploads a new batch. Every token launched for `requests` must have arrived."""
-        previous = self._batch
-        ongoing = previous is not None and any(request in previous.rows for request in requests)
-        current_size = len(previous.tokens) if previous and ongoing else 0
-        size = buckets.batch_size(len(requests), self._capacity.max_num_seqs, current_size)
-        lengths = [request.launched_length for request in requests]
-        width = buckets.table_width(max(lengths), self._capacity.max_model_len)
-        columns = [
-            [request.token_ids[-1] for request in requests],
-            lengths,
-            [min(request.max_cached_length, width * PAGE_SIZE) for request in requests],
-        ]
-        inputs = (*_padded(columns, len(columns), size), _padded([request.pages for request in requests], size, width))
-        tokens, device_lengths, max_lengths, page_table = jax.device_put(inputs, self._device)
-        rows = {request: row for row, request in enumerate(requests)}
-        self._batch = _Batch(rows, tokens, device_lengths, max_lengths, page_table, self._sampler(requests, size))
-
-    def decode(self, requests: Sequence[Request]) -> Launch:
-        """Launches the next step of the assembled batch, of which `requests` are still wanted."""
-        batch = self._batch
-        assert batch is not None
-        self._cache, logits, tokens, batch.lengths = self._steps.decode(
-            self._weights, self._cache, batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
-        )
-        batch.tokens, logprobs = batch.sampler(logits, tokens)
-        for request in requests:
-            request.launched += 1
-        return Launch({request: batch.rows[request] for request in requests}, batch.tokens, logprobs)
+    def launch(self, work: Work) -> Launch:
+        if work.shape.kind == "decode":
+            return self._decode(work)
+        return self._score(work) if work.shape.kind == "score" else self._prefill(work)
 
     def warmup(self) -> None:
-        """Runs each shape of step on rows of padding, which write nothing."""
-        if self._cache is None:
-            self._cache = self._new_cache()
-        longest, most = self._capacity.max_model_len, self._capacity.max_num_seqs
-        context = self.model.config.max_position_embeddings
-        for length in {buckets.prompt_length(n, longest, context) for n in range(1, longest)}:
-            inputs = _padded([], 1, length), np.zeros(1, np.int32), _padded([], 1, buckets.pages_for(length))
-            self._cache, *_ = self._steps.prefill(self._weights, self._cache, *jax.device_put(inputs, self._device))
-        for size in {buckets.batch_size(n + 1, most) for n in range(most)}:
-            self._sampler([Request(prompt_token_ids=[0], max_tokens=1)], size)
-            for width in {buckets.table_width(n, longest) for n in range(1, longest)}:
-                arrays = jax.device_put((*_padded([], 3, size), _padded([], size, width)), self._device)
-                self._cache, *_ = self._steps.decode(self._weights, self._cache, *arrays)
+        capacity = self._capacity
+        shapes = buckets.all_shapes(capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len)
+        self.programs.warmup(shapes)
+        for shape in shapes:
+            if shape.kind != "score":
+                self._compile_sampling(shape.rows)
+        for length in sorted({shape.length for shape in shapes if shape.kind == "score"}):
+            logits = jnp.full((length, self.model.config.vocab_size), 0.0, jnp.float32, device=self._placement)
+            for top_k in (0, 1):
+                self._read_scores(logits, np.zeros(length, np.int32), top_k)
 
-    def _new_cache(self) -> PyTree:
-        with jax.default_device(self.model.device):
-            return _committed(self.model.init_cache(self._capacity.num_pages))
+    def _prefill(self, work: Work) -> Launch:
+        shape, rows = work
+        inputs = [
+            _padded([slot.prefix[start:stop] for slot, start, stop in rows], shape.rows, shape.length),
+            _column([row.stop - row.start for row in rows], shape.rows),
+            _padded([row.slot.pages for row in rows], shape.rows, shape.width),
+        ]
+        if shape.kind == "continue":
+            inputs.append(_column([row.start for row in rows], shape.rows))
+        logits, tokens = self.programs.run(shape, *self._put(inputs))
+        # The greedy token of a chunk that is not the last only tells whether its logits are finite.
+        sampler = self._sampler([row.slot.request if row.gives_token else None for row in rows], shape.rows)
+        return Launch(work, range(len(rows)), *sampler(logits, tokens))
 
-    def _sampler(self, requests: Sequence[Request], size: int) -> Sampler:
-        shape = (size, self.model.config.vocab_size)
-        if shape not in self._sampled_shapes:  # not for the whole process: JAX compiles anew under other settings
-            compile_stages(shape, self._num_tokens, self._device)
-            self._sampled_shapes.add(shape)
-        return Sampler(requests, shape, self._num_tokens, self._device)
+    def _score(self, work: Work) -> Launch:
+        shape, ((slot, start, stop),) = work
+        assert isinstance(slot.request, ScoringRequest)
+        padding = [0] * (shape.length - (stop - start))
+        token_ids = np.array(padding + slot.request.prompt_token_ids[start : stop + 1], np.int32)
+        inputs = token_ids[None, :-1], _column([stop], 1), _padded([slot.pages], 1, shape.width)
+        (logits,) = self.programs.run(shape, *self._put(inputs))
+        return Launch(work, [0], None, self._read_scores(logits, token_ids[1:], slot.request.top_k))
 
+    def _read_scores(self, logits: Float32[Array, "T V"], targets: Int32[np.ndarray, " T"], top_k: int) -> Logprobs:
+        with self.programs.compiling_once(f"log-probabilities, {len(targets)} tokens{', top' if top_k else ''}"):
+            return read_logprobs(logits, self._put(targets), top_k or None)
 
-def _committed(arrays: PyTree) -> PyTree:
-    return jax.tree.map(lambda array: jax.device_put(array, array.sharding), arrays)
+    def _decode(self, work: Work) -> Launch:
+        shape, rows = work
+        batch = self._batch = self._continued(work) if self._continues_batch(work) else self._assembled(work)
+        table_size = shape.width, sum(len(row.slot.pages) for row in rows)
+        if batch.page_table is None or table_size != batch.table_size:
+            table = np.zeros((shape.rows, shape.width), np.int32)
+            for slot, place in batch.places.items():
+                table[place, : len(slot.pages)] = slot.pages
+            batch.page_table, batch.table_size = self._put(table), table_size
+        inputs: Any = batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
+        logits, tokens, batch.lengths = self.programs.run(shape, *inputs)
+        batch.tokens, logprobs = batch.sampler(logits, tokens)
+        return Launch(work, [batch.places[row.slot] for row in rows], batch.tokens, logprobs)
+
+    def _continues_batch(self, work: Work) -> bool:
+        batch = self._batch
+        return (
+            batch is not None
+            and batch.tokens.shape == (work.shape.rows,)
+            and all(row.slot in batch.places for row in work.rows)
+        )
+
+    def _continued(self, work: Work) -> _Batch:
+        """The batch on the device. Rows that have ended become padding, since their pages are no longer theirs."""
+        batch = self._batch
+        assert batch is not None
+        if len(work.rows) == len(batch.places):
+            return batch
+        places = {row.slot: batch.places[row.slot] for row in work.rows}
+        lengths = np.zeros(work.shape.rows, np.int32)
+        lengths[list(places.values())] = [row.stop for row in work.rows]
+        return dataclasses.replace(batch, places=places, lengths=self._put(lengths), page_table=None)
+
+    def _assembled(self, work: Work) -> _Batch:
+        """A new batch. Every token launched for its requests must have arrived."""
+        self._batch = None  # Its penalty tables may be large.
+        size, requests = work.shape.rows, [row.slot.request for row in work.rows]
+        columns = [
+            [request.token_ids[-1] for request in requests],
+            [row.stop for row in work.rows],
+            [request.max_cached_length for request in requests],
+        ]
+        places = {row.slot: place for place, row in enumerate(work.rows)}
+        return _Batch(places, self._sampler(requests, size), *self._put([_column(each, size) for each in columns]))
+
+    def _sampler(self, requests: Sequence[Request | None], size: int) -> Sampler:
+        self._compile_sampling(size)
+        return Sampler(requests, (size, self.model.config.vocab_size), self._num_tokens, self._placement)
+
+    def _compile_sampling(self, size: int) -> None:
+        if size not in self._sampled_sizes:  # not for the whole process: JAX compiles anew under other settings
+            with self.programs.compiling_once(f"sampling, batch {size}"):
+                compile_stages((size, self.model.config.vocab_size), self._num_tokens, self._placement)
+            self._sampled_sizes.add(size)
+
+    def _put(self, arrays: Any) -> Any:
+        return hosts.put(arrays, self._placement)
 
 
 def _padded(rows: Sequence[Sequence[int]], height: int, width: int) -> Int32[np.ndarray, "height width"]:
@@ -176,3 +204,7 @@ def _padded(rows: Sequence[Sequence[int]], height: int, width: int) -> Int32[np.
     for index, row in enumerate(rows):
         array[index, : len(row)] = row[:width]
     return array
+
+
+def _column(values: Sequence[int], height: int) -> Int32[np.ndarray, " height"]:
+    return _padded([values], 1, height)[0]

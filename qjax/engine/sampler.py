@@ -15,16 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
-from qjax.engine import buckets, sampling
+from qjax.engine import buckets, hosts, sampling
+from qjax.engine.hosts import Placement
 from qjax.engine.options import Sampling
 from qjax.engine.request import Request
-
-# One device, or a copy on each of several.
-Placement = Any
 
 # Requests for up to this many log-probabilities share one program.
 _USUAL_TOP_LOGPROBS = 20
 _ENTRIES_PER_UPLOAD = 8192
+_PLAIN_GREEDY = Request(prompt_token_ids=[], max_tokens=1)
 
 _penalize = jax.jit(sampling.penalize)
 _count = jax.jit(sampling.count, donate_argnames="counts")
@@ -57,9 +56,12 @@ def _set_entries(
 
 
 class Sampler:
-    """Chooses the tokens of `requests`, step after step. They are the first rows of logits of the given `shape`."""
+    """Chooses the tokens of the first rows of logits of the given `shape`, step after step. None is a greedy row."""
 
-    def __init__(self, requests: Sequence[Request], shape: tuple[int, int], num_tokens: int, device: Placement) -> None:
+    def __init__(
+        self, rows: Sequence[Request | None], shape: tuple[int, int], num_tokens: int, device: Placement
+    ) -> None:
+        requests = [request or _PLAIN_GREEDY for request in rows]
         self._shape = shape
         self._num_tokens = num_tokens
         self._device = device
@@ -103,10 +105,7 @@ class Sampler:
             tokens, self._steps = _draw(scores, tokens, self._temperature, self._keys, self._steps, self._num_tokens)
         if self._adjusts:
             self._counts = _count(self._counts, tokens)
-        if self._num_top is None:
-            return tokens, None
-        num_top = _USUAL_TOP_LOGPROBS if self._num_top <= _USUAL_TOP_LOGPROBS else buckets.power_of_two(self._num_top)
-        return tokens, _logprobs(logits, tokens, min(num_top, self._shape[1]))
+        return tokens, None if self._num_top is None else read_logprobs(logits, tokens, self._num_top)
 
     def _allowed(self) -> UInt32[Array, "B words"]:
         allowed = _everything_allowed(self._shape)
@@ -117,12 +116,12 @@ class Sampler:
                 allowed[row] = _checked_mask(request.constraint.allowed(), allowed.shape[1], self._num_tokens)
             except Exception as error:
                 request.fail(f"The constraint on this completion failed: {error!r}")
-        return jax.device_put(allowed, self._device)
+        return hosts.put(allowed, self._device)
 
     def _rows(self, values: Sequence[Any], dtype: type[np.generic]) -> Array:
         """Padding rows repeat the last request's value."""
         padding = [values[-1]] * (self._shape[0] - len(values))
-        return jax.device_put(np.array([*values, *padding], dtype), self._device)
+        return hosts.put(np.array([*values, *padding], dtype), self._device)
 
     def _table(self, rows: Sequence[Mapping[int, float]], fill: float) -> Float32[Array, "B V"]:
         """A dense table from its few entries, which travel in parts of one size so that their number is no shape."""
@@ -138,13 +137,20 @@ class Sampler:
         return table
 
 
+def read_logprobs(logits: Float32[Array, "B V"], tokens: Int32[Array, " B"], num_top: int | None) -> sampling.Logprobs:
+    """With at least `num_top` of the likeliest tokens. None skips the search for them."""
+    if num_top is not None:
+        num_top = _USUAL_TOP_LOGPROBS if num_top <= _USUAL_TOP_LOGPROBS else buckets.power_of_two(num_top)
+    return _logprobs(logits, tokens, min(num_top or 0, logits.shape[1]))
+
+
 def compile_stages(shape: tuple[int, int], num_tokens: int, device: Placement) -> None:
     """Runs every stage once for logits of this shape, so that no later choice of settings has to wait for a compile."""
     everything = Sampling(temperature=1.0, top_k=1, logit_bias={0: 1.0}, logprobs=0)
     sampler = Sampler([Request(prompt_token_ids=[0], max_tokens=1, sampling=everything)], shape, num_tokens, device)
     logits = jnp.full(shape, 0.0, jnp.float32, device=device)
-    sampler(logits, jax.device_put(np.zeros(shape[0], np.int32), device))
-    _restrict(logits, jax.device_put(_everything_allowed(shape), device))
+    sampler(logits, hosts.put(np.zeros(shape[0], np.int32), device))
+    _restrict(logits, hosts.put(_everything_allowed(shape), device))
 
 
 def _everything_allowed(shape: tuple[int, int]) -> UInt32[np.ndarray, "B words"]:

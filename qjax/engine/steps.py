@@ -1,4 +1,4 @@
-"""The two programs that run the model. They take its leaves, since flattening a module at every step is slow."""
+"""The programs that run the model. They take its leaves, since flattening a module at every step is slow."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from qjax.engine.sampling import greedy
 class Steps(NamedTuple):
     prefill: Callable[..., Any]
     decode: Callable[..., Any]
+    score: Callable[..., Any]
 
 
 def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
@@ -25,8 +26,9 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
         token_ids: Int32[Array, "B T"],
         lengths: Int32[Array, " B"],
         page_table: Int32[Array, "B W"],
+        starts: Int32[Array, " B"] | None = None,
     ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"]]:
-        logits, cache = jax.tree.unflatten(structure, weights).prefill(token_ids, lengths, cache, page_table)
+        logits, cache = jax.tree.unflatten(structure, weights).prefill(token_ids, lengths, cache, page_table, starts)
         return cache, logits, greedy(logits, num_tokens)
 
     def decode(
@@ -38,11 +40,22 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
         page_table: Int32[Array, "B W"],
     ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"], Int32[Array, " B"]]:
         logits, cache = jax.tree.unflatten(structure, weights).decode(tokens, lengths, cache, page_table)
-        # A row turns into padding before it can leave its own pages, with no word from the host.
+        # A row turns into padding after its last token, with no word from the host.
         lengths = jnp.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
         return cache, logits, greedy(logits, num_tokens), lengths
 
+    def score(
+        weights: list[Array],
+        cache: PyTree,
+        token_ids: Int32[Array, "1 T"],
+        lengths: Int32[Array, "1"],
+        page_table: Int32[Array, "1 W"],
+    ) -> tuple[PyTree, Float32[Array, "T V"]]:
+        model = jax.tree.unflatten(structure, weights)
+        hidden, cache = model.extend(token_ids, lengths, cache, page_table)
+        return cache, model.logits(hidden[0])
+
+    steps, options = Steps(prefill, decode, score), compiler_options()
     if eager:
-        return Steps(prefill, decode)
-    options = compiler_options()
-    return Steps(*(jax.jit(step, donate_argnames="cache", compiler_options=options) for step in (prefill, decode)))
+        return steps
+    return Steps(*(jax.jit(step, donate_argnames="cache", compiler_options=options) for step in steps))

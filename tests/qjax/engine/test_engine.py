@@ -1,11 +1,17 @@
 """What the engine compiles and uploads, and how it carries on after things go wrong."""
 
+import asyncio
 import concurrent.futures
 import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+
+from qjax import scoring
+from qjax.engine.options import Sampling
+from qjax.engine.request import Request
 
 PROMPT = "If the exception is not handled,"
 
@@ -20,6 +26,16 @@ def original(llm):
     model = llm.model
     yield model
     llm.model = model
+
+
+def random_prompt(seed, length):
+    return np.random.default_rng(seed).integers(3, 500, length).tolist()
+
+
+def assert_logprobs_match(out, logits):
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    found = [step[token] for step, token in zip(out.logprobs, out.token_ids, strict=True)]
+    np.testing.assert_allclose(found, expected[np.arange(len(found)), out.token_ids], atol=1e-4)
 
 
 def with_final_norm(model, change):
@@ -41,10 +57,10 @@ def test_settings_and_lengths_within_a_bucket_compile_nothing(llm, expected, com
 def test_steady_decoding_uploads_nothing_and_stays_a_step_ahead(llm, options):
     stream = llm.stream(PROMPT, max_tokens=20, ignore_eos=True, **options)
     assert len(list(itertools.islice(stream, 2))) == 2
-    (request,) = llm.engine.scheduler.running
+    (slot,) = llm.engine.scheduler.running
     with jax.transfer_guard_host_to_device("disallow_explicit"):
         for _ in stream:
-            assert request.launched == min(len(request.token_ids) + 1, 20)
+            assert slot.launched - len(slot.prefix) == min(len(slot.request.token_ids), 19)
 
 
 def test_an_abandoned_stream_gives_its_pages_back(llm, expected):
@@ -69,22 +85,115 @@ def test_threads_get_their_own_answers(llm):
     assert answers == llm.generate(prompts, max_tokens=20)
 
 
+def test_calls_work_inside_a_running_event_loop(llm, expected):
+    async def both():
+        in_a_thread = asyncio.get_running_loop().run_in_executor(None, lambda: llm.generate(PROMPT, max_tokens=20))
+        return llm.generate(PROMPT, max_tokens=20), await in_a_thread
+
+    assert asyncio.run(both()) == (expected, expected)
+
+
+def test_chunks_reuse_and_preemption_change_neither_the_draws_nor_the_logits(llm, original, reference_logits):
+    options = {"temperature": 1, "top_k": 50, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": 0}
+    options |= {"max_tokens": 80, "ignore_eos": True}
+    # The first takes two chunks. Together they fill the 12 pages, and then both need another.
+    prompts = [random_prompt(0, 570), random_prompt(1, 180)]
+    llm.model = original  # forgets earlier tests' pages
+    alone = [llm.generate(prompt, seed=seed, **options) for seed, prompt in enumerate(prompts)]
+    before = llm.engine.stats()
+    together = llm.generate(prompts, seed=[0, 1], **options)
+    after = llm.engine.stats()
+
+    assert after.preemptions > before.preemptions and after.prompt_tokens_reused > before.prompt_tokens_reused
+    assert [out.token_ids for out in together] == [out.token_ids for out in alone]
+    for out in together:
+        assert_logprobs_match(out, reference_logits(llm.model, out))
+
+
+def test_a_second_turn_and_further_samples_reuse_pages_until_the_model_changes(llm, original, assert_greedy):
+    def reused(prompt, **options):
+        before = llm.engine.stats().prompt_tokens_reused
+        outs = llm.generate(prompt, ignore_eos=True, **options)
+        for out in outs:
+            assert_greedy(llm.model, out)
+        return outs[0], llm.engine.stats().prompt_tokens_reused - before
+
+    first, count = reused(random_prompt(2, 70), n=3, max_tokens=60)
+    assert count == 2 * 64
+    second_turn = [*first.prompt_token_ids, *first.token_ids, 7, 8]
+    assert reused(second_turn, n=1, max_tokens=3)[1] == 128
+    llm.model = original
+    assert reused(second_turn, n=1, max_tokens=3)[1] == 0
+
+
+class Cycle:
+    """Allows the ids that leave a given remainder, and a different one at each step."""
+
+    def __init__(self, vocab_size, fails_after=None):
+        self.ids, self.seen, self.fails_after = np.arange(vocab_size), [], fails_after
+
+    def allowed(self):
+        if len(self.seen) == self.fails_after:
+            raise KeyError("broken")
+        return np.packbits(self.ids % 7 == len(self.seen) % 7, bitorder="little").view(np.uint32)
+
+    def advance(self, token_id):
+        self.seen.append(token_id)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1, top_k=1, presence_penalty=1e-9)])
+def test_a_constraint_picks_the_best_allowed_token_and_a_broken_one_fails_alone(llm, reference_logits, sampling):
+    vocab_size = llm.model.config.vocab_size
+    broken, sound = (
+        Request(prompt_token_ids=[1, 9], max_tokens=12, sampling=sampling, constraint=Cycle(vocab_size, fails_after))
+        for fails_after in (3, None)
+    )
+    llm.engine.add([broken])
+    (out,) = llm.engine.complete([sound])
+
+    allowed = np.arange(vocab_size) % 7 == np.arange(12)[:, None] % 7
+    best = np.where(allowed, reference_logits(llm.model, out), -np.inf).argmax(axis=1).tolist()
+    assert out.token_ids == sound.constraint.seen == best
+    assert "KeyError('broken')" in broken.failure and broken.token_ids == best[:3]
+
+
+@pytest.mark.parametrize(
+    ("mask", "named"), [(np.zeros(16, np.uint32), "no token is allowed"), (np.ones(3, np.uint32), r"uint32\[16\]")]
+)
+def test_a_mask_that_is_empty_or_misshapen_is_named(llm, mask, named):
+    constraint = Cycle(0)
+    constraint.allowed = lambda: mask
+    with pytest.raises(RuntimeError, match=named):
+        llm.engine.complete([Request(prompt_token_ids=[1], max_tokens=2, constraint=constraint)])
+
+
+def test_scoring_takes_turns_with_a_stream_in_the_same_cache(llm, expected, reference_logits):
+    stream, token_ids = llm.stream(PROMPT, max_tokens=20), random_prompt(3, 300)
+    first = next(stream)
+    (score,) = scoring.score_all(llm.engine, [token_ids], top_k=2)
+    assert first.text + "".join(piece.text for piece in stream) == expected.text
+
+    logits = reference_logits(llm.model, Request(prompt_token_ids=token_ids[:1], token_ids=token_ids[1:], max_tokens=1))
+    logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    np.testing.assert_allclose(score.logprobs, logprobs[np.arange(299), token_ids[1:]], atol=1e-4)
+    np.testing.assert_allclose(score.top_logprobs, -np.sort(-logprobs)[:, :2], atol=1e-4)
+
+
 def test_an_interrupt_that_loses_the_donated_cache_leaves_the_llm_usable(llm, expected, monkeypatch):
-    steps = llm.engine.runner._steps
-    bystander = llm.stream(PROMPT)
-    next(bystander)
+    steps = llm.engine.runner.programs._steps
+    bystander = llm.stream(PROMPT, max_tokens=20)
+    first = next(bystander)
 
     def interrupted(*arguments):
         steps.decode(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine.runner, "_steps", steps._replace(decode=interrupted))
+        patch.setattr(llm.engine.runner.programs, "_steps", steps._replace(decode=interrupted))
         llm.generate(PROMPT)
 
     assert llm.generate(PROMPT, max_tokens=20) == expected
-    with pytest.raises(RuntimeError, match="KeyboardInterrupt"):
-        list(bystander)
+    assert first.text + "".join(piece.text for piece in bystander) == expected.text
 
 
 def test_a_new_model_holds_from_the_next_call_and_compiles_nothing(llm, original, expected, assert_greedy, compiles):

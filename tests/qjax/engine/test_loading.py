@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import weakref
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 import qjax
 from checkpoints_convert import load_checkpoint
 from checkpoints_convert.checkpoint import StoredTensor
+from qjax.engine.programs import Programs
 from qjax.loading import from_checkpoint
 
 
@@ -59,6 +59,7 @@ def test_generation_config_gives_defaults_and_end_tokens(zoo, tmp_path, assert_g
     assert_greedy(llm.model, greedy)
     with pytest.raises(ValueError, match="no chat template"):
         llm.chat([{"role": "user", "content": "Hello"}])
+    capsys.readouterr()
 
     plain = {"dtype": "float32", "generation_config": None, "tokenizer": llm.tokenizer, "enforce_eager": True}
     assert qjax.generate(folder, "The", **plain, **common) == greedy
@@ -91,16 +92,52 @@ def test_a_float16_overflow_is_named(zoo):
         from_checkpoint(checkpoint, None, dtype="float16").generate([2, 50, 60], max_tokens=1)
 
 
-def test_ids_stream_without_a_tokenizer_and_closing_frees_the_arrays(zoo):
+@pytest.fixture
+def no_cycle_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def live_bytes():
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def test_ids_stream_without_a_tokenizer_and_closing_frees_the_arrays_at_once(zoo, no_cycle_collector, monkeypatch):
+    before = live_bytes()
     with from_checkpoint(load_checkpoint(zoo / "base-opt"), None) as llm:
         pieces = list(llm.stream([2, 50, 60], max_tokens=4))
         out = llm.generate([2, 50, 60], max_tokens=4)
         assert [(piece.text, *piece.token_ids) for piece in pieces] == [("", token) for token in out.token_ids]
         with pytest.raises(ValueError, match="no tokenizer"):
             llm.generate("The")
-        arrays = [weakref.ref(array) for array in jax.tree.leaves((llm.model, llm.engine.runner._cache))]
 
-    gc.collect()
-    assert all(array() is None for array in arrays)
+        def interrupt(*arguments):
+            raise KeyboardInterrupt
+
+        # A notebook keeps the last exception, with its frames.
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as last_exception:
+            patch.setattr(Programs, "_step", lambda *_: interrupt)
+            llm.generate([2, 50, 60])
+        paused = llm.stream([2, 50, 60])
+        next(paused)
+        assert live_bytes() > before + llm.summary().weight_bytes
+
+    assert last_exception.tb and live_bytes() == before
+    with pytest.raises(RuntimeError, match="closed"):
+        list(paused)
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate([2])
+
+
+def test_loading_again_or_deleting_frees_the_arrays_at_once(zoo, no_cycle_collector):
+    before = live_bytes()
+    llm = qjax.load(zoo / "base-opt", quantization="w4a16")
+    one_model = live_bytes()
+    llm.generate("The", max_tokens=1, temperature=1, logprobs=1)
+    assert live_bytes() > one_model > before
+    llm = qjax.load(zoo / "base-opt", quantization="w4a16")
+    assert live_bytes() == one_model
+    del llm
+    assert live_bytes() == before

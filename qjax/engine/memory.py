@@ -1,0 +1,69 @@
+"""How much memory is free, and how much of it a KV cache may take."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from checkpoints_convert.model_config import ModelConfig
+
+HOST_CHUNK_SIZE, _ACCELERATOR_CHUNK_SIZE = 512, 8192
+_HOST_MAX_NUM_SEQS, _ACCELERATOR_MAX_NUM_SEQS = 32, 256
+# By default the cache leaves most of an accelerator to a second model and the user's own arrays.
+_DEFAULT_SHARE_OF_FREE = 0.25
+# Even on request it leaves some for the activations.
+MAX_SHARE_OF_FREE = 0.9
+_DEFAULT_HOST_BYTES = 512 * 2**20
+# The host's memory is shared with every other program, so even a server takes only part of it.
+_SERVING_SHARE_OF_HOST = 0.25
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """A device's room for a cache: the bytes that it takes by default, and the most that it may be asked to."""
+
+    default_bytes: int
+    max_bytes: int
+    default_max_num_seqs: int
+    chunk_size: int = HOST_CHUNK_SIZE
+
+    @classmethod
+    def of(cls, free: int, config: ModelConfig, *, on_host: bool, take_free: bool) -> "Memory":
+        """`free` is what the weights leave. With `take_free`, nothing else is going to need it."""
+        most = int(free * MAX_SHARE_OF_FREE)
+        if on_host:
+            share = int(free * _SERVING_SHARE_OF_HOST) if take_free else 0
+            return cls(max(_DEFAULT_HOST_BYTES, share), most, _HOST_MAX_NUM_SEQS)
+        default = min(most, free - _step_bytes(config)) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
+        return cls(default, most, _ACCELERATOR_MAX_NUM_SEQS, _ACCELERATOR_CHUNK_SIZE)
+
+
+def free_bytes(devices: Sequence[jax.Device]) -> int:
+    """The least that any of these local devices has free. Devices that report nothing share the host's memory."""
+    reports = [device.memory_stats() or {} for device in devices]
+    if all(stats.get("bytes_limit") for stats in reports):
+        return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in reports)
+    return _free_host_bytes() // len(devices)
+
+
+def _step_bytes(config: ModelConfig) -> int:
+    """An estimate of what the largest steps need for a layer's activations and for the sampler's tables."""
+    activations = _ACCELERATOR_CHUNK_SIZE * (3 * config.intermediate_size + 6 * config.hidden_size) * 2
+    return activations + 8 * _ACCELERATOR_MAX_NUM_SEQS * config.vocab_size * 4
+
+
+def _free_host_bytes() -> int:
+    """What Linux could give without swapping, within a container's limit. Elsewhere, all the memory that there is."""
+    limits = [sys.maxsize if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        limits += [1024 * int(kib) for kib in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # "max" means no limit
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

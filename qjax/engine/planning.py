@@ -1,0 +1,151 @@
+"""Whether a model and its cache fit: from headers before the weights are read, and exactly afterwards."""
+
+import dataclasses
+import gc
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from rich.filesize import decimal
+
+from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
+from pallas_kernels.backends import default_device
+from pallas_kernels.kv_pages import PAGE_SIZE
+from qjax.engine import hosts, memory
+from qjax.engine.capacity import Capacity, plan_capacity
+from qjax.engine.memory import MAX_SHARE_OF_FREE, Memory
+from qjax.model import Decoder, ModelOptions
+from qjax.model.options import QUANTIZATIONS
+from qjax.model.sharding import MODEL_AXIS
+
+_FLOAT_TYPES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
+_SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """The options of `load` that size the cache. With `take_free_memory`, its default size is all that is free."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    kv_cache_bytes: int | None = None
+    take_free_memory: bool = False
+
+
+def refuse_what_cannot_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:
+    """Reads no weights. Its sizes err on the small side, so that it never refuses what would fit."""
+    try:
+        _plan_from_headers(checkpoint, options, wanted)
+    except ValueError:
+        gc.collect()  # An earlier model may be waiting in a reference cycle.
+    else:
+        return
+    _plan_from_headers(checkpoint, options, wanted)
+
+
+def plan_cache(model: Decoder, wanted: CacheOptions, checkpoint: Checkpoint, options: ModelOptions) -> Capacity:
+    """The capacity for a model that is on its devices. Every process of its mesh gets the same."""
+    devices = [model.device] if model.mesh is None else model.mesh.local_devices
+    return _plan(_agreed_free_bytes(devices, model.mesh), devices[0], model.page_bytes, checkpoint, options, wanted)
+
+
+def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
+    """At least what the weights take on each device. Kernels pad them, and some parts are whole on every device."""
+    dtype, ways = options.activation_dtype(checkpoint.config.dtype), _tensor_parallel_size(options)
+    total = 0
+    for name, tensor in checkpoint.tensors.items():
+        in_layer = name.startswith(f"{checkpoint.paths.layers}.")
+        nbytes = _loaded_bytes(tensor, dtype, options.quantization if in_layer else None)
+        total += nbytes // ways if in_layer else nbytes
+    return total
+
+
+def page_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
+    """What `Decoder.page_bytes` is going to be."""
+    config = checkpoint.config
+    kv_heads = max(1, config.num_key_value_heads // _tensor_parallel_size(options))
+    dtype = options.cache_dtype(options.activation_dtype(config.dtype), checkpoint.kv_scales is not None)
+    return config.num_hidden_layers * kv_heads * PAGE_SIZE * 2 * config.head_dim * dtype.itemsize
+
+
+def _plan_from_headers(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:
+    devices = _local_devices(options)
+    free, weights = _agreed_free_bytes(devices, options.mesh), weight_bytes(checkpoint, options)
+    if _least_bytes(checkpoint, options) <= free:
+        _plan(free - weights, devices[0], page_bytes(checkpoint, options), checkpoint, options, wanted)
+        return
+    where = devices[0].device_kind if _tensor_parallel_size(options) == 1 else f"each {devices[0].device_kind} device"
+    fitting = ", or ".join(_options_that_fit(checkpoint, options, wanted, free))
+    raise ValueError(
+        f"This model does not fit: its weights take at least {decimal(weights)} on {where}, its KV cache takes "
+        f"{decimal(page_bytes(checkpoint, options))} for every {PAGE_SIZE} tokens, and {decimal(free)} is free. "
+        + (f"It would fit with {fitting}. " if fitting else "Use a checkpoint with fewer bits, or more devices. ")
+        + "If another model is still loaded, close() it first."
+        + (" XLA_PYTHON_CLIENT_MEM_FRACTION sets JAX's share of a GPU." if devices[0].platform == "gpu" else "")
+    )
+
+
+def _plan(
+    free: int, device: jax.Device, page_size: int, checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions
+) -> Capacity:
+    return plan_capacity(
+        Memory.of(free, checkpoint.config, on_host=device.platform == "cpu", take_free=wanted.take_free_memory),
+        page_bytes=page_size,
+        model_context=checkpoint.config.max_position_embeddings,
+        max_model_len=wanted.max_model_len,
+        max_num_seqs=wanted.max_num_seqs,
+        kv_cache_bytes=wanted.kv_cache_bytes,
+        fp8_page_bytes=page_bytes(checkpoint, dataclasses.replace(options, kv_cache_dtype="fp8")),
+    )
+
+
+def _options_that_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions, free: int) -> Iterator[str]:
+    def fits(changed: ModelOptions) -> bool:
+        return _least_bytes(checkpoint, changed, wanted.max_model_len or PAGE_SIZE) <= free
+
+    if all(tensor.source in _FLOAT_TYPES for tensor in checkpoint.tensors.values()):
+        for name in _SUGGESTED_QUANTIZATIONS:
+            if fits(dataclasses.replace(options, quantization=name)):
+                yield f"quantization={name!r}"
+    if fits(dataclasses.replace(options, dtype="bfloat16")):
+        yield "dtype='bfloat16'"
+    device, config = default_device(), checkpoint.config
+    if options.mesh is None and device.platform != "cpu":
+        for size in range(2, len(jax.local_devices(backend=device.platform)) + 1):
+            divides = config.num_key_value_heads % size == 0 and config.intermediate_size % size == 0
+            if divides and fits(dataclasses.replace(options, tensor_parallel_size=size)):
+                yield f"tensor_parallel_size={size}"
+                return
+
+
+def _least_bytes(checkpoint: Checkpoint, options: ModelOptions, context: int = PAGE_SIZE) -> float:
+    cache = -(-context // PAGE_SIZE) * page_bytes(checkpoint, options)
+    return weight_bytes(checkpoint, options) + cache / MAX_SHARE_OF_FREE
+
+
+def _loaded_bytes(tensor: StoredTensor, dtype: np.dtype, quantization: str | None) -> int:
+    """A tensor whose headers give no size counts for nothing."""
+    nbytes = tensor.nbytes or 0
+    if tensor.source not in _FLOAT_TYPES:
+        return nbytes
+    stored_bits = 32 if tensor.source.endswith("32") else 16
+    bits = QUANTIZATIONS[quantization][0].bits if quantization else min(stored_bits, jnp.finfo(dtype).bits)
+    return nbytes * bits // stored_bits
+
+
+def _tensor_parallel_size(options: ModelOptions) -> int:
+    return options.tensor_parallel_size if options.mesh is None else options.mesh.shape.get(MODEL_AXIS, 1)
+
+
+def _local_devices(options: ModelOptions) -> list[jax.Device]:
+    if options.mesh is not None:
+        return list(options.mesh.local_devices)
+    if options.tensor_parallel_size == 1:
+        return [default_device()]
+    return list(jax.local_devices(backend=default_device().platform)[: options.tensor_parallel_size])
+
+
+def _agreed_free_bytes(devices: list[jax.Device], mesh: Mesh | None) -> int:
+    return int(hosts.gather(mesh, np.array([memory.free_bytes(devices)], np.int64)).min())

@@ -1,0 +1,112 @@
+"""Sizing the cache, and refusing what cannot fit."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+
+from checkpoints_convert import load_checkpoint
+from qjax import bench
+from qjax.engine import memory, planning
+from qjax.engine.capacity import Capacity, plan_capacity
+from qjax.engine.memory import Memory
+from qjax.loading import from_checkpoint, load, load_for_serving
+from qjax.model import ModelOptions, build_model
+
+MEMORY = Memory(default_bytes=100_000, max_bytes=360_000, default_max_num_seqs=8)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"model_context": 128}, Capacity(16, 128, 8)),
+        ({"model_context": 2048}, Capacity(100, 2048, 8)),
+        ({"model_context": 2048, "max_num_seqs": 1}, Capacity(32, 2048, 1)),
+        ({"model_context": 10**6}, Capacity(100, 6400, 8)),
+        ({"model_context": 10**6, "max_model_len": 12_800}, Capacity(200, 12_800, 8)),
+        ({"model_context": 10**6, "kv_cache_bytes": 3500}, Capacity(3, 192, 8)),
+    ],
+)
+def test_capacity(options, expected):
+    assert plan_capacity(MEMORY, page_bytes=1000, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_cache_bytes": 999}, "takes 1000 bytes, but kv_cache_bytes is 999"),
+        ({"kv_cache_bytes": 10**6}, "does not fit: the device has room for 360.0 kB"),
+        ({"kv_cache_bytes": 2000, "max_model_len": 129}, "needs a KV cache of 3.0 kB.*max_model_len=128 or less"),
+        ({"max_model_len": 64_000}, "needs a KV cache of 1.0 MB.*max_model_len=23040 or less"),
+    ],
+)
+def test_a_cache_that_cannot_fit_is_refused_with_the_numbers(options, message):
+    with pytest.raises(ValueError, match=message):
+        plan_capacity(MEMORY, page_bytes=1000, model_context=10**6, **options)
+
+
+@pytest.mark.parametrize(("max_model_len", "helps"), [(256, True), (257, False)])
+def test_an_fp8_cache_is_suggested_only_if_it_would_fit(max_model_len, helps):
+    sizes = {"page_bytes": 1000, "fp8_page_bytes": 500, "kv_cache_bytes": 2000, "model_context": 10**6}
+    with pytest.raises(ValueError, match=r"kv_cache_bytes=\d+ or more") as refusal:
+        plan_capacity(MEMORY, max_model_len=max_model_len, **sizes)
+    assert ("kv_cache_dtype='fp8'" in str(refusal.value)) == helps
+
+
+def test_an_accelerator_keeps_room_for_others_unless_it_serves():
+    def default_bytes(free, take_free):
+        return Memory.of(free, bench.SHAPES["llama-3-8b"], on_host=False, take_free=take_free).default_bytes
+
+    assert (default_bytes(50e9, False), default_bytes(50e9, True)) == (12.5e9, 45e9)
+    assert 1e9 < 5e9 - default_bytes(5e9, True) < 3e9  # A step needs more than a tenth of that.
+
+
+def test_a_server_takes_more_than_load_does(zoo, monkeypatch):
+    monkeypatch.setattr(memory, "_free_host_bytes", lambda: 2**33)
+    options = {"max_num_seqs": 10**4}
+    pages = [each(zoo / "base-opt", **options).engine.capacity.num_pages for each in (load, load_for_serving)]
+    assert pages[1] == 4 * pages[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("base-opt", {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}),
+        ("base-opt", {"quantization": "w4a16"}),
+        ("base-opt", {"tensor_parallel_size": 2}),
+        ("ct-w4a16-group128", {}),
+    ],
+    ids=str,
+)
+def test_headers_give_a_close_lower_bound(zoo, source, options):
+    if len(jax.devices()) < options.get("tensor_parallel_size", 1):
+        pytest.skip("needs two devices")
+    checkpoint, options = load_checkpoint(zoo / source), ModelOptions(backend="xla", **options)
+    model, _ = build_model(checkpoint, options)
+    on_one_device = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
+    assert 0.9 * on_one_device < planning.weight_bytes(checkpoint, options) <= on_one_device
+    assert planning.page_bytes(checkpoint, options) == model.page_bytes
+
+
+@pytest.fixture
+def unreadable(zoo):
+    checkpoint = load_checkpoint(zoo / "base-opt")
+    tensors = {name: dataclasses.replace(each, read=pytest.fail) for name, each in checkpoint.tensors.items()}
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def test_a_model_that_cannot_fit_is_refused_unread_with_an_option_that_fits(zoo, unreadable, monkeypatch):
+    weights = sum(tensor.nbytes for tensor in unreadable.tensors.values())
+    monkeypatch.setattr(memory, "free_bytes", lambda devices: weights - 1000)
+    with pytest.raises(ValueError, match=f"take at least {weights / 1000:.1f} kB.*It would fit with") as refusal:
+        from_checkpoint(unreadable, None, dtype="float16")
+    quantization = re.search(r"quantization='(\w+)'", str(refusal.value))[1]
+    assert load(zoo / "base-opt", dtype="float16", quantization=quantization).summary().weight_bytes < weights - 1000
+
+
+def test_a_context_that_cannot_fit_is_refused_unread(unreadable, monkeypatch):
+    weights = sum(tensor.nbytes for tensor in unreadable.tensors.values())
+    monkeypatch.setattr(memory, "free_bytes", lambda devices: weights + 200_000)
+    with pytest.raises(ValueError, match=r"needs a KV cache of 262.1 kB.*max_model_len=64 or less, or kv_cache_dtype"):
+        from_checkpoint(unreadable, None, dtype="float32", max_model_len=128)
