@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from checkpoints_convert.checkpoint import GenerationDefaults
 from qjax import prompts, saving, scoring
-from qjax.chat.messages import Chat, Tool
+from qjax.chat.messages import Tool
 from qjax.chat.reply import ReplyParser, parse_reply
 from qjax.chat.template import ChatPrompt
 from qjax.engine import checks
@@ -16,7 +16,8 @@ from qjax.engine.engine import Engine
 from qjax.engine.options import GenerateOptions
 from qjax.engine.outputs import Completion, Piece
 from qjax.model import Decoder
-from qjax.prompts import Prompt
+from qjax.progress import progress_bar
+from qjax.prompts import Chat, Prompt
 from qjax.request_builder import RequestBuilder
 from qjax.scoring import Score
 from qjax.summary import Summary
@@ -46,7 +47,7 @@ class LLM:
         self._builder = RequestBuilder(
             tokenizer, defaults, vocab_size=model.config.vocab_size, max_model_len=capacity.max_model_len
         )
-        self.engine = Engine(model, capacity, self._builder.num_tokens, eager=enforce_eager)
+        self.engine = Engine(model, capacity, self._builder.num_tokens, eager=enforce_eager, progress=progress)
 
     @property
     def model(self) -> Decoder:
@@ -188,6 +189,10 @@ class LLM:
         scores = [scoring.score(model, token_ids, top_k, max_model_len) for token_ids in batch]
         return scores if is_batch else scores[0]
 
+    def warmup(self) -> None:
+        """Compiles every shape of step now, so that no later generation waits for a compile."""
+        self.engine.warmup()
+
     def summary(self) -> Summary:
         """How each layer is stored, and which kernel runs it."""
         if self._summary is None:
@@ -224,7 +229,9 @@ class LLM:
 
     def _complete(self, batch: Sequence[Any], n: int | None, options: GenerateOptions) -> list[Any]:
         each = checks.optional_integer("n", n, minimum=1) or 1
-        completions = self.engine.complete(self._builder.build(batch, each, options))
+        requests = self._builder.build(batch, each, options)
+        with progress_bar("Generating", len(requests), self._progress if len(batch) > 1 else False) as advance:
+            completions = self.engine.complete(requests, on_finished=advance)
         if isinstance(batch[0], ChatPrompt):
             completions = [parse_reply(batch[index // each], out) for index, out in enumerate(completions)]
         if n is None:

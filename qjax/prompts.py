@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Prompt = str | Sequence[int]
+Chat = Sequence[Mapping[str, Any]]
 
 
 def is_chat(value: Any) -> bool:

@@ -79,7 +79,7 @@ class ControlTokens:
         return token_ids
 
     @functools.cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[int, list[int]]]:
+    def _renamed(self) -> tuple[Tokenizer, dict[int | None, list[int]]]:
         """The copy of the tokenizer, and what those of its ids that differ mean in the original."""
         description = json.loads(prompts.backend_of(self._tokenizer, "A message that spells a control token").to_str())
         added = description["added_tokens"]
@@ -88,7 +88,7 @@ class ControlTokens:
                 token["content"] = f"{self._secret}x{token['id']}x"
         backend = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
         # Where a control token is in the vocabulary proper, merging its characters can still lead to it.
-        own_ids = {
+        own_ids: dict[int | None, list[int]] = {
             token_id: [piece.id for character in spelling for piece in backend.model.tokenize(character)]
             for spelling, token_id in self._ids.items()
             if backend.model.token_to_id(spelling) == token_id and token_id != self._tokenizer.unk_token_id

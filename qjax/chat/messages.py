@@ -1,12 +1,11 @@
 """Checks messages and tools in OpenAI's shape, and gives them the shape that chat templates read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from qjax.engine import checks
 
-Chat = Sequence[Mapping[str, Any]]
 Tool = Mapping[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

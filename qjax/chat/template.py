@@ -52,7 +52,7 @@ class ChatRenderer:
             control.hide(message, f"messages[{index}]", _own_markers(message))
             for index, message in enumerate(messages)
         ]
-        arguments = {"add_generation_prompt": not variables.get("continue_final_message")}
+        arguments: dict[str, Any] = {"add_generation_prompt": not variables.get("continue_final_message")}
         arguments |= control.hide(variables, "chat_template_kwargs")
         arguments |= {"tools": control.hide(tools, "tools") or None, "chat_template": template}
         try:
