@@ -3,6 +3,8 @@
 A block is one warpgroup, with 64 weight rows and a share of K. It streams its weights and activations
 into shared memory, and wgmma reads both there, with the tokens as its narrow side. Tensor cores sum fp8
 with less than float32 precision, so every 128 columns get a fresh accumulator, scaled into a true sum.
+
+With a stack of experts, each tile of tokens takes its weight rows from its own expert, and an idle one reads none.
 """
 
 import functools
@@ -18,14 +20,19 @@ from jaxtyping import Array, Float32, Shaped
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
+from pallas_kernels.experts.stacks import TileExperts
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.split_k import WEIGHT_ROWS, Plan, sum_splits
+
+
+def step_width(width: int) -> int:
+    return 2 * BLOCK if width % (2 * BLOCK) == 0 else BLOCK
 
 
 def narrow_matmul(a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: BlockScales | None) -> Shaped[Array, "M N"]:
     """`a @ b.T` in float32, or exactly in int32 for int8. N and K are multiples of 128."""
     (tokens, width), rows = a.shape, len(b)
-    step = 2 * BLOCK if width % (2 * BLOCK) == 0 else BLOCK
+    step = step_width(width)
     plan = Plan.of(tokens, rows, width // step)
     if scales is not None:
         scales = scales._replace(a=pad_to(scales.a.T, (plan.padded_tokens,)))  # a thread loads two tokens' at once
@@ -34,14 +41,23 @@ def narrow_matmul(a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: Bloc
 
 @functools.partial(jax.jit, static_argnames=("plan", "step_width"))
 def streamed_product(
-    a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: BlockScales | None, plan: Plan, step_width: int
+    a: Shaped[Array, "M K"],
+    b: Shaped[Array, "N K"],
+    scales: BlockScales | None,
+    plan: Plan,
+    step_width: int,
+    experts: TileExperts | None = None,
 ) -> Shaped[Array, "splits M N"]:
     steps, blocks = a.shape[1] // step_width, step_width // BLOCK
+    outputs = len(b) if experts is None else experts.stacking.outputs
     sum_dtype = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
 
-    def byte_matmul(a_gmem: Ref, b_gmem: Ref, s_gmem: Ref, out_gmem: Ref, a_smem: Ref, b_smem: Ref, ready: Ref) -> None:
+    def byte_matmul(a_gmem: Ref, b_gmem: Ref, s_gmem: Ref, e_gmem: Ref, out_gmem: Ref, *scratch: Ref) -> None:
+        a_smem, b_smem, ready = scratch
         first_row, part = lax.axis_index("rows") * WEIGHT_ROWS, lax.axis_index("split")
-        my_rows, my_tokens = pl.ds(first_row, WEIGHT_ROWS), pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens)
+        my_outputs, tile = pl.ds(first_row, WEIGHT_ROWS), lax.axis_index("tokens")
+        first_row = first_row if e_gmem is None else e_gmem.row(tile, first_row)
+        my_rows, my_tokens = pl.ds(first_row, WEIGHT_ROWS), pl.ds(tile * plan.tokens, plan.tokens)
 
         def fetch(step: Any, slot: Any) -> None:
             for i in range(blocks):
@@ -72,20 +88,21 @@ def streamed_product(
             return total, upcoming
 
         first, count = mosaic.share(steps, part, plan.splits)
+        count = count if e_gmem is None else jnp.where(e_gmem.is_busy(tile), count, 0)
         start = mosaic.zeros((WEIGHT_ROWS, plan.tokens), sum_dtype), load_scales(first)
         total, _ = mosaic.stream(first, count, ready, plan.stages, fetch, consume, start)
-        mosaic.store(out_gmem.at[part, my_tokens, my_rows].T, mosaic.transposed(total))
+        mosaic.store(out_gmem.at[part, my_tokens, my_outputs].T, mosaic.transposed(total))
 
     return plgpu.kernel(
         byte_matmul,
-        out_type=jax.ShapeDtypeStruct((plan.splits, len(a), len(b)), sum_dtype),
+        out_type=jax.ShapeDtypeStruct((plan.splits, len(a), outputs), sum_dtype),
         scratch_types=[
             mosaic.swizzled((plan.stages, blocks, plan.tokens, BLOCK), a.dtype),
             mosaic.swizzled((plan.stages, blocks, WEIGHT_ROWS, BLOCK), b.dtype),
             plgpu.Barrier(num_arrivals=2 * blocks, num_barriers=plan.stages),
         ],
-        grid=(len(b) // WEIGHT_ROWS, plan.splits, plan.token_tiles),
+        grid=(outputs // WEIGHT_ROWS, plan.splits, plan.token_tiles),
         grid_names=("rows", "split", "tokens"),
         # No thread touches shared memory itself.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
-    )(a, b, scales)
+    )(a, b, scales, experts)

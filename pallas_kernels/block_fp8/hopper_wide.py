@@ -5,6 +5,8 @@ copies A and B into a ring of slots. The other two take 64 rows each, and load t
 128 columns of K they multiply into a fresh accumulator and scale that into a float32 sum. They take turns,
 or they would fall into step and both scale while the tensor cores idle. Two blocks that work on the same
 columns form a cluster, and each fetches half of B for both.
+
+With a stack of experts, each 128 rows of A meet their own expert's rows of B, and idle tiles are left unwritten.
 """
 
 import dataclasses
@@ -24,6 +26,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
+from pallas_kernels.experts.stacks import TileExperts
 from pallas_kernels.mosaic import Ref
 
 MULTIPLIERS = 2
@@ -43,8 +46,17 @@ class Tiling:
     @classmethod
     def of(cls, m: int, n: int, out_dtype: DTypeLike) -> "Tiling":
         wide = n % (2 * BLOCK) == 0 and m * n // (2 * BLOCK**2) >= mosaic.multiprocessors() * 3 // 4
+        return cls._filling(wide, 2 if m % (2 * BLOCK) == 0 else 1, out_dtype)
+
+    @classmethod
+    def of_experts(cls, rows_each: int, out_dtype: DTypeLike) -> "Tiling":
+        """Neighbouring tiles may have different experts, so they form no cluster."""
+        return cls._filling(rows_each % (2 * BLOCK) == 0, 1, out_dtype)
+
+    @classmethod
+    def _filling(cls, wide: bool, cluster: int, out_dtype: DTypeLike) -> "Tiling":
         stages = (4 if wide else 5) - (jnp.dtype(out_dtype).itemsize > 2)  # all that shared memory holds
-        return cls(2 if wide else 1, 2 if m % (2 * BLOCK) == 0 else 1, stages)
+        return cls(2 if wide else 1, cluster, stages)
 
 
 def wide_matmul(
@@ -69,9 +81,11 @@ def tiled_product(
     column_scale: Float32[Array, " N"] | None,
     out_dtype: DTypeLike,
     tiling: Tiling,
+    experts: TileExperts | None = None,
 ) -> Float[Array, "M N"]:
     steps, stages, tile_n = a.shape[1] // BLOCK, tiling.stages, tiling.column_blocks * BLOCK
-    tiles = (len(a) // (BLOCK * tiling.cluster), len(b) // tile_n)
+    outputs = len(b) if experts is None else experts.stacking.outputs
+    tiles = (len(a) // (BLOCK * tiling.cluster), outputs // tile_n)
     pair = "pair" if tiling.cluster > 1 else None
 
     workers = min(mosaic.multiprocessors() // tiling.cluster, math.prod(tiles))
@@ -94,12 +108,25 @@ def tiled_product(
         if halved:
             pl.when(me < 2 * halved)(lambda: start(whole + lax.div(me, 2), lax.rem(me, 2), 1, rounds))
 
-    def block_fp8_matmul(a_gmem: Ref, b_gmem: Ref, s_gmem: Ref, c_gmem: Ref, out_gmem: Ref, *scratch: Ref) -> None:
-        a_smem, b_smem, out_smem, ready, free, turn = scratch
+    def each_busy_tile(work: Callable[[Any, Any, int, Any], None], busy_gmem: Ref) -> None:
+        """Row by row, which keeps an expert in the L2 cache for all of its tiles."""
+        me = lax.axis_index("sm")
+
+        @pl.loop(0, lax.div(busy_gmem[0] * tiles[1] - me + workers - 1, workers))
+        def _(i: Any) -> None:
+            row, column = lax.div(i * workers + me, tiles[1]), lax.rem(i * workers + me, tiles[1])
+            work(row * BLOCK, column * tiling.column_blocks, tiling.column_blocks, i * steps)
+
+    def block_fp8_matmul(a_gmem: Ref, b_gmem: Ref, s_gmem: Ref, c_gmem: Ref, e_gmem: Ref, *refs: Ref) -> None:
+        busy_gmem, out_gmem, a_smem, b_smem, out_smem, ready, free, turn = refs
         role = lax.axis_index("role")
+        schedule = each_tile if e_gmem is None else functools.partial(each_busy_tile, busy_gmem=busy_gmem)
+
+        def block_of_b(first_row: Any, block: Any) -> Any:
+            return block if e_gmem is None else lax.div(e_gmem.row(lax.div(first_row, BLOCK), block * BLOCK), BLOCK)
 
         def copy_tile(first_row: Any, first_block: Any, blocks: int, done: Any) -> None:
-            rows, columns = pl.ds(first_row, BLOCK), pl.ds(first_block * BLOCK, blocks * BLOCK)
+            rows, columns = pl.ds(first_row, BLOCK), pl.ds(block_of_b(first_row, first_block) * BLOCK, blocks * BLOCK)
 
             @pl.loop(0, steps)
             def _(step: Any) -> None:
@@ -112,9 +139,11 @@ def tiled_product(
         def multiply_tile(first_row: Any, first_block: Any, blocks: int, done: Any) -> None:
             mine, my_rows = pl.ds(role * ROWS_EACH, ROWS_EACH), pl.ds(first_row + role * ROWS_EACH, ROWS_EACH)
 
+            b_block = block_of_b(first_row, first_block)
+
             def load_scales(step: Any) -> tuple[Float32[Array, " 64"], list[Float32[Array, ""]]]:
                 a_scales = plgpu.load(s_gmem.a.at[my_rows, step], layout=mosaic.PER_ROW, optimized=False)
-                return a_scales, [s_gmem.b[first_block + j, step] for j in range(blocks)]
+                return a_scales, [s_gmem.b[b_block + j, step] for j in range(blocks)]
 
             def add_step(step: Any, carry: Any) -> Any:
                 totals, (a_scales, b_scales) = carry
@@ -143,7 +172,8 @@ def tiled_product(
             for j, total in enumerate(totals):
                 columns = pl.ds((first_block + j) * BLOCK, BLOCK)
                 if c_gmem is not None:
-                    per_column = plgpu.load(c_gmem.at[columns], layout=mosaic.PER_COLUMN, optimized=False)
+                    b_rows = columns if e_gmem is None else pl.ds((b_block + j) * BLOCK, BLOCK)
+                    per_column = plgpu.load(c_gmem.at[b_rows], layout=mosaic.PER_COLUMN, optimized=False)
                     total *= mosaic.along_columns(per_column, ROWS_EACH)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 out_smem[role] = total.astype(out_dtype)
@@ -153,7 +183,7 @@ def tiled_product(
         @pl.when(role == MULTIPLIERS)
         def _copy() -> None:
             plgpu.set_max_registers(24, action="decrease")
-            each_tile(copy_tile)
+            schedule(copy_tile)
             for slot in range(stages):  # a block must outlive its partner's arrivals
                 plgpu.barrier_wait(free.at[slot])
 
@@ -163,14 +193,14 @@ def tiled_product(
             for slot in range(stages):
                 plgpu.barrier_arrive(free.at[slot])
             pl.when(role == 1)(lambda: plgpu.barrier_arrive(turn.at[0]))
-            each_tile(multiply_tile)
+            schedule(multiply_tile)
             pl.when(role == 0)(lambda: plgpu.barrier_wait(turn.at[0]))
             plgpu.wait_smem_to_gmem(0)
 
     free = functools.partial(plgpu.ClusterBarrier, collective_axes=(pair,)) if pair else plgpu.Barrier
     return plgpu.kernel(
         block_fp8_matmul,
-        out_type=jax.ShapeDtypeStruct((len(a), len(b)), out_dtype),
+        out_type=jax.ShapeDtypeStruct((len(a), outputs), out_dtype),
         scratch_types=[
             mosaic.swizzled((stages, BLOCK, BLOCK), a.dtype),
             mosaic.swizzled((stages, tile_n, BLOCK), b.dtype),
@@ -187,4 +217,4 @@ def tiled_product(
         thread_name="role",
         # No thread both reads and writes a buffer, and commits order the rest.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
-    )(a, b, scales, column_scale)
+    )(a, b, scales, column_scale, experts, None if experts is None else experts.busy_count())

@@ -1,11 +1,67 @@
 """A stack is one matrix that holds its experts' rows, one expert after another."""
 
+import dataclasses
 import math
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int32, Shaped
 
 from pallas_kernels.arrays import ceil_div
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantized_array import QuantizedArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacking:
+    """A matrix of `parts` stacks, such as all gates and then all ups, each of `experts` times `rows` rows.
+
+    An expert's outputs are those of its parts, side by side.
+    """
+
+    experts: int
+    rows: int
+    parts: int = 1
+
+    @property
+    def outputs(self) -> int:
+        return self.parts * self.rows
+
+    @property
+    def total_rows(self) -> int:
+        return self.experts * self.outputs
+
+    def row(self, expert: Any, output: Any) -> Any:
+        """The matrix's row for one of an expert's outputs."""
+        return (lax.div(output, self.rows) * self.experts + expert) * self.rows + lax.rem(output, self.rows)
+
+    def rows_of(self, expert: Int32[Array, "*batch"]) -> Int32[Array, "*batch outputs"]:
+        return self.row(expert[..., None], jnp.arange(self.outputs))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TileExperts:
+    """Where in a stack a kernel finds each tile's weights. A tile with a negative expert is idle."""
+
+    experts: Int32[Array, " tiles"]
+    stacking: Stacking = dataclasses.field(metadata={"static": True})
+
+    def is_busy(self, tile: Any) -> Any:
+        return self.experts[tile] >= 0
+
+    def row(self, tile: Any, output: Any) -> Any:
+        return self.stacking.row(jnp.maximum(self.experts[tile], 0), output)
+
+    def busy_count(self) -> Int32[Array, " 1"]:
+        return (self.experts >= 0).sum(dtype=jnp.int32, keepdims=True)
+
+    def for_each_row(self, numbers: Shaped[Array, " stacked"], rows: int) -> Shaped[Array, "rows outputs"]:
+        """From a number for each row of the stack, one for each entry of the product."""
+        per_tile = numbers[self.stacking.rows_of(jnp.maximum(self.experts, 0))]
+        return per_tile.repeat(rows // len(self.experts), axis=0)
 
 
 def slice_rows(w: Any, start: int, stop: int) -> Any:

@@ -1,0 +1,60 @@
+"""Laying tokens out in tiles of rows, so that each tile meets one expert."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+SMALLEST_TILE, LARGEST_TILE = 8, 128
+IDLE = -1
+
+
+class Dispatch(NamedTuple):
+    """There are always enough tiles, however unevenly the tokens choose, so none is dropped.
+
+    Attributes:
+        tile_experts: Each tile's expert, or `IDLE`. Tiles of several rows are sorted, with the idle ones last.
+        row_tokens: The token that each row holds. A row of padding holds any.
+        choice_rows: The row of each token's each choice, or `IDLE` for an expert that is not here.
+    """
+
+    tile_experts: Int32[Array, " tiles"]
+    row_tokens: Int32[Array, " rows"]
+    choice_rows: Int32[Array, "M k"]
+
+    @classmethod
+    def of(cls, chosen: Int32[Array, "M k"], experts: int) -> "Dispatch":
+        """A choice outside `range(experts)` is left to another device, and costs nothing here."""
+        (tokens, per_token), choices = chosen.shape, jnp.arange(chosen.size, dtype=jnp.int32)
+        is_here = ((chosen >= 0) & (chosen < experts)).ravel()
+        if tokens == 1 or 2 * chosen.size <= experts:  # few would share an expert, so sorting would gain little
+            rows = jnp.where(is_here, choices, IDLE).reshape(chosen.shape)
+            return cls(jnp.where(is_here, chosen.ravel(), IDLE), choices // per_token, rows)
+
+        size = tile_size(chosen.size, experts)
+        tiles = min(chosen.size, (chosen.size + experts * (size - 1)) // size)
+        wanted = jnp.where(is_here, chosen.ravel(), experts)
+        order = jnp.argsort(wanted, stable=True).astype(jnp.int32)
+        counts = (wanted[:, None] == jnp.arange(experts)).sum(0, dtype=jnp.int32)
+        padding = -counts % size
+        # In sorted order, a choice moves down by the padding of the experts before its own.
+        shift = (jnp.cumsum(padding) - padding).at[wanted[order]].get(mode="fill", fill_value=tiles * size)
+        sorted_rows = choices + shift
+        row_tokens = jnp.zeros(tiles * size, jnp.int32).at[sorted_rows].set(order // per_token, mode="drop")
+        rows = jnp.zeros_like(choices).at[order].set(sorted_rows, unique_indices=True)
+        finished = (jnp.arange(tiles)[:, None] * size >= jnp.cumsum(counts + padding)).sum(1, dtype=jnp.int32)
+        tile_experts = jnp.where(finished < experts, finished, IDLE)
+        return cls(tile_experts, row_tokens, jnp.where(is_here, rows, IDLE).reshape(chosen.shape))
+
+    def spread(self, x: Float[Array, "M K"]) -> Float[Array, "rows K"]:
+        return x.at[self.row_tokens].get(mode="promise_in_bounds")
+
+    def combine(self, y: Float[Array, "rows N"], weights: Float32[Array, "M k"]) -> Float32[Array, "M N"]:
+        """Each token's weighted sum of its experts' results."""
+        results = y.at[jnp.maximum(self.choice_rows, 0)].get(mode="promise_in_bounds").astype(jnp.float32)
+        return (jnp.where(self.choice_rows[..., None] == IDLE, 0, results) * weights[..., None]).sum(1)
+
+
+def tile_size(choices: int, experts: int) -> int:
+    """A power of two that holds most experts' tokens, so that few experts are read twice."""
+    return min(max(1 << (3 * choices // (2 * experts)).bit_length(), SMALLEST_TILE), LARGEST_TILE)
