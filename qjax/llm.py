@@ -186,7 +186,7 @@ class LLM:
                     f"{name.capitalize()} has {len(batch[-1])} tokens, more than max_model_len={max_model_len}. "
                     "Score it in parts, or load the model with a larger max_model_len."
                 )
-        scores = [scoring.score(model, token_ids, top_k, max_model_len) for token_ids in batch]
+        scores = scoring.score_all(self.engine, batch, top_k)
         return scores if is_batch else scores[0]
 
     def warmup(self) -> None:

@@ -97,7 +97,7 @@ class RequestBuilder:
                     key=key,
                     end_token_ids=stopping.token_ids,
                     text=self._text_stream(chat, stopping, skip_special_tokens),
-                    **({} if constraint is None else {"constraint": copy.copy(constraint)}),
+                    constraint=copy.copy(constraint),
                 )
                 for key in keys
             ]

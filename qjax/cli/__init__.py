@@ -5,9 +5,11 @@ import sys
 import typer
 
 import qjax
+from qjax.cli.chatting import chat
 from qjax.cli.checkpoints import convert, inspect
 from qjax.cli.evaluating import compare, perplexity
 from qjax.cli.generating import bench, generate
+from qjax.cli.serving import serve
 
 app = typer.Typer(
     help="Run quantized language models in JAX with their weights still packed.",
@@ -16,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (generate, inspect, convert, perplexity, compare, bench):
+for command in (generate, chat, serve, inspect, convert, perplexity, compare, bench):
     app.command()(command)
 
 

@@ -2,15 +2,13 @@
 
 import importlib
 import json
-import os
-import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import qjax
 from qjax.cli import flags
+from qjax.cli.text_input import read_text
 
 TextFile = Annotated[str, Argument(help="A UTF-8 text of any length. By default, or with -, standard input.")]
 Window = Annotated[int | None, Option(min=2, help="The most tokens in context at once. By default, all that fit.")]
@@ -23,6 +21,7 @@ def perplexity(
     as_json: flags.AsJson = False,
     revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.KVCacheDtype = None,
@@ -32,7 +31,7 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text."""
     load_options, _ = flags.split(locals())
-    text = _read_text(file)
+    text = read_text(file)
     import numpy as np
 
     from qjax import scoring
@@ -61,6 +60,8 @@ def compare(
     dtype_b: flags.Dtype = None,
     kv_cache_dtype_a: flags.KVCacheDtype = None,
     kv_cache_dtype_b: flags.KVCacheDtype = None,
+    adapter_a: flags.Adapter = None,
+    adapter_b: flags.Adapter = None,
     revision_a: flags.Revision = None,
     revision_b: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
@@ -79,7 +80,7 @@ def compare(
             importlib.import_module("qjax.plotting")  # refuse before the slow part
         except ModuleNotFoundError as error:
             raise ValueError(error.msg) from error
-    text = _read_text(file)
+    text = read_text(file)
     with load("a") as first, load("b") as second:
         result = qjax.compare(first, second, text)
     names = ("window", "kl_divergence", "top1_agreement", "perplexity_a", "perplexity_b")
@@ -87,16 +88,3 @@ def compare(
     print(json.dumps(figures) if as_json else result)
     if plot is not None:
         result.plot(plot)
-
-
-def _read_text(file: str) -> str:
-    name = "standard input" if file == "-" else file
-    if file == "-" and sys.stdin.isatty():
-        raise ValueError("Name a text file, or pipe the text to standard input.")
-    try:
-        text = sys.stdin.read() if file == "-" else Path(os.path.expanduser(file)).read_text(encoding="utf-8")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text: {error.reason} at byte {error.start}.") from error
-    if not text:
-        raise ValueError(f"There is no text in {name}.")
-    return text.removeprefix("\ufeff")

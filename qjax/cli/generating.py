@@ -1,36 +1,46 @@
 """`qjax generate` and `qjax bench`."""
 
 import json
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 import qjax
 from qjax.cli import flags
+from qjax.cli.printing import print_stream
+from qjax.cli.text_input import read_text
+
+_JSON_FIELDS = ("text", "reasoning", "finish_reason", "token_ids", "prompt_token_ids", "logprobs")
 
 
 def generate(
     source: flags.Source,
-    prompt: Annotated[str, Argument(help="The text to continue, or - to read it from standard input.")],
+    prompt: Annotated[str | None, Argument(help="The text to continue. By default, or with -, standard input.")] = None,
+    file: Annotated[str | None, Option(help="Read the prompt from this UTF-8 file.")] = None,
+    as_json: flags.AsJson = False,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, through the template.")] = False,
+    chat_template: flags.ChatTemplate = None,
+    chat_template_kwargs: flags.ChatTemplateKwargs = None,
     max_tokens: Annotated[int | None, Option(help="The most tokens to generate; 256 by default.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. By default, the checkpoint's setting.")] = None,
-    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 is off.")] = None,
-    top_p: Annotated[float | None, Option(help="Keep the tokens that make up this probability; 1 is off.")] = None,
-    min_p: Annotated[float | None, Option(help="Keep tokens this share as likely as the best; 0 is off.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Scales down tokens already seen; 1 is off.")] = None,
-    presence_penalty: Annotated[float | None, Option(help="Subtracted from each token already generated.")] = None,
-    frequency_penalty: Annotated[float | None, Option(help="Subtracted for each time it was generated.")] = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    seed: flags.Seed = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
     logit_bias: Annotated[str | None, Option(help="Added to the logits, as JSON: '{\"13\": -5}'.")] = None,
-    stop: Annotated[list[str] | None, Option(help="A string that ends the text. May be repeated.")] = None,
+    stop: flags.Stop = None,
     stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends the text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Run past the model's end tokens.")] = False,
+    logprobs: Annotated[int | None, Option(help="With --json, report this many of the likeliest tokens.")] = None,
+    response_format: Annotated[str | None, Option(help="A JSON schema that the text must follow, as JSON.")] = None,
     add_special_tokens: Annotated[bool | None, Option(help="Let the tokenizer add its BOS.")] = None,
     skip_special_tokens: Annotated[bool | None, Option(help="Leave control tokens out of the text.")] = None,
     revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.KVCacheDtype = None,
@@ -38,22 +48,34 @@ def generate(
     max_model_len: flags.MaxModelLen = None,
     kv_cache_bytes: flags.KVCacheBytes = None,
     tensor_parallel_size: flags.TensorParallelSize = 1,
-    generation_config: Annotated[str, Option(help="none ignores the checkpoint's sampling defaults.")] = "auto",
+    generation_config: flags.GenerationConfig = None,
     backend: flags.Backend = None,
     attention_backend: flags.AttentionBackend = None,
     enforce_eager: flags.EnforceEager = False,
     progress: flags.Progress = None,
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
-    load_options, options = flags.split(locals(), "source", "prompt", "chat", "generation_config")
-    load_options["generation_config"] = None if generation_config.lower() == "none" else generation_config
+    load_options, options = flags.split(locals(), "source", "prompt", "file", "as_json", "chat")
+    if prompt is not None and file is not None:
+        raise ValueError("Give the prompt or --file, not both.")
+    if logprobs is not None and not as_json:
+        raise ValueError("--logprobs needs --json.")
+    if not chat and (chat_template is not None or chat_template_kwargs is not None):
+        raise ValueError("--chat-template and --chat-template-kwargs need --chat.")
+    if chat_template is not None:
+        options["chat_template"] = read_text(chat_template)
+    for name in {"chat_template_kwargs", "response_format"} & options.keys():
+        options[name] = flags.parse_object(name, options[name])
     if logit_bias is not None:
         options["logit_bias"] = _parse_logit_bias(logit_bias)
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = read_text(file or "-") if prompt is None or prompt == "-" else prompt
+    messages = [{"role": "user", "content": text}]
     with qjax.load(source, max_num_seqs=1, **load_options) as llm:
-        for piece in llm.stream([{"role": "user", "content": text}] if chat else text, **options):
-            print(piece.text, end="", flush=True)
-    print()
+        if as_json:
+            out = llm.chat(messages, **options) if chat else llm.generate(text, **options)
+            print(json.dumps({name: getattr(out, name) for name in _JSON_FIELDS}))
+        else:
+            print_stream(llm.stream(messages if chat else text, **options))
 
 
 def bench(

@@ -1,0 +1,23 @@
+"""Reads the text that a command is given in a file or on standard input."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def read_text(file: str) -> str:
+    """UTF-8 whatever the locale, without a byte order mark, and with Unix line ends. "-" is standard input."""
+    name = "standard input" if file == "-" else file
+    if file == "-" and (sys.stdin is None or sys.stdin.isatty()):
+        raise ValueError("Give the text, name a file that has it, or pipe it to standard input.")
+    text = decode(sys.stdin.buffer.read() if file == "-" else Path(os.path.expanduser(file)).read_bytes(), name)
+    if not text:
+        raise ValueError(f"There is no text in {name}.")
+    return text
+
+
+def decode(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 text: {error.reason} at byte {error.start}.") from None

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `qjax serve`. It needs the `serve` extra."""

@@ -1,0 +1,91 @@
+"""Runs the app under uvicorn: the socket, clients that stop reading, and signals."""
+
+import asyncio
+import functools
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+# Left to itself, the kernel would take megabytes for a client that reads nothing.
+_SEND_BUFFER_BYTES = 128 * 2**10
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the address, so that a mistake shows before the model loads. Connections are refused until `run`."""
+    listener = None
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        if sys.platform != "win32":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        listener.bind(address)
+    except OSError as error:
+        if listener is not None:
+            listener.close()
+        raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def make_server(app: FastAPI, stall_timeout: float) -> uvicorn.Server:
+    protocol: Any = functools.partial(_ImpatientProtocol, stall_timeout=stall_timeout)
+    # Without `timeout_graceful_shutdown`, a stop waits for every answer.
+    return uvicorn.Server(uvicorn.Config(app, http=protocol, ws="none", lifespan="on", log_level="warning"))
+
+
+def run(server: uvicorn.Server, listener: socket.socket) -> None:
+    """Serves until SIGTERM or SIGINT, then finishes the requests that it has and returns."""
+    if threading.current_thread() is threading.main_thread():
+        # uvicorn raises the signal again when it has drained, which would turn a clean stop into a failure.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+    listener.listen(server.config.backlog)
+    print(f"Serving on {url_of(listener)}", file=sys.stderr, flush=True)
+    server.run([listener])
+
+
+class _ImpatientProtocol(H11Protocol):
+    """Drops a client that reads nothing for a while. To the app that is a disconnect, which frees the pages."""
+
+    def __init__(self, *arguments: Any, stall_timeout: float, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._stall_timeout = stall_timeout
+        self._stall_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop_unless_reading(sys.maxsize)
+
+    def resume_writing(self) -> None:
+        self._stop_timer()
+        super().resume_writing()
+
+    def _drop_unless_reading(self, unsent_before: int) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
+            self.transport.abort()
+        else:
+            self._stall_timer = self.loop.call_later(self._stall_timeout, self._drop_unless_reading, unsent)
+
+    def _stop_timer(self) -> None:
+        if self._stall_timer is not None:
+            self._stall_timer.cancel()

@@ -1,0 +1,132 @@
+"""The one thread that steps the engine, and the jobs through which the event loop hears from it."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from qjax.engine.engine import Engine
+from qjax.engine.outputs import Piece
+from qjax.engine.request import Request
+from qjax.server.errors import ApiError
+
+_logger = logging.getLogger(__name__)
+
+
+class News(NamedTuple):
+    """What a step has brought a job. Each piece comes with the index of its request."""
+
+    pieces: list[tuple[int, Piece]]
+    failure: str | None
+    is_last: bool
+
+
+class Job:
+    """Requests that are made, heard from and cancelled together. Apart from `collect`, it belongs to the event loop."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self._collected = dict.fromkeys(range(len(requests)), 0)  # tokens so far, of each unfinished request
+        self._unread: list[tuple[int, Piece]] = []
+        self._failure: str | None = None
+        self._ended = False
+        self._changed = asyncio.Event()
+
+    async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+        """All that has arrived since the last time, until every request has ended or the job is cancelled."""
+        while self._unread or not self._ended:
+            await self._changed.wait()
+            self._changed.clear()
+            unread, self._unread = self._unread, []
+            if unread:
+                yield unread
+        if self._failure is not None:
+            raise ApiError(500, self._failure)
+
+    def cancel(self) -> None:
+        for request in self.requests:
+            request.cancelled = True
+        self.receive(News([], None, is_last=True))
+
+    def receive(self, news: News) -> None:
+        if not self._ended:
+            self._unread += news.pieces
+            self._failure, self._ended = news.failure, news.is_last
+            self._changed.set()
+
+    def collect(self) -> News:
+        """Called between steps, so that no request is half changed."""
+        pieces, failure = [], None
+        for index, count in list(self._collected.items()):
+            request = self.requests[index]
+            if len(request.token_ids) > count and request.failure is None:
+                pieces += [(index, request.piece(step)) for step in range(count, len(request.token_ids))]
+                self._collected[index] = len(request.token_ids)
+            if request.done:
+                failure = failure or request.failure
+                del self._collected[index]
+        return News(pieces, failure, is_last=failure is not None or not self._collected)
+
+
+class Worker:
+    """Never waits for a client, so one that reads slowly holds up nobody else."""
+
+    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
+        self._engine = engine
+        self._loop = loop
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: list[Job] = []
+        self._thread = threading.Thread(target=self._run, name="qjax-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def run(self, job: Job) -> AsyncIterator[list[tuple[int, Piece]]]:
+        self._inbox.put(job)
+        return job.pieces()
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if not self._admit():
+                    return
+                self._step()
+            except Exception as error:
+                _logger.exception("The engine's thread gave up its requests.")
+                self._send([(job, News([], f"The engine failed: {error!r}", is_last=True)) for job in self._jobs])
+
+    def _admit(self) -> bool:
+        """Takes what is in the inbox, and waits for it if there is nothing else to do. False means stop."""
+        while not (self._inbox.empty() and (self._jobs or self._engine.has_work)):
+            if (job := self._inbox.get()) is None:
+                return False
+            self._jobs.append(job)
+            self._engine.add(job.requests)
+        return True
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except Exception:
+            # The engine has failed the requests of that step, and goes on with the others.
+            _logger.exception("A step failed.")
+        self._send([(job, job.collect()) for job in self._jobs])
+
+    def _send(self, collected: list[tuple[Job, News]]) -> None:
+        self._jobs = [job for job, news in collected if not news.is_last]
+        # One call for the whole step, since waking the loop costs far more than a piece does.
+        if worth_telling := [(job, news) for job, news in collected if news.pieces or news.is_last]:
+            self._loop.call_soon_threadsafe(_deliver, worth_telling)
+
+
+def _deliver(collected: Sequence[tuple[Job, News]]) -> None:
+    for job, news in collected:
+        job.receive(news)

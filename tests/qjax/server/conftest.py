@@ -1,0 +1,111 @@
+"""Real `qjax serve` processes on loopback."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+KEY = "open-sesame"
+# Only a hang reaches this.
+PATIENCE = 600
+TEMPLATE = """\
+{% for tool in tools or [] %}<tool_call> {{ tool.function.name }}
+{% endfor %}
+{% for m in messages %}<|{{ m.role }}|>
+{{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}
+{% endfor %}<|assistant|>
+{{ opening }}"""
+
+
+@dataclasses.dataclass
+class Server:
+    process: subprocess.Popen
+    log: Path
+    port: int = 0
+    key = KEY
+    template = TEMPLATE
+
+    def client(self, key=KEY):
+        url, http_client = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=http_client)
+
+    def fetch(self, path, body=None, key=KEY):
+        """The status and text of a GET, or of a POST of JSON, bytes or chunks."""
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+            data = json.dumps(body) if isinstance(body, dict) else body
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            connection.request("GET" if body is None else "POST", path, data, headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def post_without_reading(self, body, withhold=0):
+        data, connection = json.dumps(body).encode(), socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE)
+        connection.connect(("127.0.0.1", self.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
+        connection.sendall(f"{head}\r\n\r\n".encode() + data[: len(data) - withhold])
+        return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.fetch("/metrics", key=None)[1])
+        return sum(each.value for family in families for each in family.samples if each[:2] == (name, labels))
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (result := condition()):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.05)
+        return result
+
+    def wait_until_idle(self):
+        self.wait_until(lambda: self.metric("qjax_sequences_running") + self.metric("qjax_sequences_waiting") == 0)
+        self.wait_until(lambda: self.metric("qjax_kv_pages_free") == self.metric("qjax_kv_pages") > 0)
+
+
+@pytest.fixture(scope="session")
+def start_server(zoo, tmp_path_factory):
+    @contextlib.contextmanager
+    def start_server(*flags):
+        folder = tmp_path_factory.mktemp("server")
+        (folder / "template.jinja").write_text(TEMPLATE)
+        command = [sys.executable, "-m", "qjax", "serve", zoo / "ct-w4a16-group128", "--port", 0, "--dtype", "float32"]
+        command += ["--served-model-name", "a/tiny", "--api-key", KEY, "--chat-template", folder / "template.jinja"]
+        command += ["--max-num-seqs", 1, "--max-model-len", 256, "--kv-cache-bytes", 2**20, *flags]
+        environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        with (folder / "log").open("w") as log:
+            process = subprocess.Popen(map(str, command), stderr=log, cwd=zoo.parents[2], env=environment)
+        server = Server(process, folder / "log")
+        try:
+            found = server.wait_until(lambda: re.search(r"on http://127.0.0.1:(\d+)\n", server.log.read_text()))
+            server.port = int(found[1])
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+        assert "Traceback" not in server.log.read_text()
+
+    return start_server
+
+
+@pytest.fixture(scope="session")
+def server(start_server):
+    with start_server("--max-queue-length", 129, "--max-body-bytes", 100_000) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with server.client() as client:
+        yield client

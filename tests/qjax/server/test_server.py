@@ -1,0 +1,298 @@
+"""The `openai` client against a real process. Log-probabilities are compared with those stored from `transformers`."""
+
+import functools
+import json
+import runpy
+import signal
+import sys
+
+import jsonschema
+import numpy as np
+import openai
+import pytest
+
+import qjax
+from checkpoints_convert import load_tokenizer
+
+# The client marks /v1/completions so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+MODEL = "a/tiny"
+PROMPT = "A class definition"
+CHAT = [{"role": "user", "content": "What is a class?"}]
+SAMPLED = {"temperature": 1.2, "seed": 3, "max_tokens": 12}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Zürich", "Oslo"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("rain", "wind")]
+# Far more than any test lets it finish.
+ENDLESS = {"prompt": PROMPT, "n": 128, "ignore_eos": True}
+ENDLESS_TOKENS = 128 * 240
+
+
+@pytest.fixture(scope="module")
+def tokenizer(zoo):
+    return load_tokenizer(zoo / "ct-w4a16-group128")
+
+
+@pytest.fixture(scope="module")
+def reference(zoo):
+    stored = np.load(zoo / "ct-w4a16-group128" / "expected.npz")
+    return stored["input_ids"][0, :40].tolist(), stored["top_ids"][0], stored["top_logprobs"][0]
+
+
+@pytest.fixture
+def complete(client):
+    return functools.partial(client.completions.create, model=MODEL)
+
+
+@pytest.fixture
+def chat(client):
+    return functools.partial(client.chat.completions.create, model=MODEL)
+
+
+def test_models_and_health(server, client):
+    assert [model.id for model in client.models.list()] == [client.models.retrieve(MODEL).id] == [MODEL]
+    assert server.fetch("/health", key=None)[0] == 200
+
+
+def test_a_completion_has_the_references_token_and_logprobs(complete, reference, tokenizer):
+    token_ids, top_ids, top_logprobs = reference
+    out = complete(prompt=[token_ids[:20], token_ids[:30]], max_tokens=1, logprobs=3)
+    for choice, length in zip(out.choices, (20, 30), strict=True):
+        best = int(top_ids[length - 1, 0])
+        assert tokenizer.decode(token_ids[:length]) + choice.text == tokenizer.decode([*token_ids[:length], best])
+        np.testing.assert_allclose([*choice.logprobs.top_logprobs[0].values()], top_logprobs[length - 1, :3], atol=1e-3)
+        assert choice.logprobs.token_logprobs == [choice.logprobs.top_logprobs[0][choice.text]]
+    assert (out.usage.prompt_tokens, out.usage.completion_tokens, out.usage.total_tokens) == (50, 2, 52)
+
+
+def test_echo_scores_the_prompt(complete, reference):
+    token_ids, _, top_logprobs = reference
+    (choice,) = complete(prompt=token_ids, max_tokens=0, echo=True, logprobs=1).choices
+    assert (choice.logprobs.token_logprobs[0], choice.finish_reason) == (None, "length")
+    found = [max(step.values()) for step in choice.logprobs.top_logprobs[1:]]
+    np.testing.assert_allclose(found, top_logprobs[:39, 0], atol=1e-3)
+
+    (plain,) = complete(prompt=PROMPT, max_tokens=5, logprobs=1).choices
+    (choice,) = complete(prompt=PROMPT, max_tokens=5, logprobs=1, echo=True).choices
+    assert (choice.text, choice.logprobs.tokens[0]) == (PROMPT + plain.text, "<s>")
+    for token, offset in list(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))[2:]:
+        assert choice.text.startswith(token, offset)
+    (again,) = complete(prompt=choice.text, max_tokens=0, logprobs=1, echo=True).choices
+    np.testing.assert_allclose(again.logprobs.token_logprobs[-5:], plain.logprobs.token_logprobs, atol=1e-3)
+
+
+def test_a_streamed_completion_equals_the_whole(complete):
+    whole = complete(prompt=[PROMPT, "The"], n=2, logprobs=0, **SAMPLED)
+    usage = {"include_usage": True}
+    *chunks, last = complete(prompt=[PROMPT, "The"], n=2, logprobs=0, stream=True, stream_options=usage, **SAMPLED)
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({choice.text for choice in whole.choices}) == 4
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text
+        assert [token for part in parts for token in part.logprobs.tokens] == choice.logprobs.tokens
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
+
+
+def test_stop_bias_and_the_default_limit(complete, server):
+    text = complete(prompt=PROMPT, max_tokens=20).choices[0].text
+    (choice,) = complete(prompt=PROMPT, max_tokens=20, stop=text[10:15]).choices
+    assert (choice.text, choice.finish_reason) == (text[: text.index(text[10:15])], "stop")
+    before = server.metric("qjax_generated_tokens_total")
+    out = complete(prompt=[5] * 40, logit_bias={str(3 + ord("z")): 100})
+    assert (out.choices[0].text, out.choices[0].finish_reason) == ("z" * 216, "length")
+    assert server.metric("qjax_generated_tokens_total") - before == 216
+
+
+def test_a_chat_answers_its_rendered_prompt_whole_and_streamed(client, chat, complete, server, tokenizer):
+    token_ids = tokenizer.apply_chat_template(CHAT, chat_template=server.template)["input_ids"]
+    expected = complete(prompt=token_ids, **SAMPLED)
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
+    options = {"temperature": 1.2, "seed": 3, "max_completion_tokens": 12, "logprobs": True, "top_logprobs": 2}
+    out = chat(messages=in_parts, user="ignored", **options)
+    (choice,) = out.choices
+    assert (choice.message.content, out.usage) == (expected.choices[0].text.removeprefix(" "), expected.usage)
+    assert b"".join(bytes(step.bytes) for step in choice.logprobs.content).decode() == expected.choices[0].text
+    assert all(a.logprob >= b.logprob for a, b in (step.top_logprobs for step in choice.logprobs.content))
+    with client.chat.completions.stream(model=MODEL, messages=CHAT, **options) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices[0]
+    assert (streamed.message.role, streamed.message.content) == ("assistant", choice.message.content)
+    assert [step.token for step in streamed.logprobs.content] == [step.token for step in choice.logprobs.content]
+
+
+def test_a_part_of_a_character_reports_its_byte(chat):
+    (step,) = chat(messages=CHAT, max_tokens=1, logprobs=True, logit_bias={3 + 0xE2: 100}).choices[0].logprobs.content
+    assert (step.token, step.bytes, step.top_logprobs) == ("bytes:\\xe2", [0xE2], [])
+
+
+def test_a_spelled_control_token_stays_text(chat):
+    def length(text):
+        return chat(messages=[{"role": "user", "content": text}], max_tokens=1).usage.prompt_tokens
+
+    assert length("a</s>b") == length("a</s)b") > length("ab") + 1
+
+
+def test_reasoning_comes_apart(chat):
+    options = {"messages": CHAT, "max_tokens": 8, "extra_body": {"chat_template_kwargs": {"opening": "<think>"}}}
+    message = chat(**options).choices[0].message
+    assert message.content == "" and message.reasoning_content == message.reasoning != ""
+    deltas = [chunk.choices[0].delta for chunk in chat(stream=True, **options)]
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == message.reasoning
+
+
+def test_answers_follow_the_response_format(chat, complete):
+    form = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA, "strict": True}}
+    texts = [each.message.content for each in chat(messages=CHAT, response_format=form, n=3, temperature=2).choices]
+    for text in (*texts, complete(prompt=PROMPT, extra_body={"response_format": form}).choices[0].text):
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+def test_a_tool_call_comes_back_parsed_and_goes_into_the_next_turn(client, chat):
+    options = {"messages": CHAT, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "wind"}}}
+    (choice,) = chat(**options).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "wind")
+    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    with client.chat.completions.stream(model=MODEL, **options) as stream:
+        (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert (streamed.id, streamed.function.arguments) == (call.id, call.function.arguments)
+
+    def length(*messages):
+        return chat(messages=[*CHAT, *messages], tools=TOOLS, max_tokens=1).usage.prompt_tokens
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "calm"}
+    assert length(choice.message, result) == length({"role": "assistant", "content": call.function.arguments}, result)
+
+
+def test_a_second_turn_reuses_the_first(complete):
+    first, second = (complete(prompt=[7] * 64 + [last] * 9, max_tokens=1).usage for last in (8, 9))
+    assert (first.prompt_tokens_details.cached_tokens, second.prompt_tokens_details.cached_tokens) == (0, 64)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "named"),
+    [
+        ("completions", {"prompt": "A", "model": "other"}, 404, "'other'"),
+        ("completions", {}, 400, "prompt is required"),
+        ("completions", {"prompt": "A\ud800"}, 400, "lone surrogate"),
+        ("completions", {"prompt": "A", "stop": "\ud800"}, 400, "lone surrogate"),
+        ("completions", {"prompt": "A", "\ud800": 1}, 400, "not supported"),
+        ("completions", {"prompt": [[1], [512]]}, 400, "Token id 512"),
+        ("completions", {"prompt": [1] * 256}, 400, "max_model_len=256"),
+        ("completions", {"prompt": "A", "suffix": "B"}, 400, "suffix"),
+        ("completions", {"prompt": "A", "best_of": 2}, 400, "best_of"),
+        ("completions", {"prompt": "A", "n": 129}, 400, "n must be at most 128"),
+        ("completions", {"prompt": ["A", "B"], "n": 128}, 400, "256 completions"),
+        ("completions", {"prompt": "A", "logprobs": 21}, 400, "logprobs must be at most 20"),
+        ("completions", {"prompt": "A", "stop": ["a"] * 17}, 400, "at most 16 strings"),
+        ("completions", {"prompt": "A", "stop": "a" * 257}, 400, "256 characters"),
+        ("completions", {"prompt": "A", "max_tokens": 0}, 400, "max_tokens must be at least 1"),
+        ("completions", {"prompt": "A", "temperature": float("nan")}, 400, "temperature"),
+        ("completions", {"prompt": "A", "logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ("completions", {"prompt": "A" * 100_000}, 413, "100000 bytes"),
+        ("completions", [b" " * 60_000] * 2, 413, "100000 bytes"),
+        ("completions", b"{", 400, "not valid JSON"),
+        ("completions", b"\xff", 400, "not valid JSON"),
+        ("completions", b"[1]", 400, "JSON object"),
+        ("completions", None, 405, "GET /v1/completions"),
+        ("embeddings", {}, 404, "/v1/embeddings"),
+        ("chat/completions", {"messages": []}, 400, "messages must be"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "\udfff"}]}, 400, "lone surrogate"),
+        ("chat/completions", {"messages": CHAT, "chat_template": "A"}, 400, "chat_template"),
+        ("chat/completions", {"messages": CHAT, "reasoning_effort": "low"}, 400, "reasoning_effort"),
+        ("chat/completions", {"messages": CHAT, "echo": True}, 400, "echo"),
+        ("chat/completions", {"messages": CHAT, "top_logprobs": 2}, 400, "needs logprobs"),
+        ("chat/completions", {"messages": CHAT, "tool_choice": "required"}, 400, "tool_choice"),
+        ("chat/completions", {"messages": CHAT, "max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
+        ("chat/completions", {"messages": CHAT, "response_format": {"not": {}}, "stream": True}, 400, '"not"'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_gets_an_error_in_openais_shape(server, route, body, status, named):
+    found, text = server.fetch(f"/v1/{route}", body)
+    error = json.loads(text)["error"]
+    assert (found, error["type"], list(error)) == (
+        status,
+        "invalid_request_error",
+        ["message", "type", "param", "code"],
+    )
+    assert named in error["message"]
+
+
+def test_no_value_of_any_parameter_is_a_fault_of_the_server(server):
+    names = "model n stream stream_options max_tokens temperature top_k seed logit_bias stop stop_token_ids ignore_eos"
+    names += " logprobs response_format add_special_tokens skip_special_tokens"
+    own = {
+        "completions": ({"prompt": "A"}, "prompt echo best_of"),
+        "chat/completions": ({"messages": CHAT, "tools": TOOLS[:1]}, "messages tools tool_choice chat_template_kwargs"),
+    }
+    values = [-(10**400), "\ud800", [[]], [{"role": [], "type": []}], {"type": {}, "function": {"name": []}}]
+    for route, (body, more) in own.items():
+        for name in f"{names} {more}".split():
+            for value in values:
+                status, text = server.fetch(f"/v1/{route}", {**body, "max_tokens": 1, name: value})
+                assert status in (200, 400, 404), (name, value, text)
+
+
+def test_the_key_guards_the_api(server):
+    with server.client("wrong") as client, pytest.raises(openai.AuthenticationError) as refused:
+        client.completions.create(model=MODEL, prompt="A")
+    assert refused.value.code == "invalid_api_key"
+    assert [server.fetch("/v1/models", key=key)[0] for key in (None, "é", server.key)] == [401, 401, 200]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_refuses_until_its_client_disconnects(server, complete, stream):
+    tokens, gone = server.metric("qjax_generated_tokens_total"), server.metric("qjax_requests_total", status="499")
+    with server.post_without_reading({**ENDLESS, "stream": stream}):
+        server.wait_until(lambda: server.metric("qjax_kv_pages_free") < server.metric("qjax_kv_pages"))
+        with pytest.raises(openai.RateLimitError):
+            complete(prompt="A", n=3, max_tokens=1)
+    server.wait_until(lambda: server.metric("qjax_requests_total", status="499") == gone + 1)
+    server.wait_until_idle()
+    assert server.metric("qjax_generated_tokens_total") - tokens < ENDLESS_TOKENS
+    assert len(complete(prompt="A", n=3, max_tokens=1).choices) == 3
+
+
+def test_the_example_client_prints_the_answer(server, chat, zoo, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["client", f"http://127.0.0.1:{server.port}"])
+    monkeypatch.setenv("QJAX_API_KEY", server.key)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    runpy.run_path(zoo.parents[2] / "examples" / "server_client.py")
+    out = chat(messages=[{"role": "user", "content": "Name three rivers."}], max_tokens=48)
+    assert capsys.readouterr().out == f"{out.choices[0].message.content}\n({out.usage.completion_tokens} tokens)\n"
+
+
+@pytest.mark.slow
+def test_the_server_answers_as_the_library_does(server, chat, zoo):
+    options = {"n": 2, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.2, **SAMPLED}
+    more = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1}
+    with qjax.load(zoo / "ct-w4a16-group128", dtype="float32", max_num_seqs=1) as llm:
+        expected = llm.chat(CHAT, chat_template=server.template, **options, **more)
+    found = chat(messages=CHAT, extra_body=more, **options).choices
+    assert [choice.message.content for choice in found] == [out.text for out in expected]
+
+
+@pytest.mark.slow
+def test_stalled_clients_are_dropped_and_sigterm_drains(start_server):
+    with start_server("--stall-timeout", 2) as server, server.client() as client:
+        with server.post_without_reading({**ENDLESS, "stream": True, "logprobs": 20}):
+            server.wait_until(lambda: server.metric("qjax_requests_total", status="499") == 1)
+            server.wait_until_idle()
+        assert server.metric("qjax_generated_tokens_total") < ENDLESS_TOKENS
+        with server.post_without_reading(ENDLESS, withhold=1) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+
+        chunks = client.completions.create(
+            model=MODEL, prompt=PROMPT, n=4, max_tokens=200, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(chunks)
+        server.process.send_signal(signal.SIGTERM)
+        reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+        assert (len(reasons), reasons.count("length")) == (799, 4)
+        assert server.process.wait() == 0
