@@ -1,5 +1,6 @@
-"""Helpers that keep a host array on the host and a device array on its device."""
+"""Small helpers for arrays. They keep a host array on the host and a device array on its device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,18 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def straight_through(rounding: Callable[..., Any], x: Any, *settings: Any) -> Any:
+    """`rounding(x, *settings)`, with the derivative of a function that changes nothing."""
+    rounded = jax.custom_jvp(rounding)
+
+    @rounded.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple:
+        y = rounded(*primals)
+        return y, jax.tree.map(lambda tangent, like: tangent.astype(like.dtype), tangents[0], y)
+
+    return rounded(x, *settings)
 
 
 def pad_to(array: Any, shape: tuple[int, ...], value: float = 0) -> Any:

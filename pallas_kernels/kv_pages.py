@@ -10,6 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32, UInt
 
+from pallas_kernels.arrays import straight_through
+
 PAGE_SIZE = 64
 CACHE_DTYPES = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16, jnp.float16, jnp.float32)))
 
@@ -50,11 +52,15 @@ class KVFormat:
     def as_stored(
         self, keys: Float[Array, "*B heads D"], values: Float[Array, "*B heads D"], dtype: DTypeLike
     ) -> tuple[Float[Array, "*B heads D"], Float[Array, "*B heads D"]]:
-        """Keys and values as they would come back from the cache."""
+        """Keys and values as they would come back from the cache. Gradients pass straight through."""
         if self.dtype == dtype and self.scales is None:
             return keys.astype(dtype), values.astype(dtype)
-        # Without the barrier XLA may drop a narrowing that is undone at once.
-        return self.decode(lax.optimization_barrier(self.encode(keys, values)), dtype)
+
+        def round_trip(both: tuple[Array, Array], stored: KVFormat) -> tuple[Array, Array]:
+            # Without the barrier XLA may drop a narrowing that is undone at once.
+            return stored.decode(lax.optimization_barrier(stored.encode(*both)), dtype)
+
+        return straight_through(round_trip, (keys, values), self)
 
 
 @jax.tree_util.register_dataclass

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Shaped
 
-from pallas_kernels.arrays import AnyArray, pad_to
+from pallas_kernels.arrays import AnyArray, pad_to, round_up, straight_through
 from pallas_kernels.grid import grid_shape
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.scheme import Scheme
@@ -34,6 +35,28 @@ class Rounded(NamedTuple):
         # Without the barrier, XLA drops a narrowing that is undone at once.
         codes = jax.lax.optimization_barrier(self.codes).astype(jnp.float32)
         return (codes if self.zero_point is None else codes - spread(self.zero_point)) * spread(self.scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCut:
+    """Each row is cut across a mesh axis, and a dynamic scale covers columns on several devices.
+
+    It covers `shared_groups` neighbouring groups, counted along the whole row. None means the whole row.
+    """
+
+    axis_name: str
+    shared_groups: int | None = None
+
+    def widen(self, peaks: Float32[Array, "M groups"]) -> Float32[Array, "M groups"]:
+        """From the largest value in each of this device's groups, the largest under its scale."""
+        if self.shared_groups is None:
+            return jax.lax.pmax(peaks, self.axis_name)
+        rows, groups = peaks.shape
+        first = jax.lax.axis_index(self.axis_name) * groups
+        whole = jnp.zeros((rows, round_up(groups * jax.lax.axis_size(self.axis_name), self.shared_groups)), jnp.float32)
+        whole = jax.lax.dynamic_update_slice_in_dim(whole, peaks, first, axis=1)
+        shared = jax.lax.pmax(whole.reshape(rows, -1, self.shared_groups).max(-1), self.axis_name)
+        return jax.lax.dynamic_slice_in_dim(shared.repeat(self.shared_groups, axis=1), first, groups, axis=1)
 
 
 @jax.tree_util.register_dataclass
@@ -67,11 +90,24 @@ class InputQuantizer:
         """The columns that share a scale. A dynamic per-tensor scale is taken per token."""
         return min(self.scheme.group_size or width, width)
 
-    def round(self, x: Float[Array, "M K"], axis_name: str | None = None) -> Rounded:
-        """Round `x`. If each row is cut across the mesh axis `axis_name`, a row's scale still covers all of it."""
+    def across(self, axis_name: str, width: int) -> tuple["InputQuantizer", RowCut | None]:
+        """How devices that each have `width` columns of a row round them as one device would."""
+        group = self.scheme.group_size
+        if not self.scheme.dynamic or (group and width % group == 0):
+            return self, None
+        if group is None:
+            return self, RowCut(axis_name)
+        finer = dataclasses.replace(self.scheme, group_size=math.gcd(group, width))
+        return dataclasses.replace(self, scheme=finer), RowCut(axis_name, group // math.gcd(group, width))
+
+    def rounded_values(self, x: Float[Array, "M K"], cut: RowCut | None = None) -> Float32[Array, "M K"]:
+        """What the codes of `x` stand for. Gradients pass straight through."""
+        return straight_through(lambda x, inputs: inputs.round(x, cut).values(inputs.group_size(x.shape[1])), x, self)
+
+    def round(self, x: Float[Array, "M K"], cut: RowCut | None = None) -> Rounded:
         block = (1, self.group_size(x.shape[1]))
         if self.scheme.dynamic:
-            return round_blocks(x, self.scheme, block, None if self.scheme.group_size else axis_name, self._adjust)
+            return round_blocks(x, self.scheme, block, cut, self._adjust)
         assert self.scale is not None
         scale = jnp.full((len(x), 1), self.scale, jnp.float32)
         zero_point = None if self.zero_point is None else jnp.full((len(x), 1), self.zero_point, jnp.float32)
@@ -100,7 +136,7 @@ def round_blocks(
     x: Float[Array, "M K"],
     scheme: Scheme,
     block: tuple[int, int],
-    axis_name: str | None = None,
+    cut: RowCut | None = None,
     adjust: Callable[[Array], Array] = lambda scale: scale,
 ) -> Rounded:
     """Round to nearest, with scales that fit each block's range to the codes' as compressed-tensors does."""
@@ -111,7 +147,7 @@ def round_blocks(
 
     def peak(values: Float32[Array, "R r C c"]) -> Float32[Array, "R 1 C 1"]:
         local = values.max((1, 3), keepdims=True, initial=0)
-        return local if axis_name is None else jax.lax.pmax(local, axis_name)
+        return local if cut is None else cut.widen(local[:, 0, :, 0]).reshape(local.shape)
 
     low, high = scheme.code_range
     if scheme.symmetric:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from pallas_kernels.arrays import AnyArray, namespace
-from pallas_kernels.bit_planes import pack_planes, unpack_planes
+from pallas_kernels.bit_planes import pack_planes, plane_fields, unpack_planes
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantized_array import QuantizedArray
 
@@ -26,6 +26,14 @@ def take_rows(w: QuantizedArray, rows: Int[AnyArray, " R"]) -> QuantizedArray:
     return w.map_grids(take, shape=(len(rows), w.shape[1]), planes=tuple(xp.asarray(p)[rows] for p in w.planes))
 
 
+def slice_rows(w: QuantizedArray, start: int, stop: int) -> QuantizedArray:
+    """Rows `start` to `stop`, with blocks as tall as the cut allows. Past the matrix's end, its last row repeats."""
+    w, count = w.canonical(), stop - start
+    part = take_rows(w, np.minimum(np.arange(start, stop), w.shape[0] - 1))
+    heights = [count if len(grid.values) == 1 else math.gcd(grid.block[0], start, count) for grid in w.grids]
+    return part.with_grids([g.coarsen((height, g.block[1])) for g, height in zip(part.grids, heights, strict=True)])
+
+
 def slice_columns(w: QuantizedArray, start: int, stop: int) -> QuantizedArray:
     """Columns `start` to `stop`. A cut inside a block repeats that block's numbers over smaller blocks."""
     if w.column_order is not None:
@@ -39,8 +47,24 @@ def slice_columns(w: QuantizedArray, start: int, stop: int) -> QuantizedArray:
         return Grid(fine.values[:, start // width : stop // width], fine.block)
 
     w = w.canonical()
-    codes = unpack_planes(w.planes, w.scheme.bits, w.shape[1])[:, start:stop]
-    return w.map_grids(cut, shape=(w.shape[0], stop - start), planes=pack_planes(codes, w.scheme.bits))
+    if start % 32 == stop % 32 == 0:  # between words of every plane
+        widths = [width for _, width in plane_fields(w.scheme.bits)]
+        planes = tuple(p[:, start * n // 32 : stop * n // 32] for p, n in zip(w.planes, widths, strict=True))
+    else:
+        planes = pack_planes(unpack_planes(w.planes, w.scheme.bits, w.shape[1])[:, start:stop], w.scheme.bits)
+    return w.map_grids(cut, shape=(w.shape[0], stop - start), planes=planes)
+
+
+def concatenate_columns(parts: Sequence[QuantizedArray]) -> QuantizedArray:
+    """Join the equal parts that `slice_columns` made."""
+    parts = [part.canonical() for part in parts]
+    first, xp = parts[0], namespace(*jax.tree.leaves(parts))
+    codes = xp.concatenate([unpack_planes(part.planes, part.scheme.bits, part.shape[1]) for part in parts], 1)
+    grids = [
+        Grid(xp.concatenate([grid.values for grid in same], 1), same[0].block)
+        for same in zip(*(part.grids for part in parts), strict=True)
+    ]
+    return first.with_grids(grids, shape=codes.shape, planes=pack_planes(codes, first.scheme.bits))
 
 
 def can_concatenate(a: QuantizedArray, b: QuantizedArray) -> bool:

@@ -15,7 +15,8 @@ from checkpoints_convert.saved.reader import SavedCheckpoint
 from checkpoints_convert.saved.writer import write_checkpoint
 from qjax.engine import checks
 from qjax.model import Decoder, ModelOptions
-from qjax.model.export import input_schemes, unfused_tensors
+from qjax.model.adapters import adapters_of
+from qjax.model.export import input_schemes, kv_scales, unfused_tensors
 from qjax.summary import Summary
 
 if TYPE_CHECKING:
@@ -38,15 +39,19 @@ def save(
     summary: Summary,
     defaults: GenerationDefaults,
 ) -> None:
-    if model.mesh is not None:
-        raise ValueError("Only a model on one device can be saved. Load it with tensor_parallel_size=1.")
+    if model.mesh is not None and model.mesh.is_multi_process:
+        raise ValueError("A model that spans hosts cannot be saved. Convert it on one host: any mesh loads the result.")
+    if adapters_of(model):
+        raise ValueError(
+            "This model has a LoRA adapter, which llm.save does not store. Write it with qjax.lora.save, and save the "
+            "model from a load without it."
+        )
     config = dataclasses.replace(model.config, tie_word_embeddings=model.embed_tokens is None)
-    paths = family_paths(config)
     checkpoint = SavedCheckpoint(
         config=config,
-        tensors=unfused_tensors(model, paths, summary.layers),
-        paths=paths,
-        input_schemes=input_schemes(model, paths, summary.layers),
+        tensors=unfused_tensors(model, summary.layers),
+        paths=family_paths(config),
+        input_schemes=input_schemes(model),
         kv_scales=_kv_scales(model),
         generation=defaults,
         options=_options(model),
@@ -63,11 +68,11 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
 
 def _kv_scales(model: Decoder) -> KVScales | None:
     """An e4m3 cache always gets scales, and a plain one none, so that "auto" chooses the same cache again."""
-    formats = [layer.attention.kv_format for layer in model.layers]
-    if formats[0].scales is None and formats[0].dtype != jnp.float8_e4m3fn:
+    stored = kv_scales(model)
+    if stored[0] is None and model.layers[0].attention.kv_format.dtype != jnp.float8_e4m3fn:
         return None
     ones = np.ones((model.config.num_key_value_heads, 2), np.float32)
-    scales = np.stack([ones if each.scales is None else np.asarray(each.scales) for each in formats])
+    scales = np.stack([ones if each is None else each for each in stored])
     return KVScales(scales[..., 0], scales[..., 1])
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 # JAX reads these when it starts. Parallel workers share one card, so none may claim most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Each warpgroup in the kernel interpreter may block one of XLA's threads, and a cluster has six.
 os.environ.setdefault("PJRT_NPROC", "12")
 # On a GPU, autotuning takes minutes for the tests' many small shapes. The engine's steps do without it too.
@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     group.addoption("--checkpoints", type=Path, default=ZOO, metavar="DIR", help="a folder with an index.json")
     group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     group.addoption("--backend", choices=["auto", "pallas", "xla"], default="auto", help="as in qjax.load")
+    group.addoption("--tensor-parallel-size", type=int, default=1, metavar="N", help="as in qjax.load")
     group.addoption("--exhaustive", action="store_true", help="every combination of the matrix, not a sample")
 
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float
 from pallas_kernels import backends
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.byte_layout import ByteLayout
+from pallas_kernels.matmul.transforms import Matrix, differentiable
 from pallas_kernels.matmul.word_layout import WordLayout
 from pallas_kernels.quantized_array import QuantizedArray
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels.quantizers import InputQuantizer, RowCut
 from pallas_kernels.scheme import Scheme
 
 
@@ -24,7 +25,7 @@ def quantized_matmul(
     inputs: Scheme | InputQuantizer | None = None,
     backend: str = "auto",
 ) -> Float[Array, "*batch N"]:
-    """`x @ w.dequantize().T` in the dtype of `x`, summed in float32.
+    """`x @ w.dequantize().T` in the dtype of `x`, summed in float32. `jax.grad` and `jax.vmap` work on it.
 
     The kernels read `w` in their own layout, and this function rearranges it on every call. To do
     that once, hold the weight in a `qjax.QuantizedLinear`.
@@ -57,18 +58,18 @@ def _arrange(w: QuantizedArray, layout: Any) -> QuantizedArray:
     return layout.arrange(w)
 
 
-@functools.partial(jax.jit, static_argnames=("out_dtype", "axis_name"))
+@functools.partial(jax.jit, static_argnames=("out_dtype", "cut"))
 def matmul(
     x: Float[Array, "*batch K"],
-    w: QuantizedArray | Float[Array, "N K"],
+    w: Matrix,
     inputs: InputQuantizer | None = None,
     *,
     out_dtype: DTypeLike | None = None,
-    axis_name: str | None = None,
+    cut: RowCut | None = None,
 ) -> Float[Array, "*batch N"]:
     """Multiply by float weights or by prepared ones, whose layout says what runs.
 
-    `axis_name` is the mesh axis across which K is cut, if any. The caller sums across it.
+    If K is cut across devices, the caller sums across them.
     """
     if x.ndim == 0 or x.shape[-1] != w.shape[1] or not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(
@@ -77,21 +78,32 @@ def matmul(
     rows, out_dtype = x.reshape(-1, w.shape[1]), out_dtype or x.dtype
     if len(rows) == 0:
         return jnp.zeros((*x.shape[:-1], w.shape[0]), out_dtype)
+    multiply = differentiable(functools.partial(_product, out_dtype=out_dtype, cut=cut), _transposed_product, cut)
+    return multiply(rows, w, inputs).reshape(*x.shape[:-1], -1)
+
+
+def _product(
+    x: Float[Array, "M K"], w: Matrix, inputs: InputQuantizer | None, out_dtype: DTypeLike, cut: RowCut | None
+) -> Float[Array, "M N"]:
     if isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout):
         from pallas_kernels.matmul.hopper_bytes import byte_matmul
 
         assert inputs is not None
-        y = byte_matmul(inputs.round(rows, axis_name), inputs.group_size(w.shape[1]), w, out_dtype)
-        return y.reshape(*x.shape[:-1], -1)
+        return byte_matmul(inputs.round(x, cut), inputs.group_size(w.shape[1]), w, out_dtype)
 
-    if inputs is not None:
-        rows = inputs.round(rows, axis_name).values(inputs.group_size(w.shape[1]))
+    rows = x if inputs is None else inputs.rounded_values(x, cut)
     if not isinstance(w, QuantizedArray):
-        y = reference.float_matmul(rows.astype(x.dtype), w, out_dtype)
-    elif w.layout is None:
-        y = reference.packed_matmul(rows, w, x.dtype, out_dtype)
-    else:
-        from pallas_kernels.matmul.hopper_words import word_matmul
+        return reference.float_matmul(rows.astype(x.dtype), w, out_dtype)
+    if w.layout is None:
+        return reference.packed_matmul(rows, w, x.dtype, out_dtype)
+    from pallas_kernels.matmul.hopper_words import word_matmul
 
-        y = word_matmul(rows.astype(x.dtype), w, out_dtype)
-    return y.reshape(*x.shape[:-1], -1)
+    return word_matmul(rows.astype(x.dtype), w, out_dtype)
+
+
+def _transposed_product(y: Float[Array, "M N"], w: Matrix) -> Float[Array, "M K"]:
+    if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout):
+        from pallas_kernels.matmul.hopper_words import transposed_word_matmul
+
+        return transposed_word_matmul(y, w)
+    return reference.transposed_matmul(y, w)

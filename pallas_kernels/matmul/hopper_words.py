@@ -5,7 +5,7 @@ the matching activations into shared memory, widens each tile in registers and g
 wide operand, so that the tokens are the narrow one and a batch of one wastes little. Several blocks
 share a multiprocessor and hide each other's waits.
 
-Many rows: each block widens one tile and writes it out, and cuBLAS multiplies.
+Many rows, and the backward pass: each block widens one tile and writes it out, and cuBLAS multiplies.
 """
 
 import dataclasses
@@ -37,8 +37,7 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike)
     assert isinstance(w.layout, WordLayout)
     steps, rows, _ = w.planes[0].shape
     x = w.layout.to_positions(pad_to(x if w.column_order is None else x[:, w.column_order], (steps * STEP,)))
-    row_scale = w.scale[0].values if w.scale[0].values.ndim == 1 else None
-    tiled = dataclasses.replace(w, column_order=None, scale=w.scale if row_scale is None else ())
+    tiled, row_scale = _without_row_scale(w)
     if len(x) <= MOST_STREAMED_ROWS:
         plan = Plan.of(len(x), rows, steps)
         y = sum_splits(streamed_product(pad_to(x, (plan.padded_tokens, x.shape[1])), tiled, plan), len(x), w.shape[0])
@@ -46,6 +45,27 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike)
         widen = functools.partial(widened, dtype=x.dtype)
         y = widen_then_dot(x, tiled, widen, out_dtype if row_scale is None else jnp.float32)[:, : w.shape[0]]
     return (y if row_scale is None else y * row_scale).astype(out_dtype)
+
+
+def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray) -> Float[Array, "M K"]:
+    """`y @ w`, for the backward pass."""
+    assert isinstance(w.layout, WordLayout)
+    (tiled, row_scale), dtype = _without_row_scale(w), y.dtype
+
+    def widen(tiled: QuantizedArray) -> Float[Array, "N K"]:
+        matrix = widened(tiled, dtype)
+        # Scaling `y` instead would be less work, but small gradients would vanish in float16.
+        return matrix if row_scale is None else (matrix * pad_to(row_scale, (len(matrix),))[:, None]).astype(dtype)
+
+    x = widen_then_dot(pad_to(y, (w.planes[0].shape[1],)), tiled, widen, dtype, transposed=True)
+    x = w.layout.from_positions(x)[:, : w.shape[1]]
+    return x if w.column_order is None else x[:, jnp.argsort(w.column_order)]
+
+
+def _without_row_scale(w: QuantizedArray) -> tuple[QuantizedArray, Float[Array, " N"] | None]:
+    """What the kernels read, and the scale that they leave out if it covers whole rows."""
+    row_scale = jnp.asarray(w.scale[0].values) if w.scale[0].values.ndim == 1 else None
+    return dataclasses.replace(w, column_order=None, scale=w.scale if row_scale is None else ()), row_scale
 
 
 @functools.partial(jax.jit, static_argnames="plan")

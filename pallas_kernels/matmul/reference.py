@@ -45,24 +45,44 @@ def float_matmul(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTyp
     return widen_then_dot(x, w, lambda w: w.astype(x.dtype), out_dtype)
 
 
-def dot(x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike) -> Float[Array, "M N"]:
+def transposed_matmul(y: Float[Array, "M N"], w: QuantizedArray | Float[Array, "N K"]) -> Float[Array, "M K"]:
+    """`y @ w`, for the backward pass."""
+
+    def widen(w: QuantizedArray | Float[Array, "N K"]) -> Float[Array, "N K"]:
+        return w.dequantize(y.dtype) if isinstance(w, QuantizedArray) else w.astype(y.dtype)
+
+    if not isinstance(w, QuantizedArray) and w.dtype == y.dtype:
+        return dot(y, w, y.dtype, transposed=True)
+    return widen_then_dot(y, w, widen, y.dtype, transposed=True)
+
+
+def dot(
+    x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike, *, transposed: bool = False
+) -> Float[Array, "M N"]:
+    """`x @ w.T`, or `x @ w` if `transposed`."""
     precision = "highest" if x.dtype == jnp.float32 else None
     # A GPU sums in float32 whatever it writes, and writing float32 would cost it another pass.
     written = jnp.float32 if _on_cpu() or x.dtype != out_dtype else out_dtype
-    return jnp.einsum("mk,nk->mn", x, w, precision=precision, preferred_element_type=written).astype(out_dtype)
+    axes = "mk,kn->mn" if transposed else "mk,nk->mn"
+    return jnp.einsum(axes, x, w, precision=precision, preferred_element_type=written).astype(out_dtype)
 
 
 def widen_then_dot(
-    x: Float[Array, "M K"], w: Any, widen: Callable[[Any], Float[Array, "N K"]], out_dtype: DTypeLike
+    x: Float[Array, "M K"],
+    w: Any,
+    widen: Callable[[Any], Float[Array, "N K"]],
+    out_dtype: DTypeLike,
+    *,
+    transposed: bool = False,
 ) -> Float[Array, "M N"]:
     """Widen `w` only once `x` is ready. Left to itself, XLA widens every layer's weights at the start."""
     if not _on_cpu():
         x, w = lax.optimization_barrier((x, w))
-        return dot(x, lax.optimization_barrier(widen(w)), out_dtype)
+        return dot(x, lax.optimization_barrier(widen(w)), out_dtype, transposed=transposed)
 
     # The CPU's scheduler ignores barriers, but cannot move work out of a branch that depends on x.
     def multiply() -> Float[Array, "M N"]:
-        return dot(x, widen(w), out_dtype)
+        return dot(x, widen(w), out_dtype, transposed=transposed)
 
     return lax.cond(jnp.abs(x[0, 0]) != -1, multiply, lambda: jnp.zeros_like(jax.eval_shape(multiply)))
 

@@ -92,13 +92,18 @@ class WordLayout:
             return columns
         return columns.reshape(len(columns), -1, LANES, LANE_COLUMNS).swapaxes(2, 3).reshape(columns.shape)
 
+    def from_positions(self, positions: Shaped[Array, "M K"]) -> Shaped[Array, "M K"]:
+        """Undo `to_positions`."""
+        if not self.interleaved:
+            return positions
+        return positions.reshape(len(positions), -1, LANE_COLUMNS, LANES).swapaxes(2, 3).reshape(positions.shape)
+
     def _select(self, w: QuantizedArray, rows: Any, count: int) -> QuantizedArray:
         def restore_plane(words: Int16[AnyArray, "steps N words"], width: int) -> UInt32[AnyArray, "R words"]:
             words = jnp.asarray(words)[:, rows].swapaxes(0, 1)
             codes = jnp.stack([(words >> shift) & (2**width - 1) for shift in range(0, 16, width)], 2)
-            if self.interleaved:
-                codes = codes.reshape(count, -1, LANE_COLUMNS, LANES).swapaxes(2, 3)
-            return pack_planes(codes.reshape(count, -1)[:, : w.shape[1]].astype(jnp.uint8), width)[0]
+            codes = self.from_positions(codes.reshape(count, -1))
+            return pack_planes(codes[:, : w.shape[1]].astype(jnp.uint8), width)[0]
 
         def restore_grid(grid: Grid, block: tuple[int, int]) -> Grid:
             values = jnp.asarray(grid.values)

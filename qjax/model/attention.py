@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int32, UInt
 from pallas_kernels.attention.api import causal_attention, chunk_attention, paged_attention
 from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
 from qjax.model.layers import Norm, Rotation, rotate
-from qjax.model.linear import FusedLinear, QuantizedLinear
+from qjax.model.projections import ColumnParallel, RowParallel
 
 LayerCache = UInt[Array, "pages kv_heads PAGE_SIZE 2D"]
 
@@ -28,12 +28,12 @@ class Context(NamedTuple):
 
 
 class Attention(nnx.Module):
-    """`qkv` is column-parallel and `out` row-parallel, so the head counts are this device's own."""
+    """Each device has some of the heads, and `kv_heads` counts its own."""
 
     def __init__(
         self,
-        qkv: FusedLinear,
-        out: QuantizedLinear,
+        qkv: ColumnParallel,
+        out: RowParallel,
         *,
         q_norm: Norm | None,
         k_norm: Norm | None,

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Float32
 
 from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.peft import read_adapter
 from pallas_kernels import backends
 from pallas_kernels.attention.api import choose_causal, choose_paged
 from pallas_kernels.kv_pages import KVFormat
+from qjax.model.adapters import with_stored_adapter
 from qjax.model.attention import Attention
 from qjax.model.decoder import Decoder, DecoderLayer
 from qjax.model.layers import MLP
+from qjax.model.mesh import Devices, choose_mesh
 from qjax.model.options import FP8_CACHES, ModelOptions
 from qjax.model.read_ahead import ReadAhead
-from qjax.model.sharding import Shard, join, make_mesh
 from qjax.model.weights import WeightLoader
 from qjax.summary import Summary
 
@@ -34,9 +34,10 @@ class _AttentionPlan(NamedTuple):
 def build_model(
     checkpoint: Checkpoint, options: ModelOptions, on_tensor: Callable[[], object] | None = None
 ) -> tuple[Decoder, Summary]:
-    """The decoder, and a record of every choice made. `on_tensor` is called for each tensor and device."""
+    """The decoder, and a record of every choice made. `on_tensor` is called for each tensor."""
     config, stored = checkpoint.config, checkpoint.kv_scales
-    mesh = make_mesh(config, options.tensor_parallel_size)
+    mesh = choose_mesh(config, options.tensor_parallel_size, options.mesh)
+    adapter = None if options.adapter is None else read_adapter(options.adapter)
     dtype = options.activation_dtype(config.dtype)
     cache_dtype = options.cache_dtype(dtype, stored is not None)
     kv_scales = np.stack([stored.k, stored.v], -1) if stored is not None and cache_dtype.itemsize == 1 else None
@@ -47,12 +48,12 @@ def build_model(
     if options.backend == "auto" and backends.compute_capability() == 9.0 and (why := backends.hopper_obstacle()):
         warnings.warn(f"qjax runs on its slower XLA backend here: {why}.", stacklevel=4)
 
-    devices, shards = [backends.default_device()] if mesh is None else list(mesh.devices.flat), []
-    for index, device in enumerate(devices):
-        with jax.default_device(device), ReadAhead(checkpoint.tensors) as reader:
-            load = WeightLoader(checkpoint, options, dtype, Shard(index, len(devices)), reader, on_tensor)
-            shards.append(_decoder(load, plan, mesh))
-    model = shards[0] if mesh is None else join(shards, mesh)
+    with ReadAhead(checkpoint.tensors, on_host=mesh is not None) as reader:
+        load = WeightLoader(checkpoint, options, dtype, Devices(mesh), reader, on_tensor)
+        model = _decoder(load, plan)
+    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    if adapter is not None:
+        model = with_stored_adapter(model, adapter)
 
     head = checkpoint.paths.lm_head
     load.layers[head] = load.layers.pop(head)  # listed last, where it runs
@@ -61,7 +62,7 @@ def build_model(
     summary = Summary(
         config=config,
         dtype=dtype,
-        weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(model)),
+        weight_bytes=weight_bytes,
         kv_cache_dtype=next((name for name, fp8 in FP8_CACHES.items() if fp8 == cache_dtype), cache_dtype.name),
         k_scales=kv_scales[..., 0],
         v_scales=kv_scales[..., 1],
@@ -72,44 +73,43 @@ def build_model(
     return model, summary
 
 
-def _decoder(load: WeightLoader, plan: _AttentionPlan, mesh: Mesh | None) -> Decoder:
+def _decoder(load: WeightLoader, plan: _AttentionPlan) -> Decoder:
     config, paths = load.checkpoint.config, load.checkpoint.paths
     tied = f"{paths.lm_head}.weight" not in load.checkpoint.tensors
     # The largest tensors come first, while there is most room to rearrange them.
     return Decoder(
         config,
+        paths,
         load.dtype,
-        mesh=mesh,
+        mesh=load.devices.mesh,
+        axis_name=load.devices.first.axis_name,
         lm_head=load.head(paths.embed_tokens if tied else paths.lm_head),
         embed_tokens=None if tied else load.table(paths.embed_tokens),
         embed_positions=load.table(paths.embed_positions) if config.rope_frequencies is None else None,
-        project_in=load.replicated(paths.project_in) if config.word_embed_proj_dim else None,
-        project_out=load.replicated(paths.project_out) if config.word_embed_proj_dim else None,
-        layers=[_layer(load, plan, index) for index in range(config.num_hidden_layers)],
+        project_in=load.column_parallel([paths.project_in], [1]) if config.word_embed_proj_dim else None,
+        project_out=load.column_parallel([paths.project_out], [1]) if config.word_embed_proj_dim else None,
+        layers=[_layer(load.within(f"{paths.layers}.{i}"), plan, i) for i in range(config.num_hidden_layers)],
         final_norm=load.norm(paths.final_norm) if config.final_norm else None,
     )
 
 
 def _layer(load: WeightLoader, plan: _AttentionPlan, index: int) -> DecoderLayer:
     config, paths = load.checkpoint.config, load.checkpoint.paths
-
-    def at(path: str) -> str:
-        return f"{paths.layers}.{index}.{path}"
-
-    kv_shard = load.shard.for_kv_heads(config.num_key_value_heads)
-    scales = None if plan.kv_scales is None else jnp.asarray(kv_shard.of_outputs(plan.kv_scales[index]), jnp.float32)
-    attention_norm = load.norm(at(paths.attention_norm))
+    kv_heads, scales = config.num_key_value_heads, None
+    if plan.kv_scales is not None:
+        whole = plan.kv_scales[index].astype(np.float32)
+        scales = load.devices.each(lambda shard: shard.of_at_most(kv_heads).rows(whole))
+    attention_norm = load.norm(paths.attention_norm)
     attention = Attention(
-        load.column_parallel(dict(zip(map(at, paths.qkv), (load.shard, kv_shard, kv_shard), strict=True))),
-        load.row_parallel(at(paths.attention_out)),
-        q_norm=load.norm(at(paths.q_norm)) if config.qk_norm else None,
-        k_norm=load.norm(at(paths.k_norm)) if config.qk_norm else None,
-        kv_heads=config.num_key_value_heads // kv_shard.count,
+        load.column_parallel(paths.qkv, (None, kv_heads, kv_heads)),
+        load.row_parallel(paths.attention_out),
+        q_norm=load.norm(paths.q_norm) if config.qk_norm else None,
+        k_norm=load.norm(paths.k_norm) if config.qk_norm else None,
+        kv_heads=kv_heads // load.devices.first.of_at_most(kv_heads).count,
         head_size=config.head_dim,
         kv_format=KVFormat(plan.cache_dtype, scales),
         prefill_backend=plan.prefill_backend,
         decode_backend=plan.decode_backend,
     )
-    mlp_norm, expand = load.norm(at(paths.mlp_norm)), dict.fromkeys(map(at, paths.mlp_in), load.shard)
-    mlp = MLP(config, load.column_parallel(expand), load.row_parallel(at(paths.mlp_out)))
+    mlp_norm, mlp = load.norm(paths.mlp_norm), MLP(config, *load.mlp(paths.mlp_in, paths.mlp_out))
     return DecoderLayer(attention_norm, attention, mlp_norm, mlp, load.dtype, config.pre_norm)

@@ -1,20 +1,24 @@
 """The decoder that serves every family."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32, Shaped
 
+from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.model_config import ModelConfig
 from qjax.model.attention import Attention, Context, LayerCache
 from qjax.model.layers import MLP, Norm, look_up, rotation
-from qjax.model.linear import QuantizedLinear, Weight
-from qjax.model.sharding import CUT, WHOLE, on_each_device
+from qjax.model.linear import Weight
+from qjax.model.mesh import WHOLE, cut_along, on_each_device
+from qjax.model.projections import ColumnParallel, Projections, projections_in
+from qjax.model.sharding import MODEL_AXIS
 
 Cache = tuple[LayerCache, ...]
 
@@ -44,28 +48,37 @@ class DecoderLayer(nnx.Module):
 
 # Layers that are alike are then traced and lowered once.
 _run_layer = jax.jit(DecoderLayer.__call__)
+_rerun_layer = jax.checkpoint(_run_layer)
 
 
 class Decoder(nnx.Module):
-    """A language model as a pytree. Every method is pure, for use under `jax.jit`."""
+    """A language model as a pytree. Every method is pure, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
+
+    Calling it and `hidden_states` are public. The other methods serve the engine.
+    """
 
     def __init__(
         self,
         config: ModelConfig,
+        paths: ModulePaths,
         dtype: np.dtype,
         *,
         mesh: Mesh | None,
+        axis_name: str | None,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
-        project_in: QuantizedLinear | None,
+        project_in: ColumnParallel | None,
         layers: Sequence[DecoderLayer],
         final_norm: Norm | None,
-        project_out: QuantizedLinear | None,
-        lm_head: QuantizedLinear,
+        project_out: ColumnParallel | None,
+        lm_head: ColumnParallel,
     ) -> None:
         self.config = config
+        self.paths = paths
         self.mesh = mesh
+        self.axis_name = axis_name  # along which the weights are cut, if they are
         self.dtype = dtype
+        self.num_tokens = config.vocab_size  # the ids that may be generated; a table is often padded with more
         self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
         self.embed_positions = nnx.data(embed_positions)
         self.layers = nnx.List(layers)
@@ -86,16 +99,38 @@ class Decoder(nnx.Module):
             attention_mask: Zero where a token is padding, on either side.
             positions: By default, each token's count of unmasked tokens before it.
         """
-        token_ids = jnp.asarray(token_ids)
-        self._check_token_ids(token_ids)
-        mask = None if attention_mask is None else _shaped_like(token_ids, attention_mask, "attention_mask") != 0
-        if positions is not None:
-            positions = _shaped_like(token_ids, positions, "positions")
-        else:
-            positions = jnp.maximum(jnp.cumsum(jnp.ones_like(token_ids) if mask is None else mask, axis=1) - 1, 0)
-        hidden, _ = self._hidden(token_ids, Context(positions, key_mask=mask), None)
-        return self.logits(hidden)
+        return self.logits(self.layer_outputs(*self._checked(token_ids, attention_mask, positions))[-1])
 
+    def hidden_states(
+        self,
+        token_ids: Int[ArrayLike, "B T"],
+        attention_mask: Shaped[ArrayLike, "B T"] | None = None,
+        positions: Int[ArrayLike, "B T"] | None = None,
+    ) -> tuple[Float32[Array, "B T width"], ...]:
+        """As in `transformers`: each layer's input, the embeddings first, and then what the head is given."""
+        *inputs, last = self.layer_outputs(*self._checked(token_ids, attention_mask, positions), every=True)
+        return (*inputs, self._head_input(last).astype(jnp.float32))
+
+    @on_each_device(cuts_batch=True)
+    def layer_outputs(
+        self,
+        token_ids: Int32[Array, "B T"],
+        mask: Bool[Array, "B T"] | None = None,
+        positions: Int32[Array, "B T"] | None = None,
+        *,
+        every: bool = False,
+        remat: bool = False,
+    ) -> list[Float32[Array, "B T width"]]:
+        """With no cache: the last layer's output, after the embeddings and the other layers' if `every`.
+
+        With `remat`, a backward pass keeps only each layer's input, and works the rest out again.
+        """
+        if positions is None:
+            positions = jnp.maximum(jnp.cumsum(jnp.ones_like(token_ids) if mask is None else mask, axis=1) - 1, 0)
+        outputs, _ = self._run(token_ids, Context(positions, key_mask=mask), None, remat)
+        return outputs if every else outputs[-1:]
+
+    @on_each_device(cuts_batch=False)
     def prefill(
         self,
         token_ids: Int32[Array, "B T"],
@@ -111,9 +146,10 @@ class Decoder(nnx.Module):
         index = jnp.arange(token_ids.shape[1])
         positions = jnp.where(index < lengths[:, None], index if starts is None else starts[:, None] + index, -1)
         context = Context(positions, page_table=page_table, lengths=None if starts is None else starts + lengths)
-        hidden, cache = self._hidden(token_ids, context, cache)
+        (*_, hidden), cache = self._run(token_ids, context, cache)
         return self.logits(hidden[jnp.arange(len(hidden)), lengths - 1]), cache
 
+    @on_each_device(cuts_batch=False)
     def decode(
         self, token_ids: Int32[Array, " B"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
     ) -> tuple[Float32[Array, "B vocab"], Cache]:
@@ -121,29 +157,43 @@ class Decoder(nnx.Module):
         hidden, cache = self.extend(token_ids[:, None], lengths, cache, page_table)
         return self.logits(hidden[:, 0]), cache
 
+    @on_each_device(cuts_batch=False)
     def extend(
         self, token_ids: Int32[Array, "B T"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
     ) -> tuple[Float32[Array, "B T width"], Cache]:
         """Add T tokens to each sequence, and give the last layer's output for them. `lengths` counts them."""
         positions = lengths[:, None] + jnp.arange(-token_ids.shape[1], 0)
-        return self._hidden(token_ids, Context(positions, page_table=page_table, lengths=lengths), cache)
+        (*_, hidden), cache = self._run(token_ids, Context(positions, page_table=page_table, lengths=lengths), cache)
+        return hidden, cache
 
-    @jax.named_scope("head")
+    @on_each_device(cuts_batch=True)
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
         """From the last layer's output."""
-        return on_each_device(self.mesh, Decoder._own_logits, self, None, hidden)[0]
+        with jax.named_scope("head"):
+            logits = self.lm_head(self._head_input(hidden).astype(self.dtype), out_dtype=jnp.float32)
+        if self.axis_name is None:
+            return logits
+        padded = jax.lax.all_gather(logits, self.axis_name, axis=logits.ndim - 1, tiled=True)
+        return padded[..., : self.config.vocab_size]
 
-    def _own_logits(
-        self, cache: None, hidden: Float[Array, "*batch width"]
-    ) -> tuple[Float32[Array, "*batch vocab"], None]:
-        hidden = (hidden if self.final_norm is None else self.final_norm(hidden)).astype(self.dtype)
-        hidden = hidden if self.project_out is None else self.project_out(hidden)
-        return self.lm_head(hidden, out_dtype=jnp.float32), cache
+    def cache_types(self, num_pages: int) -> list[jax.ShapeDtypeStruct]:
+        return [layer.attention.cache_type(num_pages) for layer in self.layers]
 
     def init_cache(self, num_pages: int) -> Cache:
-        types = [layer.attention.cache_type(num_pages) for layer in self.layers]
-        count, placement = (1, None) if self.mesh is None else (self.mesh.size, NamedSharding(self.mesh, CUT))
+        """So many pages on each device, for its own heads."""
+        types = self.cache_types(num_pages)
+        count, placement = 1, None
+        if self.mesh is not None:
+            count = self.mesh.shape.get(MODEL_AXIS, 1)
+            placement = NamedSharding(self.mesh, cut_along(self.mesh, MODEL_AXIS))
         return tuple(jnp.zeros((count * num_pages, *each.shape[1:]), each.dtype, device=placement) for each in types)
+
+    def projections(self) -> Iterator[tuple[str, Projections, int]]:
+        """Each of the checkpoint's linear layers: its path, the module that holds it, and its place there."""
+        scopes = {f"{self.paths.layers}.{index}.": layer for index, layer in enumerate(self.layers)}
+        for prefix, scope in ({"": (self.lm_head, self.project_in, self.project_out)} | scopes).items():
+            for module in projections_in(scope):
+                yield from ((prefix + name, module, index) for index, (name, _) in enumerate(module.shapes))
 
     @property
     def device(self) -> jax.Device:
@@ -158,41 +208,62 @@ class Decoder(nnx.Module):
     @property
     def page_bytes(self) -> int:
         """What one page of the cache takes on each device, over all layers."""
-        types = [layer.attention.cache_type(1) for layer in self.layers]
-        return sum(math.prod(each.shape) * each.dtype.itemsize for each in types)
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in self.cache_types(1))
 
-    def _hidden(
-        self, token_ids: Int32[Array, "B T"], context: Context, cache: Cache | None
-    ) -> tuple[Float32[Array, "B T width"], Cache]:
-        return on_each_device(self.mesh, Decoder._own_hidden, self, cache, token_ids, context)
+    def check_token_ids(self, token_ids: ArrayLike) -> Int32[Array, "B T"]:
+        ids = jnp.asarray(token_ids)
+        if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+            found = f"{ids.dtype}{list(ids.shape)}"
+            raise ValueError(f"token_ids must be integers of shape [batch, tokens], and not empty; got {found}")
+        if self.embed_positions is not None and ids.shape[1] > self.config.max_position_embeddings:
+            limit = self.config.max_position_embeddings
+            raise ValueError(f"this model has learned {limit} positions, too few for {ids.shape[1]} tokens")
+        known = known_values(token_ids)
+        if known is not None and (outside := known[(known < 0) | (known >= self.config.vocab_size)]).size:
+            raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self.config.vocab_size}")
+        return ids.astype(jnp.int32)
 
-    def _own_hidden(
-        self, cache: Cache | None, token_ids: Int32[Array, "B T"], context: Context
-    ) -> tuple[Float32[Array, "B T width"], Cache]:
-        x = look_up(self.lm_head.weight if self.embed_tokens is None else self.embed_tokens, token_ids)
+    def _checked(self, token_ids: ArrayLike, mask: ArrayLike | None, positions: ArrayLike | None) -> tuple[Any, ...]:
+        ids = self.check_token_ids(token_ids)
+        return (
+            ids,
+            None if mask is None else _shaped_like(ids, mask, "attention_mask") != 0,
+            None if positions is None else _shaped_like(ids, positions, "positions"),
+        )
+
+    @on_each_device(cuts_batch=True)
+    def _head_input(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        hidden = hidden if self.final_norm is None else self.final_norm(hidden)
+        return hidden if self.project_out is None else self.project_out(hidden.astype(self.dtype))
+
+    def _run(
+        self, token_ids: Int32[Array, "B T"], context: Context, cache: Cache | None, remat: bool = False
+    ) -> tuple[list[Float32[Array, "B T width"]], Cache]:
+        """The embeddings and every layer's output, on one device."""
+        config = self.config
+        table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
+        x = look_up(table, token_ids, config.vocab_size, self.axis_name)
         if self.project_in is not None:
             x = self.project_in(x.astype(self.dtype), out_dtype=jnp.float32)
         if self.embed_positions is not None:
-            x += look_up(self.embed_positions, jnp.maximum(context.positions, 0) + self.config.position_offset)
-        if self.config.rope_frequencies is not None:
-            context = context._replace(rotation=rotation(self.config.rope_frequencies, context.positions))
-        updated = []
+            places = jnp.maximum(context.positions, 0) + config.position_offset
+            size = config.max_position_embeddings + config.position_offset
+            x += look_up(self.embed_positions, places, size, self.axis_name)
+        if config.rope_frequencies is not None:
+            context = context._replace(rotation=rotation(config.rope_frequencies, context.positions))
+        outputs, updated, run_layer = [x], [], _rerun_layer if remat else _run_layer
         for index, layer in enumerate(self.layers):
-            x, layer_cache = _run_layer(layer, x, context, None if cache is None else cache[index])
-            updated.append(layer_cache)
-        return x, tuple(updated)
+            x, pages = run_layer(layer, x, context, None if cache is None else cache[index])
+            outputs.append(x)
+            updated.append(pages)
+        return outputs, tuple(updated)
 
-    def _check_token_ids(self, token_ids: Shaped[Array, "..."]) -> None:
-        if token_ids.ndim != 2 or 0 in token_ids.shape or not jnp.issubdtype(token_ids.dtype, jnp.integer):
-            found = f"{token_ids.dtype}{list(token_ids.shape)}"
-            raise ValueError(f"token_ids must be integers of shape [batch, tokens], and not empty; got {found}")
-        if self.embed_positions is not None and token_ids.shape[1] > self.config.max_position_embeddings:
-            limit = self.config.max_position_embeddings
-            raise ValueError(f"this model has learned {limit} positions, too few for {token_ids.shape[1]} tokens")
-        if not isinstance(token_ids, jax.core.Tracer):
-            ids = np.asarray(token_ids)
-            if (outside := ids[(ids < 0) | (ids >= self.config.vocab_size)]).size:
-                raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self.config.vocab_size}")
+
+def known_values(array: Any) -> np.ndarray | None:
+    """The values, unless they are being traced or lie on other hosts."""
+    leaves = [leaf for leaf in jax.tree.leaves(array) if isinstance(leaf, jax.Array)]
+    unknown = any(isinstance(leaf, jax.core.Tracer) or not leaf.is_fully_addressable for leaf in leaves)
+    return None if unknown else np.asarray(array)
 
 
 def _shaped_like(token_ids: Int[Array, "B T"], values: ArrayLike, name: str) -> Shaped[Array, "B T"]:

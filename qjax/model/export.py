@@ -1,75 +1,87 @@
-"""A decoder's parameters as a checkpoint has them: unfused, and in no kernel's layout. It undoes `build_model`."""
+"""A decoder's parameters as a checkpoint has them: unfused, uncut, and in no kernel's layout."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from checkpoints_convert.checkpoint import ModulePaths, StoredTensor
+from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.modules import expected_modules
 from pallas_kernels import QuantizedArray
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantizers import InputQuantizer
-from pallas_kernels.rearrange import take_rows
+from pallas_kernels.rearrange import concatenate_columns, concatenate_rows, take_rows
 from qjax.model.decoder import Decoder
 from qjax.model.layers import Norm
 from qjax.model.linear import QuantizedLinear, Weight
+from qjax.model.mesh import PerDevice, every_part, on_host
+from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.summary import LayerSummary
 
 _canonical = jax.jit(QuantizedArray.canonical)
 
 
-def unfused_tensors(model: Decoder, paths: ModulePaths, layers: Mapping[str, LayerSummary]) -> dict[str, StoredTensor]:
+def unfused_tensors(model: Decoder, layers: Mapping[str, LayerSummary]) -> dict[str, StoredTensor]:
     """Every parameter by its full name. Each comes to the host only when it is read."""
-    tensors = {}
+    tensors, paths = {}, model.paths
+    heights = {module.path(paths): module.shape[0] for module in expected_modules(model.config, paths)}
 
-    def add(name: str, array: Weight | None) -> None:
+    def add(name: str, array: Any) -> None:
         if array is not None:
-            source = f"{array.scheme.bits}-bit" if isinstance(array, QuantizedArray) else array.dtype.name
-            tensors[name] = StoredTensor(source, functools.partial(_on_host, array))
+            tensors[name] = StoredTensor(array.dtype.name, functools.partial(on_host, array))
 
-    add(f"{paths.embed_tokens}.weight", model.embed_tokens)
-    add(f"{paths.embed_positions}.weight", model.embed_positions)
-    for path, linear, rows in _projections(model, paths, layers):
+    for path, table in ((paths.embed_tokens, model.embed_tokens), (paths.embed_positions, model.embed_positions)):
+        if table is not None:
+            held = _described(table)
+            source = f"{held.scheme.bits}-bit" if isinstance(held, QuantizedArray) else held.dtype.name
+            tensors[f"{path}.weight"] = StoredTensor(source, functools.partial(_whole_table, table, heights[path]))
+    for path, module, index in model.projections():
         layer, is_tied = layers[path], path == paths.lm_head and model.embed_tokens is None
-        read = functools.partial(_cut, linear.weight, rows, layer.blocks)
+        if isinstance(module, ColumnParallel):
+            read = functools.partial(_from_rows, module, index, "weight", layer.blocks)
+            has_bias = _described(_holder(module, index)[0]).bias is not None
+            add(f"{path}.bias", _from_rows(module, index, "bias", ()) if has_bias else None)
+        else:
+            assert isinstance(module, RowParallel)
+            read = functools.partial(_from_columns, module, layer.blocks)
+            add(f"{path}.bias", module.bias)
         tensors[f"{paths.embed_tokens if is_tied else path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
-        add(f"{path}.bias", None if linear.bias is None else np.array(linear.bias)[rows])
-    for path, norm in _norms(model, paths):
+    for path, norm in _norms(model):
         if norm is not None:
             add(f"{path}.weight", norm.weight)
             add(f"{path}.bias", norm.bias)
     return tensors
 
 
-def input_schemes(model: Decoder, paths: ModulePaths, layers: Mapping[str, LayerSummary]) -> dict[str, InputQuantizer]:
-    return {path: linear.inputs for path, linear, _ in _projections(model, paths, layers) if linear.inputs is not None}
+def input_schemes(model: Decoder) -> dict[str, InputQuantizer]:
+    schemes = {}
+    for path, module, index in model.projections():
+        if isinstance(module, ColumnParallel):
+            inputs = _parts(_holder(module, index)[0], "inputs")[0]
+        else:
+            assert isinstance(module, RowParallel)
+            inputs = module.inputs
+        if inputs is not None:
+            schemes[path] = inputs
+    return schemes
 
 
-def _projections(
-    model: Decoder, paths: ModulePaths, layers: Mapping[str, LayerSummary]
-) -> Iterator[tuple[str, QuantizedLinear, slice]]:
-    """Each of the checkpoint's linear layers, with the layer that holds it and its rows there."""
+def kv_scales(model: Decoder) -> list[np.ndarray | None]:
+    """For each layer, [kv_heads, 2] or None."""
 
-    def within(linears: Sequence[QuantizedLinear], *names: str) -> Iterator[tuple[str, QuantizedLinear, slice]]:
-        remaining = iter(names)
-        for linear in linears:
-            stop = 0
-            while stop < linear.weight.shape[0]:
-                path = next(remaining)
-                start, stop = stop, stop + layers[path].shape[0]
-                yield path, linear, slice(start, stop)
+    def whole(parts: Sequence[Any]) -> np.ndarray:
+        heads = np.concatenate(parts)
+        return heads[:: len(heads) // model.config.num_key_value_heads]
 
-    yield from within([model.lm_head], paths.lm_head)
-    if model.project_in is not None and model.project_out is not None:
-        yield from within([model.project_in, model.project_out], paths.project_in, paths.project_out)
-    for index, layer in enumerate(model.layers):
-        linears = [*layer.attention.qkv.parts, layer.attention.out, *layer.mlp.expand.parts, layer.mlp.contract]
-        names = (*paths.qkv, paths.attention_out, *paths.mlp_in, paths.mlp_out)
-        yield from within(linears, *(f"{paths.layers}.{index}.{name}" for name in names))
+    formats = [layer.attention.kv_format for layer in model.layers]
+    return [None if each.scales is None else whole(every_part(each.scales)) for each in formats]
 
 
-def _norms(model: Decoder, paths: ModulePaths) -> Iterator[tuple[str, Norm | None]]:
+def _norms(model: Decoder) -> Iterator[tuple[str, Norm | None]]:
+    paths = model.paths
     for index, layer in enumerate(model.layers):
         prefix = f"{paths.layers}.{index}."
         yield prefix + paths.attention_norm, layer.attention_norm
@@ -79,26 +91,78 @@ def _norms(model: Decoder, paths: ModulePaths) -> Iterator[tuple[str, Norm | Non
     yield paths.final_norm, model.final_norm
 
 
-def _on_host(weight: Weight) -> QuantizedArray | np.ndarray:
-    if isinstance(weight, QuantizedArray) and weight.layout is not None:
-        weight = _canonical(weight)
-    # An array keeps any host copy that is made of it. Fetching a copy's leaves no second model in host memory.
-    return jax.device_get(jax.device_put(weight, may_alias=False))
+def _described(tree: Any) -> Any:
+    """For its static fields, which all devices share."""
+    return tree.stacked if isinstance(tree, PerDevice) else tree
 
 
-def _cut(fused: Weight, rows: slice, blocks: Sequence[tuple[int, int]]) -> QuantizedArray | np.ndarray:
-    whole = _on_host(fused)
-    if rows == slice(0, whole.shape[0]):
+def _parts(linear: QuantizedLinear, field: str) -> list[Any]:
+    """One field of each device's layer, on the host."""
+    value = getattr(_described(linear), field)
+    return _on_host(PerDevice(value) if isinstance(linear, PerDevice) and jax.tree.leaves(value) else value)
+
+
+def _on_host(tree: Any) -> list[Any]:
+    parts = every_part(tree)
+    is_arranged = isinstance(parts[0], QuantizedArray) and parts[0].layout is not None
+    return [jax.tree.map(on_host, _canonical(part) if is_arranged else part) for part in parts]
+
+
+def _holder(module: ColumnParallel, index: int) -> tuple[QuantizedLinear, slice]:
+    """The matmul that computes a projection, and its rows there on each device."""
+    whole = [shape[0] for _, shape in module.shapes]
+    sizes = whole if module.rows is None else [rows.shape[-1] for rows in _described(module.rows)]
+    start = sum(sizes[:index])
+    for linear in module.parts:
+        weight = _described(linear).weight
+        if start < (height := weight.shape[-2]):
+            return linear, slice(start, start + sizes[index])
+        start -= height
+    raise AssertionError("the parts hold every row")
+
+
+def _from_rows(module: ColumnParallel, index: int, field: str, blocks: Sequence[tuple[int, int]]) -> Any:
+    linear, run = _holder(module, index)
+    parts = [_take(part, np.arange(run.start, run.stop)) for part in _parts(linear, field)]
+    if module.rows is None:
+        return _coarsened(parts[0], blocks)
+    rows = np.concatenate([each[index] for each in every_part(module.rows)])
+    return _coarsened(_take(_stacked(parts), np.unique(rows, return_index=True)[1]), blocks)
+
+
+def _from_columns(module: RowParallel, blocks: Sequence[tuple[int, int]]) -> Weight:
+    parts = _parts(module.linear, "weight")
+    if module.columns is None:
+        return parts[0]
+    if not isinstance(parts[0], QuantizedArray):
+        return np.concatenate(parts, axis=1)
+    order = np.concatenate(every_part(module.columns))
+    is_plain = np.array_equal(order, np.arange(len(order)))
+    return _coarsened(dataclasses.replace(concatenate_columns(parts), column_order=None if is_plain else order), blocks)
+
+
+def _whole_table(table: Weight, height: int) -> Any:
+    return _take(_stacked(_on_host(table)), np.arange(height))
+
+
+def _stacked(parts: Sequence[Any]) -> Weight:
+    return concatenate_rows(parts) if isinstance(parts[0], QuantizedArray) else np.concatenate(parts)
+
+
+def _take(whole: Any, rows: np.ndarray) -> Any:
+    if np.array_equal(rows, np.arange(whole.shape[0])):
         return whole
-    if not isinstance(whole, QuantizedArray):
-        return whole[rows]
-    part = take_rows(whole, np.arange(rows.start, rows.stop))
-    if len(blocks) != len(part.grids):  # `llm.model` was replaced by one with another scheme
-        return part
-    return part.with_grids([_coarsened(*each, part.shape) for each in zip(part.grids, blocks, strict=True)])
+    return take_rows(whole, rows) if isinstance(whole, QuantizedArray) else whole[rows]
 
 
-def _coarsened(grid: Grid, block: tuple[int, int], shape: tuple[int, int]) -> Grid:
-    """Fusing repeats a shared scale for each row. It is shared again, unless the user has since made rows differ."""
-    coarse = grid.coarsen((block[0], grid.block[1]))
-    return coarse if coarse.refine(shape, grid.block).values.tobytes() == grid.values.tobytes() else grid
+def _coarsened(weight: Any, blocks: Sequence[tuple[int, int]]) -> Any:
+    """Fusing and cutting repeat a shared scale. It is shared again, unless the user has made the copies differ."""
+    if not isinstance(weight, QuantizedArray) or len(blocks) != len(weight.grids):  # `llm.model` may be another's
+        return weight
+
+    def coarsen(grid: Grid, block: tuple[int, int]) -> Grid:
+        coarse = grid.coarsen(block)
+        again = coarse.refine(weight.shape, grid.block).values
+        return coarse if (again.shape, again.tobytes()) == (grid.values.shape, grid.values.tobytes()) else grid
+
+    return weight.with_grids([coarsen(*each) for each in zip(weight.grids, blocks, strict=True)])

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Float32, Int32
 from checkpoints_convert.model_config import ModelConfig
 from pallas_kernels import QuantizedArray
 from pallas_kernels.rearrange import take_rows
-from qjax.model.linear import FusedLinear, QuantizedLinear, Weight
+from qjax.model.linear import Weight
+from qjax.model.projections import ColumnParallel, RowParallel
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -24,12 +25,22 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 Rotation = tuple[Float32[Array, "B T 1 D"], Float32[Array, "B T 1 D"]]
 
 
-def look_up(table: Weight, ids: Int32[Array, "B T"]) -> Float32[Array, "B T width"]:
-    """Rows of an embedding table. A trace cannot raise, so an id outside the table gives NaN."""
-    inside = (ids >= 0) & (ids < table.shape[0])
-    flat = jnp.where(inside, ids, 0).reshape(-1)
-    rows = take_rows(table, flat).dequantize() if isinstance(table, QuantizedArray) else table[flat]
-    return jnp.where(inside[..., None], rows.reshape(*ids.shape, -1).astype(jnp.float32), jnp.nan)
+def look_up(table: Weight, ids: Int32[Array, "B T"], size: int, axis_name: str | None) -> Float32[Array, "B T width"]:
+    """Rows of an embedding table of `size` rows, of which each device along `axis_name` holds a run.
+
+    A trace cannot raise, so an id outside the table gives NaN.
+    """
+
+    def own_rows(ids: Int32[Array, "B T"], otherwise: float) -> Float32[Array, "B T width"]:
+        inside = (ids >= 0) & (ids < table.shape[0])
+        flat = jnp.where(inside, ids, 0).reshape(-1)
+        rows = take_rows(table, flat).dequantize() if isinstance(table, QuantizedArray) else table[flat]
+        return jnp.where(inside[..., None], rows.reshape(*ids.shape, -1).astype(jnp.float32), otherwise)
+
+    if axis_name is None:
+        return own_rows(ids, jnp.nan)
+    rows = jax.lax.psum(own_rows(ids - jax.lax.axis_index(axis_name) * table.shape[0], 0), axis_name)
+    return jnp.where(((ids >= 0) & (ids < size))[..., None], rows, jnp.nan)
 
 
 def rotation(frequencies: tuple[float, ...], positions: Int32[Array, "B T"]) -> Rotation:
@@ -65,9 +76,9 @@ class Norm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    """Gated or plain. `expand` is column-parallel and `contract` row-parallel."""
+    """Gated or plain."""
 
-    def __init__(self, config: ModelConfig, expand: FusedLinear, contract: QuantizedLinear) -> None:
+    def __init__(self, config: ModelConfig, expand: ColumnParallel, contract: RowParallel) -> None:
         self.activation = config.hidden_act
         self.gated = config.gated_mlp
         self.expand = expand

@@ -1,6 +1,4 @@
-"""Linear layers over packed or float weights."""
-
-from collections.abc import Sequence
+"""A linear layer over packed or float weights."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import QuantizedArray, Scheme
 from pallas_kernels.arrays import AnyArray
 from pallas_kernels.matmul.api import matmul, prepare
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels.quantizers import InputQuantizer, RowCut
 
 Weight = QuantizedArray | Float[AnyArray, "N K"]
 
@@ -25,7 +23,6 @@ class QuantizedLinear(nnx.Module):
         inputs: Quantize `x` first: by a dynamic `Scheme`, or by an entry of a checkpoint's `input_schemes`.
         backend: "auto", "pallas" or "xla".
         dtype: The activations' dtype, for which the weight is laid out. Others work, but may rearrange it each call.
-        axis_name: For a row-parallel layer inside `jax.shard_map`, the mesh axis across which `in` is cut.
     """
 
     def __init__(
@@ -36,33 +33,27 @@ class QuantizedLinear(nnx.Module):
         inputs: Scheme | InputQuantizer | None = None,
         backend: str = "auto",
         dtype: DTypeLike = jnp.bfloat16,
-        axis_name: str | None = None,
     ) -> None:
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias must have shape {weight.shape[:1]} to match the weight, not {bias.shape}")
         self.backend = backend
-        self.axis_name = axis_name
-        self.inputs = nnx.data(jax.device_put(InputQuantizer.of(inputs)))
-        self.bias = nnx.data(jax.device_put(bias))
-        self.weight = nnx.data(self._prepared(jax.device_put(weight), dtype))
+        self.inputs = nnx.data(jax.tree.map(jnp.asarray, InputQuantizer.of(inputs)))
+        self.bias = nnx.data(jax.tree.map(jnp.asarray, bias))
+        self.weight = nnx.data(_prepared(self, jax.tree.map(jnp.asarray, weight), dtype))
 
     def __call__(self, x: Float[Array, "*batch K"], *, out_dtype: DTypeLike | None = None) -> Float[Array, "*batch N"]:
         out_dtype = out_dtype or x.dtype
-        sum_dtype = out_dtype if self.bias is None and self.axis_name is None else jnp.float32
-        y = matmul(x, self._prepared(self.weight, x.dtype), self.inputs, out_dtype=sum_dtype, axis_name=self.axis_name)
-        if self.axis_name is not None:
-            y = jax.lax.psum(y, self.axis_name)
-        return (y if self.bias is None else y + self.bias).astype(out_dtype)
-
-    def _prepared(self, weight: Weight, dtype: DTypeLike) -> Weight:
-        return prepare(weight, dtype, self.inputs, self.backend) if isinstance(weight, QuantizedArray) else weight
+        if self.bias is None:
+            return product(self, x, out_dtype)
+        return (product(self, x, jnp.float32) + self.bias).astype(out_dtype)
 
 
-class FusedLinear(nnx.Module):
-    """Projections of one input, such as q, k and v, in as few matmuls as their schemes allow."""
+def product(
+    layer: QuantizedLinear, x: Float[Array, "*batch K"], out_dtype: DTypeLike, cut: RowCut | None = None
+) -> Float[Array, "*batch N"]:
+    """The layer's result without its bias."""
+    return matmul(x, _prepared(layer, layer.weight, x.dtype), layer.inputs, out_dtype=out_dtype, cut=cut)
 
-    def __init__(self, parts: Sequence[QuantizedLinear]) -> None:
-        self.parts = nnx.List(parts)
 
-    def __call__(self, x: Float[Array, "*batch K"]) -> Float[Array, "*batch N"]:
-        return jnp.concatenate([part(x) for part in self.parts], axis=-1)
+def _prepared(layer: QuantizedLinear, weight: Weight, dtype: DTypeLike) -> Weight:
+    return prepare(weight, dtype, layer.inputs, layer.backend) if isinstance(weight, QuantizedArray) else weight

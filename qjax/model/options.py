@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from pallas_kernels import Scheme, backends
 from pallas_kernels.attention.api import ATTENTION_BACKENDS
 from pallas_kernels.scheme import is_positive_integer
+from qjax.model.sharding import DATA_AXIS, MODEL_AXIS
 
 DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
 FP8_CACHES = {"fp8_e4m3": jnp.float8_e4m3fn, "fp8": jnp.float8_e4m3fn, "fp8_e5m2": jnp.float8_e5m2}
@@ -47,6 +48,13 @@ class ModelOptions:
         self._check("attention_backend", ATTENTION_BACKENDS)
         if not is_positive_integer(self.tensor_parallel_size):
             raise ValueError(f"tensor_parallel_size must be a positive integer; got {self.tensor_parallel_size!r}")
+        is_usable = isinstance(self.mesh, Mesh) and set(self.mesh.shape) <= {DATA_AXIS, MODEL_AXIS}
+        if self.mesh is not None and not is_usable:
+            raise ValueError(
+                f"mesh must be a jax.sharding.Mesh with no axes but {MODEL_AXIS!r} and {DATA_AXIS!r}; got {self.mesh!r}"
+            )
+        if not isinstance(self.adapter, str | os.PathLike | None):
+            raise ValueError(f"adapter must be a folder or a Hub id; got {self.adapter!r}")
         if self.backend == "pallas":
             backends.why_not_pallas(self.backend)  # refuse before anything is downloaded
 
@@ -54,6 +62,11 @@ class ModelOptions:
         value = getattr(self, name)
         if not isinstance(value, str | None) or value not in allowed:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+    @property
+    def model_devices(self) -> int:
+        """The devices among which the weights are shared."""
+        return self.tensor_parallel_size if self.mesh is None else self.mesh.shape.get(MODEL_AXIS, 1)
 
     def activation_dtype(self, checkpoint_dtype: str | None) -> np.dtype:
         if self.dtype != "auto":

@@ -15,9 +15,10 @@ MOST_AHEAD = 12
 
 
 class ReadAhead:
-    """Puts each tensor on the default device, guessing that they are wanted in their order."""
+    """Puts each tensor on the default device or keeps it on the host, guessing that they are wanted in their order."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], *, on_host: bool = False) -> None:
+        self._on_host = on_host
         self._tensors = tensors
         self._unstarted = dict.fromkeys(tensors)
         self._device = default_device()
@@ -40,6 +41,9 @@ class ReadAhead:
             self._started[upcoming] = self._pool.submit(self._read, upcoming)
         return wanted.result()
 
+    def place(self, tensor: Any) -> Any:
+        return jax.device_get(tensor) if self._on_host else jax.device_put(tensor)
+
     def _read(self, name: str) -> Any:
         with jax.default_device(self._device):  # each thread has its own default
-            return jax.block_until_ready(jax.device_put(self._tensors[name].read()))
+            return jax.block_until_ready(self.place(self._tensors[name].read()))

@@ -1,6 +1,8 @@
-"""Bringing a checkpoint's tensors to the device, one at a time, as layers."""
+"""Bringing a checkpoint's tensors to the devices, one at a time, as layers."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,31 +13,22 @@ from jaxtyping import Array, Float
 
 from checkpoints_convert.checkpoint import Checkpoint
 from pallas_kernels import QuantizedArray, quantize
-from pallas_kernels.backends import compiler_options
-from pallas_kernels.matmul.api import prepare, why_no_kernel
+from pallas_kernels.arrays import namespace
+from pallas_kernels.matmul.api import why_no_kernel
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.rearrange import can_concatenate, concatenate_rows
 from qjax.model.layers import Norm
-from qjax.model.linear import FusedLinear, QuantizedLinear, Weight
+from qjax.model.linear import QuantizedLinear, Weight
+from qjax.model.mesh import Devices
 from qjax.model.options import QUANTIZATIONS, ModelOptions
+from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.model.read_ahead import ReadAhead
-from qjax.model.sharding import Shard
+from qjax.model.sharding import MODEL_AXIS, Order, Shard
 from qjax.summary import LayerSummary
 
 
-def _fuse(weights: Sequence[Any], inputs: InputQuantizer | None, dtype: np.dtype, backend: str) -> Weight:
-    """Joined and laid out in one program, since compiling these is much of the time that a load takes."""
-    if isinstance(weights[0], QuantizedArray):
-        return prepare(concatenate_rows(weights), dtype, inputs, backend)
-    return jnp.concatenate(weights)
-
-
-def _by_value(inputs: InputQuantizer | None) -> tuple | None:
-    return None if inputs is None else (jax.tree.structure(inputs), *map(float, jax.tree.leaves(inputs)))
-
-
 class Projection(NamedTuple):
-    """One linear layer as the checkpoint has it."""
+    """One linear layer as the checkpoint has it, or a device's part of one."""
 
     weight: Weight
     bias: Any
@@ -50,108 +43,181 @@ class Projection(NamedTuple):
             return isinstance(a, QuantizedArray) and isinstance(b, QuantizedArray) and can_concatenate(a, b)
         return a.dtype == b.dtype
 
+    def rows(self, shard: Shard, order: Order | None) -> "Projection":
+        bias = None if self.bias is None else shard.rows(self.bias, order)
+        return Projection(shard.rows(self.weight, order), bias, self.inputs)
+
+
+def _by_value(inputs: InputQuantizer | None) -> tuple | None:
+    return None if inputs is None else (jax.tree.structure(inputs), *map(float, jax.tree.leaves(inputs)))
+
+
+def _fuse(parts: Sequence[Projection], dtype: np.dtype, backend: str) -> QuantizedLinear:
+    """Joined and laid out in one program, since compiling these is much of the time that a load takes."""
+    weights: Sequence[Any] = [part.weight for part in parts]
+    weight = concatenate_rows(weights) if isinstance(weights[0], QuantizedArray) else jnp.concatenate(weights)
+    bias = None if parts[0].bias is None else jnp.concatenate([part.bias for part in parts])
+    return QuantizedLinear(weight, bias=bias, inputs=parts[0].inputs, backend=backend, dtype=dtype)
+
 
 @dataclasses.dataclass
 class WeightLoader:
-    """Makes layers from the tensors under a path, and notes how each linear layer is stored and run."""
+    """Makes layers from the tensors under `prefix`, and notes how each linear layer is stored and run.
+
+    Each tensor is read once. For a mesh it is cut on the host.
+    """
 
     checkpoint: Checkpoint
     options: ModelOptions
     dtype: np.dtype
-    shard: Shard
+    devices: Devices
     reader: ReadAhead
     on_tensor: Callable[[], object] | None
     layers: dict[str, LayerSummary] = dataclasses.field(default_factory=dict)
+    prefix: str = ""
 
-    def norm(self, path: str) -> Norm:
+    def within(self, prefix: str) -> "WeightLoader":
+        return dataclasses.replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def norm(self, name: str) -> Norm:
         config = self.checkpoint.config
-        weight, bias = self._vector(f"{path}.weight"), self._vector(f"{path}.bias")
+        weight, bias = self.devices.whole((self._vector(f"{name}.weight"), self._vector(f"{name}.bias")))
         assert weight is not None
         return Norm(weight, bias, eps=config.norm_eps, centred=config.norm == "layer")
 
-    def table(self, path: str) -> Weight:
-        return self._narrowed(self._read(f"{path}.weight"), path)
+    def table(self, name: str) -> Weight:
+        table = self._narrowed(self._read(f"{name}.weight"), name)
+        return self.devices.each(lambda shard: shard.rows(table))
 
-    def head(self, weight_path: str) -> QuantizedLinear:
+    def head(self, weight_name: str) -> ColumnParallel:
         """The output head, whose weight may be the embeddings'. It is never quantized on load."""
-        path = self.checkpoint.paths.lm_head
-        return self._linear([self._projection(path, weight_path, quantization=None)])
+        name = self.checkpoint.paths.lm_head
+        return self._by_rows({name: self._projection(name, weight_name, quantization=None)})
 
-    def replicated(self, path: str) -> QuantizedLinear:
-        return self._linear([self._projection(path, path, self.options.quantization)])
+    def column_parallel(self, names: Sequence[str], most_parts: Sequence[int | None]) -> ColumnParallel:
+        """Each projection's rows are cut into at most so many parts, or one for each device."""
+        return self._by_rows({name: self.projection(name) for name in names}, most_parts)
 
-    def column_parallel(self, shards: Mapping[str, Shard]) -> FusedLinear:
-        """The projections at these paths, each cut by its own shard."""
-        runs: list[list[Projection]] = []
-        for path, shard in shards.items():
-            weight, bias, inputs = self._projection(path, path, self.options.quantization)
-            part = Projection(shard.of_outputs(weight), jax.tree.map(shard.of_outputs, bias), inputs)
-            if runs and runs[-1][-1].fuses_with(part):
-                runs[-1].append(part)
-            else:
-                runs.append([part])
-        return FusedLinear([self._linear(run) for run in runs])
+    def row_parallel(self, name: str) -> RowParallel:
+        whole = self.projection(name)
+        return self._by_columns(name, whole, gathers=self._act_order(whole) is not None)
 
-    def row_parallel(self, path: str) -> QuantizedLinear:
-        whole = self._projection(path, path, self.options.quantization)
-        return self._linear(
-            [whole._replace(weight=self.shard.of_inputs(whole.weight, whole.inputs, path))], self.shard.axis_name
+    def mlp(self, expand: Sequence[str], contract: str) -> tuple[ColumnParallel, RowParallel]:
+        """On several devices, the second's act-order becomes the order of the first's rows, and needs no gather."""
+        firsts, second = {name: self.projection(name) for name in expand}, self.projection(contract)
+        order = self._act_order(second)
+        # Groups of inputs would be scattered by that order.
+        gathers = order is not None and second.inputs is not None and second.inputs.scheme.group_size is not None
+        return self._by_rows(firsts, order=None if gathers else order), self._by_columns(contract, second, gathers)
+
+    def projection(self, name: str) -> Projection:
+        return self._projection(name, name, self.options.quantization)
+
+    def _act_order(self, whole: Projection) -> Order | None:
+        order = whole.weight.column_order if isinstance(whole.weight, QuantizedArray) else None
+        return None if order is None or self.devices.first.count == 1 else np.asarray(order)
+
+    def _by_rows(
+        self, wholes: Mapping[str, Projection], most_parts: Sequence[int | None] = (), order: Order | None = None
+    ) -> ColumnParallel:
+        limits = dict(zip(wholes, most_parts, strict=False))
+
+        def part(name: str, shard: Shard) -> Projection:
+            return wholes[name].rows(shard.of_at_most(limits.get(name)), order)
+
+        def rows(shard: Shard) -> tuple[Any, ...]:
+            return tuple(shard.of_at_most(limits.get(n)).indices(w.weight.shape[0], order) for n, w in wholes.items())
+
+        runs: list[dict[str, Callable[[Shard], Projection]]] = []
+        for name, whole in wholes.items():
+            if not runs or not wholes[next(iter(runs[-1]))].fuses_with(whole):
+                runs.append({})
+            runs[-1][name] = functools.partial(part, name)
+        shapes = {name: (whole.weight.shape[0], whole.weight.shape[1]) for name, whole in wholes.items()}
+        parts = [self._linear(run) for run in runs]
+        return ColumnParallel(shapes, parts, self.devices.each(rows) if self.devices.first.count > 1 else None)
+
+    def _by_columns(self, name: str, whole: Projection, gathers: bool) -> RowParallel:
+        (height, width), order, count = whole.weight.shape, self._act_order(whole), self.devices.first.count
+        inputs = None if gathers else whole.inputs
+        if inputs is not None and count > 1:
+            inputs, _ = inputs.across(MODEL_AXIS, width // count)
+        return RowParallel(
+            {name: (height, width)},
+            self._linear({name: lambda shard: Projection(shard.columns(whole.weight), None, inputs)}),
+            bias=self.devices.whole(whole.bias),
+            inputs=self.devices.whole(whole.inputs),
+            columns=self.devices.each(lambda shard: shard.indices(width, order)) if count > 1 else None,
+            gathers=gathers,
+            axis_name=self.devices.first.axis_name,
         )
 
-    def _linear(self, parts: list[Projection], axis_name: str | None = None) -> QuantizedLinear:
-        weights, biases, (inputs, *_) = zip(*parts, strict=True)
-        weight, bias = weights[0], None if biases[0] is None else jnp.concatenate(biases)
-        has_kernel = isinstance(weight, QuantizedArray) and not why_no_kernel(weight, self.dtype, self.options.backend)
-        if len(parts) > 1 or has_kernel:
-            arrange = jax.jit(_fuse, static_argnums=(2, 3), compiler_options=compiler_options())
-            weight = arrange(weights, inputs, self.dtype, "pallas" if has_kernel else "xla")
-        layer = QuantizedLinear(
-            weight, bias=bias, inputs=inputs, backend=self.options.backend, dtype=self.dtype, axis_name=axis_name
-        )
-        # Otherwise the host runs ahead, and many layers' unprepared copies pile up on the device.
-        return jax.block_until_ready(layer)
+    def _linear(self, cutters: Mapping[str, Callable[[Shard], Projection]]) -> QuantizedLinear:
+        """One matmul for these projections, of which each device gets what the functions cut for it."""
+        reasons: dict[str, str | None] = {}
 
-    def _projection(self, path: str, weight_path: str, quantization: str | None) -> Projection:
-        name = f"{weight_path}.weight"
-        weight, source = self._read(name), self.checkpoint.tensors[name].source
-        inputs = self.checkpoint.input_schemes.get(path)
+        def cut(shard: Shard) -> list[Projection]:
+            parts = [cutter(shard) for cutter in cutters.values()]
+            reasons.update(zip(cutters, (self._why_no_kernel(part.weight) for part in parts), strict=True))
+            return parts
+
+        parts: Any = self.devices.each(cut)
+        for name, reason in reasons.items():
+            described = self.layers[self.prefix + name]
+            kernel = "xla" if reason else "pallas"
+            self.layers[self.prefix + name] = dataclasses.replace(described, kernel=kernel, reason=reason)
+        if self.devices.mesh is None and len(parts) == 1 and all(reasons.values()):  # nothing to rearrange
+            weight, bias, inputs = parts[0]
+            return QuantizedLinear(weight, bias=bias, inputs=inputs, backend=self.options.backend, dtype=self.dtype)
+        # Unless it waits, the host runs ahead, and many layers' unprepared copies pile up on the device.
+        return jax.block_until_ready(self.devices.apply(_fuse, parts, self.dtype, self.options.backend))
+
+    def _why_no_kernel(self, weight: Weight) -> str | None:
+        if not isinstance(weight, QuantizedArray):
+            return "float weights need no kernel"
+        return why_no_kernel(weight, self.dtype, self.options.backend)
+
+    def _projection(self, name: str, weight_name: str, quantization: str | None) -> Projection:
+        path, key = self.prefix + name, f"{self.prefix}{weight_name}.weight"
+        weight, stored = self._read(f"{weight_name}.weight"), self.checkpoint.tensors[key]
+        inputs, source = self.checkpoint.input_schemes.get(path), stored.source
         if quantization is None:
-            weight = self._narrowed(weight, name)
+            weight = self._narrowed(weight, key)
         elif isinstance(weight, QuantizedArray):
             raise ValueError(
-                f"quantization={quantization!r} needs a float checkpoint, but {name} is already {source}. "
+                f"quantization={quantization!r} needs a float checkpoint, but {key} is already {source}. "
                 "Leave the option out to run the checkpoint as it is."
             )
         else:
             weight_scheme, input_scheme = QUANTIZATIONS[quantization]
-            weight, inputs, source = quantize(weight, weight_scheme), InputQuantizer.of(input_scheme), quantization
-        reason = "float weights need no kernel"
-        if isinstance(weight, QuantizedArray):
-            reason = why_no_kernel(weight, self.dtype, self.options.backend) or ""
-        self.layers[path] = LayerSummary.of(
-            source,
-            weight,
-            inputs,
-            "xla" if reason else "pallas",
-            reason or None,
-            self.checkpoint.tensors[name].sparsity,
-        )
-        return Projection(weight, self._vector(f"{path}.bias"), inputs)
+            with self._off_the_mesh():
+                weight = self.reader.place(quantize(weight, weight_scheme))
+            inputs, source = InputQuantizer.of(input_scheme), quantization
+        self.layers[path] = LayerSummary.of(source, weight, inputs, "xla", None, stored.sparsity)
+        return Projection(weight, self._vector(f"{name}.bias"), inputs)
+
+    def _off_the_mesh(self) -> contextlib.AbstractContextManager[Any]:
+        """A scale may cover several devices' parts, so a matrix is quantized whole: by the host, if JAX may use it."""
+        if self.devices.mesh is not None:
+            with contextlib.suppress(RuntimeError):
+                return jax.default_device(jax.local_devices(backend="cpu")[0])
+        return contextlib.nullcontext()
 
     def _narrowed(self, weight: Weight, name: str) -> Weight:
         """Float weights take the model's dtype, unless that would widen them."""
         if isinstance(weight, QuantizedArray) or weight.dtype.itemsize < self.dtype.itemsize:
             return weight
-        cast = weight.astype(self.dtype)
-        if weight.dtype != self.dtype and self.dtype == jnp.float16 and jnp.isinf(cast).any():
+        with np.errstate(over="ignore"):
+            cast = weight.astype(self.dtype)
+        if weight.dtype != self.dtype and self.dtype == jnp.float16 and namespace(cast).isinf(cast).any():
             raise ValueError(f"{name} has values that overflow float16. Use dtype='bfloat16' or 'float32'.")
         return cast
 
     def _vector(self, name: str) -> Float[Array, " N"] | None:
-        return self._read(name) if name in self.checkpoint.tensors else None
+        return self._read(name) if self.prefix + name in self.checkpoint.tensors else None
 
     def _read(self, name: str) -> Any:
-        tensor = self.reader.take(name)
+        tensor = self.reader.take(self.prefix + name)
         if self.on_tensor is not None:
             self.on_tensor()
         return tensor

@@ -5,19 +5,22 @@ A tolerance bounds the mean over every position, so each route gives `[rows, pos
 
 import jax
 import numpy as np
+import pytest
 
 import qjax
-from checkpoints_convert import load_tokenizer
+from checkpoints_convert import load_checkpoint, load_tokenizer
+from qjax.model.sharding import possible_counts
 
 PAGE_SIZE = 64
 GENERATED_LOGPROBS = 20
 
 
-def load(case, dtype, backend):
+def load(case, dtype, backend, devices):
     return qjax.load(
         case["path"],
         dtype=dtype,
         backend=backend,
+        tensor_parallel_size=devices,
         quantization=case.get("quantize_on_load"),
         kv_cache_dtype="fp8" if case.get("kv_cache") == "fp8" else "model",
         quantization_param_path=case["kv_scales_file"],
@@ -86,6 +89,10 @@ def through_generate(llm, token_ids):
     return logprobs
 
 
+def mean_gap(logprobs, expected):
+    return float(abs(np.take_along_axis(logprobs, expected["top_ids"], -1) - expected["top_logprobs"]).mean())
+
+
 def assert_kernels_in_use(summary):
     on_xla = {
         path: layer.reason for path, layer in summary.layers.items() if layer.weights and layer.kernel != "pallas"
@@ -94,10 +101,10 @@ def assert_kernels_in_use(summary):
     assert summary.attention["decode"] == "pallas"
 
 
-def test_logprobs(case, dtype, backend, on_hopper, record_property):
+def test_logprobs(case, dtype, backend, on_hopper, record_property, pytestconfig):
     expected = np.load(case["expected"])
     token_ids, prompt_lengths = (expected[key].astype(np.int32) for key in ("input_ids", "prompt_lengths"))
-    with load(case, dtype, backend) as llm:
+    with load(case, dtype, backend, pytestconfig.getoption("tensor_parallel_size")) as llm:
         if on_hopper and backend != "xla" and dtype != "float32":
             assert_kernels_in_use(llm.summary())
         routes = {"model": through_model(llm.model, token_ids)}
@@ -107,13 +114,26 @@ def test_logprobs(case, dtype, backend, on_hopper, record_property):
             routes["generate"] = through_generate(llm, token_ids)
 
     tolerance = case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
-    gaps = {
-        route: float(abs(np.take_along_axis(logprobs, expected["top_ids"], -1) - expected["top_logprobs"]).mean())
-        for route, logprobs in routes.items()
-    }
+    gaps = {route: mean_gap(logprobs, expected) for route, logprobs in routes.items()}
     for route, gap in gaps.items():
         record_property("gap", (case["name"], route, gap, tolerance))
     assert all(gap <= tolerance for gap in gaps.values()), f"gaps {gaps} against a tolerance of {tolerance}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [2, 4])
+def test_on_several_devices(case, devices, dtype, backend, record_property, quick_compiles):
+    """One route. `--tensor-parallel-size` runs them all."""
+    if jax.device_count() < devices:
+        pytest.skip(f"needs {devices} devices")
+    if devices not in possible_counts(load_checkpoint(case["path"]).config):
+        pytest.skip("the heads do not divide")
+    expected = np.load(case["expected"])
+    with load(case, dtype, backend, devices) as llm:
+        gap = mean_gap(through_model(llm.model, expected["input_ids"].astype(np.int32)), expected)
+    tolerance = case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
+    record_property("gap", (case["name"], f"{devices} devices", gap, tolerance))
+    assert gap <= tolerance
 
 
 def test_tokenizer(case):

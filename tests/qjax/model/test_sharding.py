@@ -1,48 +1,238 @@
+"""Several devices give what one does, hold their share, and exchange only activations."""
+
+import collections
 import dataclasses
+import math
+import re
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import qjax
-from checkpoints_convert.synthetic import random_checkpoint
+from checkpoints_convert import load_checkpoint
+from checkpoints_convert.checkpoint import Checkpoint, KVScales, ModulePaths, StoredTensor
+from checkpoints_convert.modules import expected_modules
+from pallas_kernels import Scheme, backends
+from pallas_kernels.quantizers import InputQuantizer
 from qjax.bench.shapes import SHAPES
+from qjax.loading import from_checkpoint
 from qjax.model import Decoder, ModelOptions, build_model
+from tests.pallas_kernels.references import random_weight, relative_error
+from tests.qjax.model.abstract import abstract_model
+from tests.qjax.test_saving import assert_same_bits
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-TOKENS = np.array([[5, 17, 200]])
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 forward = jax.jit(Decoder.__call__)
+# 4 devices cut the MLP inside a group of 64, 128 or 256, and each KV head is on two. The vocabulary is odd.
+AWKWARD = dataclasses.replace(
+    SHAPES["tiny"], vocab_size=301, hidden_size=128, head_dim=48, intermediate_size=640, num_hidden_layers=1
+)
+AWKWARD = dataclasses.replace(AWKWARD, rope_frequencies=AWKWARD.rope_frequencies[:24])
+TOKENS = np.array([[5, 300, 75, 76, 228, 0]])
+CASES = {
+    "nested-blocks": ("nested4-offset", None),
+    "act-order": ("act-order", None),
+    "fp8-blocks": ("fp8-block", Scheme(8, "float", "group", 128, dynamic=True)),
+    "zero-points": ("int8-group96-zeros", Scheme(8, "int", "token", symmetric=False, dynamic=True)),
+    "nvfp4": ("nvfp4", None),
+    "act-order-with-input-groups": ("act-order", Scheme(8, "int", "group", 128, dynamic=True)),
+    "tensor-scales": ("fp8-tensor", None),
+}
+cases = [pytest.param(name, marks=[pytest.mark.slow] * (index > 2)) for index, name in enumerate(CASES)]
 
 
-def test_two_devices_generate_what_one_does(zoo):
+def awkward_checkpoint(case, config=AWKWARD):
+    """Every matrix in one format, embeddings and head too, with biases and a cache scale for each head."""
+    (format, inputs), paths, rng = CASES[case], ModulePaths(), np.random.default_rng(0)
+    arrays, input_schemes = {}, {}
+    for seed, module in enumerate(expected_modules(config, paths)):
+        path = module.path(paths)
+        if module.kind == "norm":
+            arrays[f"{path}.weight"] = rng.uniform(0.1, 0.3, module.shape).astype(np.float32)
+            continue
+        arrays[f"{path}.weight"] = random_weight(format, module.shape, seed)[0]
+        if module.layer is not None:
+            arrays[f"{path}.bias"] = rng.normal(0, 0.3, module.shape[:1]).astype(np.float32)
+            input_schemes |= {path: InputQuantizer(inputs)} if inputs else {}
+    tensors = {name: StoredTensor(format, lambda array=array: array) for name, array in arrays.items()}
+    scales = rng.uniform(0.01, 0.1, (2, config.num_hidden_layers, config.num_key_value_heads)).astype(np.float32)
+    return Checkpoint(config, tensors, paths, input_schemes, KVScales(*scales))
+
+
+def build(checkpoint, **options):
+    return build_model(checkpoint, ModelOptions(dtype="float32", **options))[0]
+
+
+def mesh_of(data, model, *kinds):
+    devices = np.array(jax.devices()[: data * model]).reshape(data, model)
+    return Mesh(devices, ("data", "model"), axis_types=kinds or None)
+
+
+def collectives(program):
+    """The elements in each operand, by the kind of exchange."""
+    found = collections.defaultdict(list)
+    pattern = r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
+    for shapes, kind in re.findall(pattern, program):
+        found[kind] += [math.prod(map(int, filter(None, s.split(",")))) for s in re.findall(r"\[([\d,]*)\]", shapes)]
+    return {kind: sorted(sizes) for kind, sizes in found.items()}
+
+
+@pytest.mark.parametrize("case", cases)
+def test_awkward_cuts_give_the_one_device_result(case):
+    checkpoint = awkward_checkpoint(case)
+    one, four = (forward(build(checkpoint, tensor_parallel_size=n), TOKENS) for n in (1, 4))
+    assert relative_error(four, np.asarray(one)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("case", "small_sums", "gathered"),
+    [
+        ("nested-blocks", [], []),
+        pytest.param("act-order", [], [192], marks=pytest.mark.slow),
+        pytest.param("fp8-blocks", [2, 5], [], marks=pytest.mark.slow),  # the groups in each row that is cut
+        pytest.param("zero-points", [1, 1, 1, 1], [], marks=pytest.mark.slow),  # the least and the greatest of each
+    ],
+)
+def test_a_decode_step_exchanges_only_activations(case, small_sums, gathered):
+    config = dataclasses.replace(AWKWARD, num_hidden_layers=2)
+    model, one = build(awkward_checkpoint(case, config), tensor_parallel_size=4), np.ones(1, np.int32)
+    step = jax.jit(Decoder.decode, donate_argnums=3).lower(model, one, one, model.init_cache(8), one[None]).compile()
+    # The embedding is summed once too, and the logits are gathered.
+    assert collectives(step.as_text()) == {
+        "all-reduce": sorted(2 * small_sums + [config.hidden_size] * (2 * 2 + 1)),
+        "all-gather": [*gathered, *gathered, 304],
+    }
+    assert step.memory_analysis().alias_size_in_bytes == 8 * model.page_bytes
+
+
+@pytest.mark.parametrize("case", cases)
+def test_a_model_saved_from_several_devices_is_the_checkpoint_again(case, tmp_path):
+    checkpoint = awkward_checkpoint(case)
+    from_checkpoint(checkpoint, None, dtype="float32", tensor_parallel_size=4).save(tmp_path)
+    saved = load_checkpoint(tmp_path)
+    for name, tensor in checkpoint.tensors.items():
+        if "embed_tokens" in name:  # whose scales are kept by row
+            np.testing.assert_array_equal(saved.tensors[name].read().dequantize(), tensor.read().dequantize())
+        else:
+            assert_same_bits(saved.tensors[name].read(), tensor.read())
+    assert_same_bits(dict(saved.input_schemes), dict(checkpoint.input_schemes))
+    assert_same_bits(dataclasses.astuple(saved.kv_scales), dataclasses.astuple(checkpoint.kv_scales))
+
+
+@pytest.mark.slow
+def test_saved_at_one_size_and_loaded_at_another(zoo, tmp_path):
+    source = zoo / "gguf-qwen2-q4_k_m/model.gguf"
+    qjax.load(source, tensor_parallel_size=4).save(tmp_path)
+    one, two = qjax.load(source).model, qjax.load(tmp_path, tensor_parallel_size=2).model
+    np.testing.assert_allclose(forward(two, TOKENS), forward(one, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"tensor_parallel_size": 2},
+        pytest.param(lambda: {"mesh": jax.make_mesh((2, 2), ("data", "model"))}, marks=pytest.mark.slow),
+    ],
+    ids=["two", "explicit-mesh"],
+)
+def test_the_engine_generates_what_it_does_on_one_device(zoo, options):
     """OPT has biases on its row-parallel layers, and each per-token scale must span both devices."""
 
-    def run(devices):
-        options = {"dtype": "float32", "quantization": "ptpc_fp8", "tensor_parallel_size": devices}
-        with qjax.load(zoo / "base-opt", **options) as llm:
+    def run(**options):
+        with qjax.load(zoo / "base-opt", dtype="float32", quantization="ptpc_fp8", **options) as llm:
             return llm.generate([5, 17], max_tokens=4, temperature=0.8, seed=1, logprobs=0), llm.score([5, 17, 9])
 
-    (one, one_score), (two, two_score) = run(1), run(2)
+    (one, one_score), (two, two_score) = run(), run(**options())
     assert two.token_ids == one.token_ids
     assert two.logprobs == [pytest.approx(step, abs=1e-3) for step in one.logprobs]
     np.testing.assert_allclose(two_score.logprobs, one_score.logprobs, atol=1e-3)
 
 
-def test_a_cut_inside_a_block_and_more_devices_than_kv_heads():
-    config = dataclasses.replace(SHAPES["tiny"], num_key_value_heads=1, intermediate_size=768, num_hidden_layers=1)
-    checkpoint = random_checkpoint(config, "q4_k_m")
-    one, two = (build_model(checkpoint, ModelOptions(dtype="float32", tensor_parallel_size=n))[0] for n in (1, 2))
-    np.testing.assert_allclose(forward(two, TOKENS), forward(one, TOKENS), atol=1e-4)
-    program = forward.lower(two, TOKENS).compile().as_text()
-    assert "all-reduce" in program
-    assert "all-gather" not in program
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        (AxisType.Explicit, AxisType.Explicit),
+        pytest.param((AxisType.Auto, AxisType.Auto), marks=pytest.mark.slow),
+        pytest.param((AxisType.Explicit, AxisType.Auto), marks=pytest.mark.slow),
+    ],
+    ids=lambda kinds: "-".join(kind.name for kind in kinds),
+)
+def test_a_users_mesh_shares_the_batch_too(kinds):
+    checkpoint, mesh = awkward_checkpoint("nested-blocks"), mesh_of(2, 2, *kinds)
+    ids, lengths = np.random.default_rng(0).integers(0, 301, (4, 6)), np.array([6, 2, 5, 3])
+
+    @jax.jit
+    def serve(model, ids, lengths):
+        return model(ids), qjax.generate_tokens(model, ids, lengths, jax.random.key(0), max_tokens=3, temperature=1.0)
+
+    want, model = serve(build(checkpoint), ids, lengths), build(checkpoint, mesh=mesh)
+    with jax.set_mesh(mesh):
+        got = serve(model, *jax.device_put((ids, lengths), NamedSharding(mesh, PartitionSpec("data"))))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), got, want)
+    assert {len(shard.data) for leaf in jax.tree.leaves(got) for shard in leaf.addressable_shards} == {2}
 
 
-def test_impossible_sizes_are_refused(zoo):
-    with pytest.raises(ValueError, match=r"Use one of \[1, 2"):
-        qjax.load(zoo / "base-opt", tensor_parallel_size=7)
-    with pytest.raises(ValueError, match="positive integer"):
-        qjax.load(zoo / "base-opt", tensor_parallel_size=0)
-    config = dataclasses.replace(SHAPES["tiny"], intermediate_size=384, num_hidden_layers=1)
-    with pytest.raises(qjax.UnsupportedError, match="groups of 128"):
-        build_model(random_checkpoint(config, "fp8_block"), ModelOptions(tensor_parallel_size=2))
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["data", "model"])
+def test_a_mesh_of_one_axis_and_a_batch_that_it_does_not_divide(axis):
+    checkpoint, ids = awkward_checkpoint("nested-blocks"), np.tile(TOKENS, (3, 1))
+    model = build(checkpoint, mesh=jax.make_mesh((2,), (axis,)))
+    np.testing.assert_allclose(model(ids), forward(build(checkpoint), ids), atol=1e-4)
+
+
+def test_an_id_in_the_vocabularys_padding_is_outside_it():
+    model = build(awkward_checkpoint("nested-blocks"), tensor_parallel_size=4)
+    assert np.isnan(forward(model, np.full_like(TOKENS, 302))).all()
+
+
+def test_impossible_sizes_and_meshes_are_refused(zoo):
+    for options, message in [
+        ({"tensor_parallel_size": 7}, r"Use one of \[1, 2, 4\]"),
+        ({"tensor_parallel_size": 0}, "positive integer"),
+        ({"mesh": mesh_of(1, 3)}, r"axis of 3 does not divide.*\[1, 2, 4\]"),
+        ({"mesh": mesh_of(1, 2), "tensor_parallel_size": 4}, "disagrees with the mesh"),
+        ({"mesh": jax.make_mesh((2,), ("x",))}, "no axes but 'model' and 'data'"),
+        ({"mesh": jax.devices()}, "must be a jax.sharding.Mesh"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            qjax.load(zoo / "base-opt", **options)
+
+
+def bytes_on_a_device(model):
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(model))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@pytest.mark.parametrize("format", ["q4_k_m", "w4a16", "fp8_block"])
+@pytest.mark.parametrize(("shape", "devices"), [("llama-3-70b", 8), ("qwen2.5-7b", 4), ("llama-3.2-1b", 8)])
+def test_a_device_holds_its_share_in_the_kernels_layouts(monkeypatch, shape, devices, format):
+    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+    config = dataclasses.replace(SHAPES[shape], num_hidden_layers=1)
+    one, several = (abstract_model(config, format, tensor_parallel_size=n) for n in (1, devices))
+    assert bytes_on_a_device(several.layers) <= 1.1 * bytes_on_a_device(one.layers) / devices
+    assert bytes_on_a_device(several) <= 1.1 * bytes_on_a_device(one) / devices
+
+
+@pytest.mark.lowering
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@pytest.mark.parametrize(
+    ("format", "kernel"), [("w4a16", "word_matmul"), pytest.param("fp8_block", "byte_matmul", marks=pytest.mark.slow)]
+)
+def test_the_70b_step_lowers_for_eight_cuda_devices(monkeypatch, format, kernel):
+    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+    config = dataclasses.replace(SHAPES["llama-3-70b"], num_hidden_layers=2)
+    model, one = abstract_model(config, format, tensor_parallel_size=8, backend="pallas"), np.ones(1, np.int32)
+    model.layers = type(model.layers)([model.layers[0]] * 80)
+    step = jax.jit(Decoder.decode).trace(model, one, one, jax.eval_shape(lambda: model.init_cache(64)), one[None])
+    text = step.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mhlo.num_partitions = 8" in text
+    assert kernel in text
+    assert "paged_attention" in text
+    # Every layer calls one function. The other two are the embedding's sum and the logits' gather.
+    assert (text.count("stablehlo.all_reduce"), text.count("stablehlo.all_gather")) == (2 + 1, 1)

@@ -1,0 +1,152 @@
+"""LoRA adapters in the files that PEFT reads and writes."""
+
+import collections
+import dataclasses
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Float32
+
+from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
+from checkpoints_convert.files import read_json
+from checkpoints_convert.hf import pytorch_files, safetensors_files
+from checkpoints_convert.settings import Settings
+from checkpoints_convert.sources import SourceLike, resolve
+from checkpoints_convert.tensor_pool import RawTensor, TensorPool
+
+CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(rf"{re.escape(_PREFIX)}(?P<path>.+)\.lora_[AB]\.weight")
+# Keys that, when set, make the model compute something other than plain LoRA on the checkpoint's own weights.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "target_parameters",
+    "trainable_token_indices",
+    "modules_to_save",
+)
+# These start by changing the base weights, which the adapter's files do not hold.
+_ALTERS_BASE = re.compile("pissa.*|olora|corda|loftq|lora_ga")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LowRank:
+    """A weight gains `scale * b @ a`."""
+
+    a: Float32[np.ndarray, "rank K"]
+    b: Float32[np.ndarray, "N rank"]
+    scale: float
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredAdapter:
+    """`changes` are keyed by each linear layer's Hugging Face path."""
+
+    label: str
+    changes: Mapping[str, LowRank]
+
+
+def read_adapter(source: SourceLike, revision: str | None = None) -> StoredAdapter:
+    if isinstance(source, str | os.PathLike) and os.path.isfile(os.path.expanduser(source)):
+        raise CheckpointError(f"{source} is a file; give the adapter's folder, which holds {CONFIG}")
+    repository = resolve(source, revision).repository
+    config = read_json(*repository.fetch(CONFIG))
+    _check_plain_lora(config)
+    is_pickled = WEIGHTS not in repository and PICKLED_WEIGHTS in repository
+    (file,) = repository.weight_files(PICKLED_WEIGHTS if is_pickled else WEIGHTS)
+    tensors = (pytorch_files if is_pickled else safetensors_files).map_tensors(file)
+    if others := [tensor.name for tensor in tensors if not _FACTOR.fullmatch(tensor.name)]:
+        raise UnsupportedError(f"{repository.label} holds more than LoRA factors of linear layers: {some_of(others)}")
+    if not tensors:
+        raise CheckpointError(f"{repository.label}: {file.path.name} holds no tensors")
+    pool = TensorPool(repository.label, tensors)
+    paths = dict.fromkeys(match["path"] for tensor in tensors if (match := _FACTOR.fullmatch(tensor.name)))
+    return StoredAdapter(repository.label, {path: _low_rank(pool, config, path) for path in paths})
+
+
+def write_adapter(folder: Path, changes: Mapping[str, LowRank], all_paths: list[str]) -> None:
+    """Other files in the folder are left alone. `all_paths` lists the model's linear layers."""
+    settings = {path: (len(each.a), _plain(each.scale * len(each.a))) for path, each in changes.items()}
+    (rank, alpha), _ = collections.Counter(settings.values()).most_common(1)[0]
+    names = {path.rpartition(".")[2] for path in changes}
+    by_name = {path for path in all_paths if path.rpartition(".")[2] in names} == set(changes)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {path: own for path, (own, _) in settings.items() if own != rank},
+        "alpha_pattern": {path: own for path, (_, own) in settings.items() if own != alpha},
+        "target_modules": sorted(names if by_name else changes),
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    tensors = {
+        f"{_PREFIX}{path}.lora_{letter}.weight": np.ascontiguousarray(factor, np.float32)
+        for path, each in changes.items()
+        for letter, factor in (("A", each.a), ("B", each.b))
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    # Both are written before either replaces an earlier one.
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as draft:
+        Path(draft, WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+        Path(draft, CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        for name in (WEIGHTS, CONFIG):
+            os.replace(Path(draft, name), folder / name)
+
+
+def _plain(number: float) -> float:
+    return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number
+
+
+def _check_plain_lora(config: Settings) -> None:
+    config.choice("peft_type", ("LORA",))
+    config.choice("bias", ("none",), "none")
+    for key in _VARIANTS:
+        if config.get(key):
+            raise config.unsupported(key, "qjax runs plain LoRA on linear layers")
+    if _ALTERS_BASE.fullmatch(str(config.get("init_lora_weights")).lower()):
+        raise config.unsupported("init_lora_weights", "that changes the base weights too, so convert it to plain LoRA")
+
+
+def _low_rank(pool: TensorPool, config: Settings, path: str) -> LowRank:
+    a, b = (pool.peek(f"{_PREFIX}{path}.lora_{letter}.weight") for letter in "AB")
+    if len(a.shape) != 2 or len(b.shape) != 2:
+        raise CheckpointError(f"{a} and its partner must be matrices, but have shapes {a.shape} and {b.shape}")
+    rank = _setting(config, "rank_pattern", path, Settings.count) or config.count("r", 8)
+    alpha = _setting(config, "alpha_pattern", path, Settings.positive) or config.positive("lora_alpha", 8)
+    a, b = pool.take(a.name, (rank, a.shape[1])), pool.take(b.name, (b.shape[0], rank))
+    return LowRank(_finite(a), _finite(b), alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank))
+
+
+def _setting(config: Settings, key: str, path: str, read: Any) -> Any:
+    """The first entry whose key, a regular expression, matches the path's last parts."""
+    patterns = config.section(key)
+    for pattern in patterns.values:
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", path):
+                return read(patterns, pattern)
+        except re.error as error:
+            raise CheckpointError(f"{config.file}: {pattern!r} in {key} is no regular expression: {error}") from error
+    return None
+
+
+def _finite(tensor: RawTensor) -> Float32[np.ndarray, "rows columns"]:
+    values = np.array(tensor.array(), np.float32)
+    if not np.isfinite(values).all():
+        raise CheckpointError(f"{tensor} holds NaN or infinity")
+    return values

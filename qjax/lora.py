@@ -1,0 +1,90 @@
+"""LoRA adapters over packed weights, in PEFT's files."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from checkpoints_convert.errors import some_of
+from checkpoints_convert.peft import LowRank, read_adapter, write_adapter
+from qjax.engine import checks
+from qjax.model import Decoder
+from qjax.model.adapters import adapters_of, weight_shapes, with_adapters, with_stored_adapter
+from qjax.model.mesh import on_host
+from qjax.model.projections import Adapter
+from qjax.transforms.arguments import check_key, check_model
+
+__all__ = ["add", "load", "save"]
+
+
+def add(
+    model: Decoder,
+    rank: int = 16,
+    alpha: float = 32,
+    targets: str | Sequence[str] | None = None,
+    *,
+    key: PRNGKeyArray,
+) -> Decoder:
+    """A model that shares this one's weights, and whose only `nnx.Param`s are new adapters. They start as no change.
+
+    Args:
+        rank: The adapters' inner size.
+        alpha: A weight changes by `alpha / rank` times the product of its adapter's two factors.
+        targets: The linear layers to adapt, by the last parts of their paths: "q_proj", "0.mlp.up_proj" or "lm_head".
+            By default all but the head.
+        key: Draws the first factor.
+    """
+    check_model(model)
+    rank, key = checks.integer("rank", rank, minimum=1), check_key(key)
+    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+        raise checks.refusal("alpha", "a positive number", alpha)
+    if adapters_of(model):
+        raise ValueError("This model already has an adapter. Add one to the model that it was made from.")
+    shapes = weight_shapes(model)
+    adapters = {}
+    for index, path in enumerate(_targeted(list(shapes), targets, model.paths.lm_head)):
+        rows, columns = shapes[path]
+        bound = columns**-0.5  # as PEFT starts them
+        first = jax.random.uniform(jax.random.fold_in(key, index), (rank, columns), jnp.float32, -bound, bound)
+        adapters[path] = Adapter(first, jnp.zeros((rows, rank), jnp.float32), alpha / rank)
+    return with_adapters(model, adapters)
+
+
+def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
+    """Writes the model's adapter for `load` and PEFT, replacing any in the folder. Other files there are kept."""
+    check_model(model)
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise checks.refusal("folder", "a path", folder)
+    if not (adapters := adapters_of(model)):
+        raise ValueError("This model has no adapter to save. Make one with qjax.lora.add.")
+    path = Path(os.path.expanduser(folder))
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} exists and is not a folder.")
+    changes = {
+        name: LowRank(on_host(each.lora_a.get_value()), on_host(each.lora_b.get_value()), each.scale)
+        for name, each in adapters.items()
+    }
+    write_adapter(path, changes, list(weight_shapes(model)))
+
+
+def load(model: Decoder, source: str | os.PathLike[str], *, revision: str | None = None) -> Decoder:
+    """A model that shares this one's weights, with the adapter from a folder or a Hub id in place of any it has."""
+    check_model(model)
+    return with_stored_adapter(model, read_adapter(source, revision))
+
+
+def _targeted(paths: list[str], targets: str | Sequence[str] | None, head: str) -> list[str]:
+    if targets is None:
+        return [path for path in paths if path != head]
+    names = [targets] if isinstance(targets, str) else targets
+    if not isinstance(names, list | tuple | set | frozenset) or not names or not all(isinstance(n, str) for n in names):
+        raise checks.refusal("targets", "a list of layer names", targets)
+    matches = {name: {path for path in paths if f".{path}".endswith(f".{name}")} for name in names}
+    if unknown := [name for name, found in matches.items() if not found]:
+        known = some_of({path.rpartition(".")[2] for path in paths}, limit=16)
+        raise ValueError(f"targets names {some_of(unknown)}, but this model's linear layers are {known}.")
+    return [path for path in paths if any(path in found for found in matches.values())]

@@ -1,0 +1,202 @@
+"""Holding a model on a mesh, and running it there.
+
+Layers are written for one device. What differs between devices is stacked in a `PerDevice`, and `on_each_device`
+gives each device its own, so no leaf's layout matters. Without a mesh all of this does nothing.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from checkpoints_convert.model_config import ModelConfig
+from pallas_kernels.backends import compiler_options, default_device
+from qjax.model.sharding import DATA_AXIS, MODEL_AXIS, Shard, possible_counts
+
+WHOLE = PartitionSpec()
+Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class PerDevice(nnx.Module):
+    """A pytree of which each device along the model axis has its own. Every leaf has that axis in front."""
+
+    def __init__(self, stacked: Any) -> None:
+        self.stacked = nnx.data(stacked)
+
+
+def choose_mesh(config: ModelConfig, size: int, mesh: Mesh | None) -> Mesh | None:
+    """The user's mesh, or one of `size` devices, or None for one device."""
+    count, option = size, f"tensor_parallel_size={size}"
+    if mesh is not None:
+        count = mesh.shape.get(MODEL_AXIS, 1)
+        if size not in (1, count):
+            raise ValueError(f"{option} disagrees with the mesh, whose {MODEL_AXIS!r} axis has {count}. Leave it out.")
+        option = f"A {MODEL_AXIS!r} axis of {count}"
+    if count not in (possible := possible_counts(config)):
+        raise ValueError(f"{option} does not divide this model's heads and MLP. Use one of {possible}.")
+    if mesh is not None or size == 1:
+        return mesh
+    platform = default_device().platform
+    devices = jax.local_devices(backend=platform)
+    if size > len(devices):
+        devices = jax.devices(platform)
+        if size > len(devices):
+            raise ValueError(f"{option} needs that many devices, and JAX sees {len(devices)}.")
+        if size < len(devices):
+            raise ValueError(f"{option} spans hosts, so it must take all {len(devices)} devices. Or pass a mesh.")
+    return Mesh(np.array(devices[:size]), (MODEL_AXIS,))
+
+
+def cut_along(mesh: Mesh, *axes: str) -> PartitionSpec:
+    """An array's first axis cut along those of `axes` that the mesh has."""
+    return PartitionSpec(tuple(axis for axis in axes if axis in mesh.shape) or None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """Brings arrays to where a model will run. A `PerDevice` is typed as what it holds, as layers will see it."""
+
+    mesh: Mesh | None
+
+    @property
+    def first(self) -> Shard:
+        return Shard(0, 1 if self.mesh is None else self.mesh.shape.get(MODEL_AXIS, 1))
+
+    def whole(self, tree: Tree) -> Tree:
+        """A copy on every device."""
+        if self.mesh is None:
+            return jax.device_put(tree)
+        sharding = NamedSharding(self.mesh, WHOLE)
+
+        def copy(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.core.Tracer):
+                return jax.device_put(leaf, sharding)
+            # Across hosts, `device_put` would first compare their values.
+            return jax.make_array_from_callback(leaf.shape, sharding, lambda _: np.asarray(leaf))
+
+        return jax.tree.map(copy, tree)
+
+    def each(self, part: Callable[[Shard], Tree]) -> Tree:
+        """Each device gets its `part`, and nothing else. A host makes only those of its own devices."""
+        if self.mesh is None:
+            return jax.device_put(part(self.first))
+        count, sharding = self.first.count, NamedSharding(self.mesh, cut_along(self.mesh, MODEL_AXIS))
+        slices: Any = sharding.addressable_devices_indices_map((count,))
+        places = {device: run.start or 0 for device, (run,) in slices.items()}
+        parts = {index: part(Shard(index, count)) for index in set(places.values())}
+
+        def stack(*leaves: Any) -> jax.Array:
+            placed = jax.device_put([np.asarray(leaf)[None] for leaf in leaves], list(places))
+            return jax.make_array_from_single_device_arrays((count, *np.shape(leaves[0])), sharding, placed)
+
+        return cast(Tree, PerDevice(jax.tree.map(stack, *(parts[index] for index in places.values()))))
+
+    def apply(self, function: Callable[..., Tree], parts: Any, *settings: Any) -> Tree:
+        """`function(parts, *settings)` on each device, for what `each` gave. It compiles once for each setting."""
+        compiled = jax.jit(_applied, static_argnums=(0, 1, 2), compiler_options=compiler_options())
+        return compiled(self.mesh, function, settings, parts)
+
+
+def _applied(mesh: Mesh | None, function: Callable[..., Any], settings: tuple, parts: Any) -> Any:
+    if mesh is None:
+        return function(parts, *settings)
+
+    def own(parts: Any) -> PerDevice:
+        return PerDevice(jax.tree.map(lambda leaf: leaf[None], function(_own(parts), *settings)))
+
+    cut = cut_along(mesh, MODEL_AXIS)
+    return jax.shard_map(own, mesh=mesh, in_specs=cut, out_specs=cut, check_vma=False)(parts)
+
+
+def every_part(tree: Tree) -> list[Tree]:
+    """What each device along the model axis holds of a `PerDevice`, on the host. Anything else is one part."""
+    if not isinstance(tree, PerDevice):
+        return [tree]
+    stacked = jax.tree.map(on_host, tree.stacked)
+    count = len(jax.tree.leaves(stacked)[0])
+    return [jax.tree.map(lambda leaf, index=index: leaf[index], stacked) for index in range(count)]
+
+
+def on_host(array: jax.Array) -> np.ndarray:
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        return multihost_utils.process_allgather(array, tiled=True)
+    # An array keeps any host copy that is made of it. Fetching a copy's leaves no second model in host memory.
+    return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array)
+
+
+def on_each_device(*, cuts_batch: bool) -> Callable[[Function], Function]:
+    """Runs `function(model, ...)` as one program in which each device sees a model of its own, with no mesh.
+
+    Keyword-only arguments are static. The others and the result have the batch in front, which `cuts_batch` shares
+    along the data axis. A function that takes a `cache` returns `(result, cache)`.
+    """
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        static = {name for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY}
+
+        @functools.wraps(function)
+        def run(model: Any, *arguments: Any, **keywords: Any) -> Any:
+            if model.mesh is None:
+                return function(model, *arguments, **keywords)
+            _, *given = signature.bind(model, *arguments, **keywords).arguments.items()
+            settings = tuple(item for item in given if item[0] in static)
+            return _mapped(function, cuts_batch, settings, model, dict(item for item in given if item[0] not in static))
+
+        return run
+
+    return decorate
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _mapped(function: Callable[..., Any], cuts_batch: bool, settings: tuple, model: Any, arrays: dict[str, Any]) -> Any:
+    mesh = model.mesh
+    batch = len(jax.tree.leaves({name: value for name, value in arrays.items() if name != "cache"})[0])
+    # A batch that the data axis does not divide is computed whole at every place along it.
+    axes = (DATA_AXIS,) if cuts_batch and batch % mesh.shape.get(DATA_AXIS, 1) == 0 else ()
+    rows, pages = cut_along(mesh, *axes), cut_along(mesh, *axes, MODEL_AXIS)
+    specs = (
+        jax.tree.map(lambda node: cut_along(mesh, MODEL_AXIS) if _is_cut(node) else WHOLE, model, is_leaf=_is_cut),
+        {name: pages if name == "cache" else rows for name in arrays},
+    )
+
+    def own(model: Any, arrays: dict[str, Any]) -> Any:
+        model = _own(model)
+        model.mesh = None
+        return function(model, **arrays, **dict(settings))
+
+    # The kernels' outputs do not say along which axes they vary.
+    mapped = jax.shard_map(
+        own, mesh=mesh, in_specs=specs, out_specs=(rows, pages) if "cache" in arrays else rows, check_vma=False
+    )
+    return mapped(*jax.tree.map(functools.partial(_typed_as, mesh), specs, (model, arrays)))
+
+
+def _typed_as(mesh: Mesh, spec: PartitionSpec, tree: Any) -> Any:
+    """Along explicit axes, `shard_map` takes only arrays that are already cut as it will cut them."""
+    explicit = [name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit]
+    if not explicit:
+        return tree
+    first = spec[0] if len(spec) else None
+    axes = (first,) if isinstance(first, str) else first or ()
+    kept = tuple(axis for axis in axes if axis in explicit)
+    return jax.reshard(tree, NamedSharding(mesh, PartitionSpec(kept) if kept else WHOLE))
+
+
+def _own(tree: Any) -> Any:
+    def unstack(node: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf[0], node.stacked) if _is_cut(node) else node
+
+    return jax.tree.map(unstack, tree, is_leaf=_is_cut)
+
+
+def _is_cut(node: object) -> bool:
+    return isinstance(node, PerDevice)
