@@ -73,21 +73,12 @@ def score_all(engine: Engine, batch: Sequence[list[int]], top_k: int) -> list[Sc
     return [Score(ids, logprobs, top_ids, top, perplexity(logprobs)) for ids, logprobs, top_ids, top in results]
 
 
-def score(model: Decoder, token_ids: list[int], top_k: int, max_model_len: int) -> Score:
-    chunks = [
-        jax.device_get(_read_logits(logits, targets, top_k))
-        for logits, targets in predictions(model, token_ids, max_model_len)
-    ]
-    logprobs, top_ids, top_logprobs = (np.concatenate(each)[: len(token_ids) - 1] for each in zip(*chunks, strict=True))
-    return Score(token_ids, logprobs, top_ids, top_logprobs, perplexity(logprobs))
-
-
 def predictions(
     model: Decoder, token_ids: Sequence[int], max_model_len: int
 ) -> Iterator[tuple[Float32[Array, "chunk vocab"], Int32[np.ndarray, " chunk"]]]:
     """Successive chunks of logits, each with the tokens that they predict. The last chunk ends in padding.
 
-    The cache is private, so generation is not disturbed. Its size is rounded up, to keep compiles few.
+    For comparing two models in step. The cache is private. Its size is rounded up, to keep compiles few.
     """
     count = len(token_ids) - 1
     size = PAGE_SIZE if count <= PAGE_SIZE else SCORE_CHUNK
@@ -123,11 +114,3 @@ def _extend(
     page_table = jnp.arange(len(cache[0]), dtype=jnp.int32)
     hidden, cache = model.extend(token_ids[None], length[None], cache, page_table[None])
     return model.logits(hidden[0]), cache
-
-
-@functools.partial(jax.jit, static_argnames="top_k")
-def _read_logits(
-    logits: Float32[Array, "T vocab"], targets: Int32[Array, " T"], top_k: int
-) -> tuple[Float32[Array, " T"], Int32[Array, "T top_k"], Float32[Array, "T top_k"]]:
-    top_logprobs, top_ids = jax.lax.top_k(jax.nn.log_softmax(logits), top_k)
-    return logprobs_of(logits, targets), top_ids, top_logprobs

@@ -5,6 +5,17 @@
 
 from qjax.bench.report import Report
 from qjax.bench.shapes import SHAPES
-from qjax.bench.timing import Workload, build, measure, run, time_decode, time_prefill, warm_up
+from qjax.bench.timing import Workload, build, measure, run, time_decode, time_prefill, time_reused_prefill, warm_up
 
-__all__ = ["SHAPES", "Report", "Workload", "build", "measure", "run", "time_decode", "time_prefill", "warm_up"]
+__all__ = [
+    "SHAPES",
+    "Report",
+    "Workload",
+    "build",
+    "measure",
+    "run",
+    "time_decode",
+    "time_prefill",
+    "time_reused_prefill",
+    "warm_up",
+]

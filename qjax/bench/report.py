@@ -12,6 +12,7 @@ class Report:
 
     Attributes:
         layers_on_kernels: Of `layers`, the linear layers that run on a Pallas kernel.
+        reused_first_token_seconds: With the first `reused_tokens` of the prompt cached. None for a prompt of one page.
         step_bytes: What a decode step must read: every linear layer's weights, and the cache at its mean length.
         bandwidth_share: `step_bytes` times steps per second, over `bandwidth`.
         compile_seconds: How much longer the first calls took than the later ones.
@@ -35,6 +36,9 @@ class Report:
     repeats: int
     decode_tokens_per_second: float
     prefill_tokens_per_second: float | None
+    first_token_seconds: float | None
+    reused_first_token_seconds: float | None
+    reused_tokens: int
     step_bytes: int
     bandwidth: float
     bandwidth_share: float
@@ -60,6 +64,7 @@ class Report:
             "bandwidth": f"{self.bandwidth_share:.0%} of the limit "
             f"({format_bytes(self.step_bytes)} a step, {format_bytes(self.bandwidth)}/s)",
             "prefill": "skipped",
+            "1st token": "skipped",
             "load": f"{self.load_seconds:.1f} s",
             "compile": f"{self.compile_seconds:.1f} s",
             "memory": f"weights {format_bytes(self.weight_bytes)}, cache {format_bytes(self.cache_bytes)}",
@@ -68,4 +73,10 @@ class Report:
         if self.prefill_tokens_per_second is not None and self.peak_bytes_after_prefill is not None:
             lines["prefill"] = f"{self.prefill_tokens_per_second:,.0f} tokens/s ({self.prefill_len} tokens)"
             lines["peak"] += f", {format_bytes(self.peak_bytes_after_prefill)} after prefill"
+        if self.first_token_seconds is not None:
+            lines["1st token"] = f"{1000 * self.first_token_seconds:,.1f} ms"
+        if self.reused_first_token_seconds is not None:
+            lines["1st token"] += (
+                f", or {1000 * self.reused_first_token_seconds:,.1f} ms with {self.reused_tokens} tokens reused"
+            )
         return "\n".join(f"{name:<10} {text}" for name, text in lines.items())

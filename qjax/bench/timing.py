@@ -86,7 +86,9 @@ def time_decode(llm: LLM, workload: Workload) -> float:
             f"A batch of {workload.batch_size} x {length} tokens does not run at once. "
             "Raise kv_cache_bytes, max_num_seqs or max_model_len."
         )
-    completions = _generate(llm, workload.batch_size, workload.input_len, workload.output_len, workload.temperature)
+    completions = _generate(
+        llm, _new_prompts(llm, workload.batch_size, workload.input_len), workload.output_len, workload
+    )
     timings = [completion.timing for completion in completions if completion.timing]
     seconds = max(timing.last_token for timing in timings) - max(timing.first_token for timing in timings)
     return sum(len(completion.token_ids) - 1 for completion in completions) / seconds
@@ -94,9 +96,16 @@ def time_decode(llm: LLM, workload: Workload) -> float:
 
 def time_prefill(llm: LLM, workload: Workload) -> float:
     """Prompt tokens per second, from the call until its one new token is back."""
-    length, start = workload.prefill_tokens(llm.engine.capacity.max_model_len), time.perf_counter()
-    _generate(llm, 1, length, 1, workload.temperature)
-    return length / (time.perf_counter() - start)
+    (prompt,) = _new_prompts(llm, 1, workload.prefill_tokens(llm.engine.capacity.max_model_len))
+    return _prefill_rate(llm, prompt, workload, reused=0)
+
+
+def time_reused_prefill(llm: LLM, workload: Workload) -> float:
+    """`time_prefill` for a prompt that is new only in its last page."""
+    length = workload.prefill_tokens(llm.engine.capacity.max_model_len)
+    (earlier, other), reused = _new_prompts(llm, 2, length), _reusable_tokens(length)
+    _generate(llm, [earlier], 1, workload)
+    return _prefill_rate(llm, earlier[:reused] + other[reused:], workload, reused)
 
 
 def warm_up(llm: LLM, workload: Workload, timer: Timer = time_decode) -> float:
@@ -134,6 +143,9 @@ def run(
         decode_peak = peak_memory(device)
         prefill_rate, prefill_compile = measure(llm, workload, time_prefill) if workload.prefill_len else (None, 0.0)
         prefill_peak = peak_memory(device) if workload.prefill_len else None
+        length = workload.prefill_tokens(capacity.max_model_len)
+        reused = _reusable_tokens(length)
+        reused_rate = measure(llm, workload, time_reused_prefill)[0] if reused else None
         bytes_per_step, cache_bytes = step_bytes(llm, workload), capacity.num_pages * llm.model.page_bytes
     bandwidth = read_bandwidth(device)
     return Report(
@@ -149,6 +161,9 @@ def run(
         **dataclasses.asdict(workload),
         decode_tokens_per_second=decode_rate,
         prefill_tokens_per_second=prefill_rate,
+        first_token_seconds=length / prefill_rate if prefill_rate else None,
+        reused_first_token_seconds=length / reused_rate if reused_rate else None,
+        reused_tokens=reused,
         step_bytes=bytes_per_step,
         bandwidth=bandwidth,
         bandwidth_share=bytes_per_step * decode_rate / workload.batch_size / bandwidth,
@@ -161,12 +176,25 @@ def run(
     )
 
 
-def _generate(llm: LLM, batch_size: int, length: int, max_tokens: int, temperature: float) -> list[Completion]:
-    # New prompts each time, so that no run gains from the one before.
-    prompts: list[list[int]] = (
-        np.random.default_rng().integers(llm.model.config.vocab_size, size=(batch_size, length)).tolist()
-    )
-    return llm.generate(prompts, max_tokens=max_tokens, temperature=temperature, ignore_eos=True)
+def _reusable_tokens(length: int) -> int:
+    return max(pages_for(length) - 1, 0) * PAGE_SIZE
+
+
+def _prefill_rate(llm: LLM, prompt: list[int], workload: Workload, reused: int) -> float:
+    before = llm.engine.stats().prompt_tokens_reused
+    _, seconds = _clocked(lambda: _generate(llm, [prompt], 1, workload))
+    if (found := llm.engine.stats().prompt_tokens_reused - before) != reused:
+        raise RuntimeError(f"This timing is void: the engine reused {found} of the prompt's tokens, not {reused}.")
+    return len(prompt) / seconds
+
+
+def _new_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+    """Different each time, so that no run reuses the pages of the one before."""
+    return np.random.default_rng().integers(llm.model.config.vocab_size, size=(count, length)).tolist()
+
+
+def _generate(llm: LLM, prompts: list[list[int]], max_tokens: int, workload: Workload) -> list[Completion]:
+    return llm.generate(prompts, max_tokens=max_tokens, temperature=workload.temperature, ignore_eos=True)
 
 
 def _clocked(action: Callable[[], Any]) -> tuple[Any, float]:

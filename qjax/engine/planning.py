@@ -14,11 +14,12 @@ from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from pallas_kernels.backends import default_device
 from pallas_kernels.kv_pages import PAGE_SIZE
 from qjax.engine import hosts, memory
+from qjax.engine.buckets import pages_for
 from qjax.engine.capacity import Capacity, plan_capacity
 from qjax.engine.memory import MAX_SHARE_OF_FREE, Memory
 from qjax.model import Decoder, ModelOptions
 from qjax.model.options import QUANTIZATIONS
-from qjax.model.sharding import MODEL_AXIS
+from qjax.model.sharding import possible_counts
 
 _FLOAT_TYPES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
 _SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")
@@ -53,19 +54,18 @@ def plan_cache(model: Decoder, wanted: CacheOptions, checkpoint: Checkpoint, opt
 
 def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
     """At least what the weights take on each device. Kernels pad them, and some parts are whole on every device."""
-    dtype, ways = options.activation_dtype(checkpoint.config.dtype), _tensor_parallel_size(options)
-    total = 0
-    for name, tensor in checkpoint.tensors.items():
-        in_layer = name.startswith(f"{checkpoint.paths.layers}.")
-        nbytes = _loaded_bytes(tensor, dtype, options.quantization if in_layer else None)
-        total += nbytes // ways if in_layer else nbytes
-    return total
+    dtype, layers = options.activation_dtype(checkpoint.config.dtype), f"{checkpoint.paths.layers}."
+    sizes = [
+        _loaded_bytes(tensor, dtype, options.quantization if name.startswith(layers) else None)
+        for name, tensor in checkpoint.tensors.items()
+    ]
+    return sum(sizes) // options.model_devices
 
 
 def page_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
     """What `Decoder.page_bytes` is going to be."""
     config = checkpoint.config
-    kv_heads = max(1, config.num_key_value_heads // _tensor_parallel_size(options))
+    kv_heads = max(1, config.num_key_value_heads // options.model_devices)
     dtype = options.cache_dtype(options.activation_dtype(config.dtype), checkpoint.kv_scales is not None)
     return config.num_hidden_layers * kv_heads * PAGE_SIZE * 2 * config.head_dim * dtype.itemsize
 
@@ -76,7 +76,7 @@ def _plan_from_headers(checkpoint: Checkpoint, options: ModelOptions, wanted: Ca
     if _least_bytes(checkpoint, options) <= free:
         _plan(free - weights, devices[0], page_bytes(checkpoint, options), checkpoint, options, wanted)
         return
-    where = devices[0].device_kind if _tensor_parallel_size(options) == 1 else f"each {devices[0].device_kind} device"
+    where = devices[0].device_kind if options.model_devices == 1 else f"each {devices[0].device_kind} device"
     fitting = ", or ".join(_options_that_fit(checkpoint, options, wanted, free))
     raise ValueError(
         f"This model does not fit: its weights take at least {decimal(weights)} on {where}, its KV cache takes "
@@ -111,17 +111,14 @@ def _options_that_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: Cac
                 yield f"quantization={name!r}"
     if fits(dataclasses.replace(options, dtype="bfloat16")):
         yield "dtype='bfloat16'"
-    device, config = default_device(), checkpoint.config
-    if options.mesh is None and device.platform != "cpu":
-        for size in range(2, len(jax.local_devices(backend=device.platform)) + 1):
-            divides = config.num_key_value_heads % size == 0 and config.intermediate_size % size == 0
-            if divides and fits(dataclasses.replace(options, tensor_parallel_size=size)):
-                yield f"tensor_parallel_size={size}"
-                return
+    if options.mesh is None and (platform := default_device().platform) != "cpu":
+        sizes = [size for size in possible_counts(checkpoint.config) if size <= jax.local_device_count(platform)]
+        if sizes := [size for size in sizes if fits(dataclasses.replace(options, tensor_parallel_size=size))]:
+            yield f"tensor_parallel_size={sizes[0]}"
 
 
 def _least_bytes(checkpoint: Checkpoint, options: ModelOptions, context: int = PAGE_SIZE) -> float:
-    cache = -(-context // PAGE_SIZE) * page_bytes(checkpoint, options)
+    cache = pages_for(context) * page_bytes(checkpoint, options)
     return weight_bytes(checkpoint, options) + cache / MAX_SHARE_OF_FREE
 
 
@@ -133,10 +130,6 @@ def _loaded_bytes(tensor: StoredTensor, dtype: np.dtype, quantization: str | Non
     stored_bits = 32 if tensor.source.endswith("32") else 16
     bits = QUANTIZATIONS[quantization][0].bits if quantization else min(stored_bits, jnp.finfo(dtype).bits)
     return nbytes * bits // stored_bits
-
-
-def _tensor_parallel_size(options: ModelOptions) -> int:
-    return options.tensor_parallel_size if options.mesh is None else options.mesh.shape.get(MODEL_AXIS, 1)
 
 
 def _local_devices(options: ModelOptions) -> list[jax.Device]:

@@ -12,7 +12,7 @@ from qjax.engine.capacity import Capacity
 from qjax.engine.pages import PagePool
 from qjax.engine.request import Request, ScoringRequest
 
-# Admission leaves one free page for this many running sequences to grow into.
+# Admission leaves one free page for this many of the running sequences that may need more.
 _SEQUENCES_PER_SPARE_PAGE = 8
 
 
@@ -161,7 +161,8 @@ class Scheduler:
             if not buckets.worth_reusing(len(reused) * PAGE_SIZE, len(prefix), self._capacity.chunk_size):
                 reused = []
         fresh = pages_for(len(prefix)) - len(reused)
-        spare = len(self.running) // _SEQUENCES_PER_SPARE_PAGE
+        growing = sum(len(slot.pages) * PAGE_SIZE < slot.request.max_cached_length for slot in self.running)
+        spare = growing // _SEQUENCES_PER_SPARE_PAGE
         if fresh + sum(not self.pool.is_held(page) for page in reused) + spare > self.pool.num_free:
             return None
         self.pool.share(reused)

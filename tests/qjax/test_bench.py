@@ -2,6 +2,7 @@ import dataclasses
 import json
 import logging
 import math
+import types
 
 import jax
 import pytest
@@ -65,6 +66,22 @@ def test_nothing_compiles_after_warming_up(llm, caplog):
         with jax.log_compiles(), caplog.at_level(logging.WARNING):
             timer(llm, WORKLOAD)
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_first_token_is_timed_with_and_without_a_reused_prefix(monkeypatch):
+    workload = bench.Workload(input_len=4, output_len=2, prefill_len=200, repeats=1)
+    with bench.build("tiny", "bf16", workload) as llm:
+        # On this clock, each prompt token that the engine computes takes a second.
+        def clock():
+            return llm.engine.stats().prompt_tokens_computed
+
+        with monkeypatch.context() as patch:
+            patch.setattr(timing, "time", types.SimpleNamespace(perf_counter=clock))
+            patch.setattr(timing, "build", lambda *_: llm)
+            report = bench.run("tiny", "bf16", workload)
+    assert (report.first_token_seconds, report.reused_first_token_seconds, report.reused_tokens) == (200, 8, 192)
+    assert "200,000.0 ms, or 8,000.0 ms with 192 tokens reused" in str(report)
 
 
 def test_a_batch_that_would_queue_is_refused(llm):

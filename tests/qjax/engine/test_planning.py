@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import types
 
 import jax
 import pytest
@@ -110,3 +111,12 @@ def test_a_context_that_cannot_fit_is_refused_unread(unreadable, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda devices: weights + 200_000)
     with pytest.raises(ValueError, match=r"needs a KV cache of 262.1 kB.*max_model_len=64 or less, or kv_cache_dtype"):
         from_checkpoint(unreadable, None, dtype="float32", max_model_len=128)
+
+
+def test_more_accelerators_are_suggested_if_they_are_there(unreadable, monkeypatch):
+    weights = sum(tensor.nbytes for tensor in unreadable.tensors.values())
+    monkeypatch.setattr(memory, "free_bytes", lambda devices: weights // 2)
+    monkeypatch.setattr(planning, "default_device", lambda: types.SimpleNamespace(platform="gpu", device_kind="card"))
+    monkeypatch.setattr(jax, "local_device_count", lambda platform: 8)
+    with pytest.raises(ValueError, match=r"on card.*tensor_parallel_size=4\."):
+        from_checkpoint(unreadable, None, dtype="float16")

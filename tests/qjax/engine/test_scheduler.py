@@ -94,8 +94,16 @@ def request_of(seed, length, max_tokens, **fields):
     return Request(prompt_token_ids=prompt, max_tokens=max_tokens, **fields)
 
 
+# A few pages' worth of tokens in any order, so that prompts often begin alike. Most end near the edge of a page.
+prompts = st.builds(
+    lambda seeds, tail: [token for seed in seeds for token in request_of(seed, 64, 1).prompt_token_ids] + [9] * tail,
+    st.lists(st.integers(0, 2), max_size=2) | st.lists(st.integers(0, 2), max_size=9),
+    st.sampled_from([62, 64, 63, 1, 30]),
+)
+
+
 class Serving(RuleBasedStateMachine):
-    @initialize(num_pages=st.integers(3, 16), max_num_seqs=st.sampled_from([1, 2, 3, 8, 12]))
+    @initialize(num_pages=st.sampled_from([3, 4, 6, 9, 16]), max_num_seqs=st.sampled_from([8, 3, 12, 2, 1]))
     def start(self, num_pages, max_num_seqs):
         self.engine, self.requests = toy_engine(num_pages, max_num_seqs), []
 
@@ -107,21 +115,17 @@ class Serving(RuleBasedStateMachine):
         self.requests.append(request)
         self.engine.add([request])
 
-    # Prompts with the same seed begin alike, and most lengths are near the edge of a page.
     @rule(
-        seed=st.integers(0, 2),
-        length=st.sampled_from([1, 30, 60, 63, 64, 65, 127, 128, 129, 190, 320, 600]),
-        max_tokens=st.sampled_from([1, 2, 6, 70]),
-        ends=st.booleans(),
-        copies=st.sampled_from([1, 2, 6]),
+        prompt=prompts, max_tokens=st.sampled_from([70, 6, 2, 1]), ends=st.booleans(), copies=st.sampled_from([2, 6, 1])
     )
-    def add(self, seed, length, max_tokens, ends, copies):
+    def add(self, prompt, max_tokens, ends, copies):
         for _ in range(copies):
-            self.submit(request_of(seed, length, 1).prompt_token_ids, max_tokens, ends)
+            self.submit(prompt, max_tokens, ends)
 
-    @rule(seed=st.integers(0, 2), length=st.sampled_from([1, 70, 140]))
-    def add_one_that_overflows(self, seed, length):
-        self.submit([*request_of(seed, length, 1).prompt_token_ids, POISON], 3, False)
+    @rule(prompt=prompts)
+    def add_one_that_overflows_and_one_that_begins_alike(self, prompt):
+        self.submit([*prompt, POISON], 3, False)
+        self.submit(prompt, 3, False)
 
     @precondition(lambda self: self.requests)
     @rule(index=st.integers(0, 99))
@@ -154,6 +158,7 @@ class Serving(RuleBasedStateMachine):
         for _ in range(count):
             self.engine.step()
             self.pages_are_accounted_for()
+            self.nobody_overtakes()
 
     @invariant()
     def pages_are_accounted_for(self):
@@ -181,7 +186,7 @@ class Serving(RuleBasedStateMachine):
                     break
                 if len(self.engine.scheduler.waiting) < 2:
                     self.submit([2, 3], 1, False)
-                self.engine.step()
+                self.step(1)
             assert request.done
         for _ in range(100):
             self.engine.step()
@@ -249,6 +254,13 @@ def test_a_long_prompt_does_not_stall_a_running_request():
     engine.complete([request_of(1, 320, 1)])
     kinds = [shape.kind for shape in engine.runner.programs.shapes]
     assert kinds[:5] == ["prefill", "decode", "continue", "continue", "decode"]
+
+
+def test_a_batch_that_just_fits_runs_at_once():
+    engine = toy_engine(16, 16)
+    engine.add([request_of(seed, 60, 5) for seed in range(16)])
+    engine.step()
+    assert (engine.stats().running, engine.stats().free_pages) == (16, 0)
 
 
 def test_steady_decoding_uploads_only_a_table_for_each_new_page_and_never_waits():

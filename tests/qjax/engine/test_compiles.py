@@ -1,0 +1,93 @@
+"""Compiling ahead, showing compiles, and keeping them on disk."""
+
+import jax
+import numpy as np
+import pytest
+
+import qjax
+from qjax.engine import compile_cache
+
+
+@pytest.mark.slow
+def test_after_warmup_nothing_compiles_and_shared_prefills_are_right(zoo, quick_compiles, compiles, assert_greedy):
+    llm = qjax.load(zoo / "base-opt", dtype="float32", max_num_seqs=5)
+    llm.warmup()
+    steps = [each["fun_name"] for each in compiles if each["fun_name"] in ("jit(prefill)", "jit(decode)", "jit(score)")]
+    assert len(steps) == 6 + 4 + 2  # each shape once
+
+    compiles.clear()
+    rng = np.random.default_rng(0)
+    lengths = [*rng.integers(1, 64, 5), *rng.integers(65, 120, 5), 127, 3, 64]
+    outs = llm.generate([rng.integers(500, size=length).tolist() for length in lengths], max_tokens=6, ignore_eos=True)
+    outs += llm.generate(rng.integers(500, size=70).tolist(), n=6, max_tokens=3, ignore_eos=True)
+    for count in (1, 2, 3):
+        llm.generate(["The"] * count, max_tokens=3, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=3)
+    llm.score([[5] * 10, [6] * 128], top_k=5)
+    llm.score("The end")
+    llm.warmup()
+    assert compiles == []
+    for out in outs:
+        assert_greedy(llm.model, out)
+
+
+def test_a_compile_is_shown_once(zoo, quick_compiles, capsys):
+    llm = qjax.load(zoo / "base-opt", progress=True)
+    for expected in (1, 0):
+        capsys.readouterr()
+        llm.score([5, 6])
+        assert capsys.readouterr().err.count("compiling scoring, 1 x 64 tokens") == expected
+
+
+@pytest.fixture
+def cache_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    jax.config.update("jax_enable_compilation_cache", True)
+    yield tmp_path / "cache"
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_compilation_cache_dir", None)
+    compile_cache.compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def disk_hits():
+    seen = []
+
+    def listen(event, **details):
+        if event.endswith("cache_hits"):
+            seen.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_listener(listen)
+
+
+def compile_something():
+    assert jax.jit(lambda x: x + 7)(1) == 8
+
+
+def test_a_second_load_finds_its_steps_on_disk_and_settings_are_restored(zoo, quick_compiles, cache_home, disk_hits):
+    settings = dict(jax.config.values)
+    first = qjax.load(zoo / "base-opt").score([5, 6, 7])
+    stored = set(cache_home.glob("qjax/compiled/*-cache"))
+    assert any(path.name.startswith("jit_score") for path in stored) and not disk_hits
+
+    assert qjax.load(zoo / "base-opt").score([5, 6, 7]).perplexity == first.perplexity
+    compile_something()
+    assert disk_hits and set(cache_home.glob("qjax/compiled/*-cache")) == stored
+    assert dict(jax.config.values) == settings
+
+
+@pytest.mark.parametrize("setting", ["jax_enable_compilation_cache", "jax_compilation_cache_dir"])
+def test_the_users_own_settings_hold(cache_home, tmp_path, setting):
+    jax.config.update(setting, str(tmp_path / "own") if setting.endswith("dir") else False)
+    settings = dict(jax.config.values)
+    with compile_cache.persistent_compiles():
+        assert dict(jax.config.values) == settings
+    assert not cache_home.exists()
+
+
+def test_a_folder_that_cannot_be_made_is_harmless(cache_home, recwarn):
+    cache_home.write_text("a file")
+    with compile_cache.persistent_compiles():
+        compile_something()
+    assert not recwarn
