@@ -25,21 +25,17 @@ from checkpoints_convert.tensor_pool import RawTensor, TensorPool
 CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(rf"{re.escape(_PREFIX)}(?P<path>.+)\.lora_[AB]\.weight")
-# Keys that, when set, make the model compute something other than plain LoRA on the checkpoint's own weights.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "target_parameters",
-    "trainable_token_indices",
-    "modules_to_save",
+# Keys that, when set, ask for more than plain LoRA. PEFT keeps adding variants, each as "use_*" or "*_config".
+_VARIANT = re.compile(
+    "use_(?!rslora$).*|(?!eva_|megatron_).*_config|lora_bias|layer_replication|alora_invocation_tokens"
+    "|target_parameters|trainable_token_indices|modules_to_save"
 )
-# These start by changing the base weights, which the adapter's files do not hold.
-_ALTERS_BASE = re.compile("pissa.*|olora|corda|loftq|lora_ga")
+# The other ways to start an adapter change the base weights too, which its files do not hold.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+# By family, the layers that `transformers` holds as one matrix, and their parts in its rows' order.
+_FUSED = {"phi3": {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}}
+
+Shapes = Mapping[str, tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +53,23 @@ class StoredAdapter:
 
     label: str
     changes: Mapping[str, LowRank]
+
+    def fitted_to(self, model_type: str, shapes: Shapes) -> dict[str, LowRank]:
+        """The changes by unfused paths, once they are found to suit a model whose linear layers have `shapes`."""
+        layers, fitted = _as_held_by_transformers(model_type, shapes), {}
+        if unknown := self.changes.keys() - layers.keys():
+            raise CheckpointError(f"{self.label} adapts layers that this model does not have: {some_of(unknown)}")
+        for path, change in self.changes.items():
+            heights = [shapes[part][0] for part in layers[path]]
+            found, expected = (len(change.b), change.a.shape[1]), (sum(heights), shapes[layers[path][0]][1])
+            if found != expected:
+                raise CheckpointError(
+                    f"{self.label} adapts {path} as a matrix of {found}, but this model's is {expected}. "
+                    "It was made for another model."
+                )
+            for part, rows in zip(layers[path], np.split(change.b, np.cumsum(heights[:-1])), strict=True):
+                fitted[part] = dataclasses.replace(change, b=rows)
+        return fitted
 
 
 def read_adapter(source: SourceLike, revision: str | None = None) -> StoredAdapter:
@@ -77,12 +90,14 @@ def read_adapter(source: SourceLike, revision: str | None = None) -> StoredAdapt
     return StoredAdapter(repository.label, {path: _low_rank(pool, config, path) for path in paths})
 
 
-def write_adapter(folder: Path, changes: Mapping[str, LowRank], all_paths: list[str]) -> None:
-    """Other files in the folder are left alone. `all_paths` lists the model's linear layers."""
+def write_adapter(folder: Path, unfused: Mapping[str, LowRank], model_type: str, shapes: Shapes) -> None:
+    """Other files in the folder are left alone. `shapes` lists all of the model's linear layers."""
+    layers = _as_held_by_transformers(model_type, shapes)
+    changes = {path: _joined(parts, unfused, shapes) for path, parts in layers.items() if unfused.keys() & parts}
     settings = {path: (len(each.a), _plain(each.scale * len(each.a))) for path, each in changes.items()}
     (rank, alpha), _ = collections.Counter(settings.values()).most_common(1)[0]
     names = {path.rpartition(".")[2] for path in changes}
-    by_name = {path for path in all_paths if path.rpartition(".")[2] in names} == set(changes)
+    by_name = {path for path in layers if path.rpartition(".")[2] in names} == set(changes)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -109,6 +124,30 @@ def write_adapter(folder: Path, changes: Mapping[str, LowRank], all_paths: list[
             os.replace(Path(draft, name), folder / name)
 
 
+def _as_held_by_transformers(model_type: str, shapes: Shapes) -> dict[str, list[str]]:
+    """Each of its linear layers, and the unfused ones that make it up."""
+    wholes = {part: whole for whole, parts in _FUSED.get(model_type, {}).items() for part in parts}
+    layers = collections.defaultdict(list)
+    for path in shapes:
+        parent, dot, name = path.rpartition(".")
+        layers[parent + dot + wholes.get(name, name)].append(path)
+    return layers
+
+
+def _joined(parts: list[str], changes: Mapping[str, LowRank], shapes: Shapes) -> LowRank:
+    """The changes to a fused layer's parts as one, whose rank is the sum of theirs."""
+    if len(parts) == 1:
+        return changes[parts[0]]
+    adapted = {path: changes[path] for path in parts if path in changes}
+
+    def block(part: str, source: str) -> np.ndarray:
+        change = adapted[source]
+        return change.scale * change.b if part == source else np.zeros((shapes[part][0], len(change.a)), np.float32)
+
+    b = np.block([[block(part, source) for source in adapted] for part in parts])
+    return LowRank(np.concatenate([change.a for change in adapted.values()]), b, 1.0)
+
+
 def _plain(number: float) -> float:
     return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number
 
@@ -116,10 +155,10 @@ def _plain(number: float) -> float:
 def _check_plain_lora(config: Settings) -> None:
     config.choice("peft_type", ("LORA",))
     config.choice("bias", ("none",), "none")
-    for key in _VARIANTS:
-        if config.get(key):
+    for key, value in config.values.items():
+        if value and _VARIANT.fullmatch(key):
             raise config.unsupported(key, "qjax runs plain LoRA on linear layers")
-    if _ALTERS_BASE.fullmatch(str(config.get("init_lora_weights")).lower()):
+    if config.get("init_lora_weights") not in _PLAIN_STARTS:
         raise config.unsupported("init_lora_weights", "that changes the base weights too, so convert it to plain LoRA")
 
 

@@ -68,7 +68,7 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
         name: LowRank(on_host(each.lora_a.get_value()), on_host(each.lora_b.get_value()), each.scale)
         for name, each in adapters.items()
     }
-    write_adapter(path, changes, list(weight_shapes(model)))
+    write_adapter(path, changes, model.config.model_type, weight_shapes(model))
 
 
 def load(model: Decoder, source: str | os.PathLike[str], *, revision: str | None = None) -> Decoder:

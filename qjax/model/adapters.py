@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import jax
 
-from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.peft import StoredAdapter
 from qjax.model.decoder import Decoder
 from qjax.model.mesh import Devices
@@ -30,13 +29,5 @@ def with_adapters(model: Decoder, adapters: Mapping[str, Adapter]) -> Decoder:
 
 
 def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
-    shapes = weight_shapes(model)
-    if unknown := stored.changes.keys() - shapes.keys():
-        raise CheckpointError(f"{stored.label} adapts layers that this model does not have: {some_of(unknown)}")
-    for path, change in stored.changes.items():
-        if (shape := (len(change.b), change.a.shape[1])) != shapes[path]:
-            raise CheckpointError(
-                f"{stored.label} adapts {path} as a matrix of {shape}, but this model's is {shapes[path]}. "
-                "It was made for another model."
-            )
-    return with_adapters(model, {path: Adapter(each.a, each.b, each.scale) for path, each in stored.changes.items()})
+    changes = stored.fitted_to(model.config.model_type, weight_shapes(model))
+    return with_adapters(model, {path: Adapter(each.a, each.b, each.scale) for path, each in changes.items()})
