@@ -21,12 +21,13 @@ def start_up(arguments: argparse.Namespace) -> list[float]:
     """The time at which each stage is reached."""
     import jax
 
-    from checkpoints_convert.synthetic import random_checkpoint
-    from qjax.bench import SHAPES
     from qjax.loading import from_checkpoint, load
 
     times = [time.time()]
     if arguments.format:
+        from checkpoints_convert.synthetic import random_checkpoint
+        from qjax.bench import SHAPES
+
         llm = from_checkpoint(random_checkpoint(SHAPES[arguments.source], arguments.format), None, progress=False)
     else:
         llm = load(arguments.source, quantization=arguments.quantization, progress=False)

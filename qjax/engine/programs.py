@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from qjax.engine import hosts
 from qjax.engine.buckets import Shape
 from qjax.engine.compile_cache import persistent_compiles
-from qjax.engine.steps import make_steps
+from qjax.engine.steps import Steps, make_steps
 from qjax.model import Decoder
 from qjax.progress import notice, progress_bar
 
@@ -28,19 +28,19 @@ class Programs:
         self._num_tokens = num_tokens
         self._eager = eager
         self._progress = progress
-        self._structure: object = jax.tree.structure(None)
+        # Kept for each form of model, so that switching between a base and its adapter compiles each only once.
+        self._forms: dict[object, tuple[Steps, set[object]]] = {}
         self._cache: PyTree = None
-        self._compiled: set[object] = set()
         self.use_model(model)
 
     def use_model(self, model: Decoder) -> None:
         weights, structure = jax.tree.flatten(model)
         # Every input is committed to the device: a mix would compile once more when outputs come back as inputs.
         self._weights = _committed(weights)
-        if structure != self._structure:
-            self._steps = make_steps(structure, self._num_tokens, eager=self._eager)
-            self._structure = structure
-            self._compiled = {key for key in self._compiled if not isinstance(key, Shape)}
+        form = structure, tuple((weight.shape, weight.dtype) for weight in weights)
+        if form not in self._forms:
+            self._forms[form] = make_steps(structure, self._num_tokens, eager=self._eager), set()
+        self._steps, self._compiled = self._forms[form]
         self.model = model
 
     def forget_cache(self) -> None:

@@ -47,6 +47,7 @@ class Request:
 
     cancelled: bool = False
     failure: str | None = None
+    admitted: bool = False
     reused_tokens: int = 0
     _failure_type: type[Exception] = RuntimeError
 

@@ -167,9 +167,9 @@ class Scheduler:
             return None
         self.pool.share(reused)
         cached = len(reused) * PAGE_SIZE
-        if not request.token_ids:
-            self.prompt_tokens_reused += cached - request.reused_tokens
-            request.reused_tokens = cached
+        if not request.admitted:  # What it finds after a preemption is mostly its own work.
+            request.admitted, request.reused_tokens = True, cached
+            self.prompt_tokens_reused += cached
         pages = reused + [self.pool.take() for _ in range(fresh)]
         return Slot(request, prefix, pages, self._arrivals, launched=cached, confirmed=cached)
 

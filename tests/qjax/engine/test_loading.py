@@ -19,7 +19,7 @@ from qjax.loading import from_checkpoint
 def test_importing_qjax_does_not_import_jax(zoo):
     code = "import sys, qjax; assert 'load' in dir(qjax) and 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=zoo.parents[2])
-    assert all(callable(getattr(qjax, name)) for name in qjax.__all__)
+    assert all(getattr(qjax, name).__name__.endswith(name) for name in qjax.__all__)
 
 
 @pytest.mark.parametrize(
