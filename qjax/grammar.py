@@ -39,8 +39,9 @@ def read_response_format(value: Any) -> Schema | None:
         if not (isinstance(wrapper, Mapping) and isinstance(wrapper.get("schema"), Mapping)):
             raise checks.refusal("response_format.json_schema", "a dict with a JSON schema under 'schema'", wrapper)
         return wrapper["schema"]
-    if value.get("type") in ("text", "json_object") and len(value) > 1:
-        raise checks.refusal("response_format", "of type 'json_schema' to have more than a type", value)
+    # As a plain schema, a misshapen form would allow any JSON.
+    if value.keys() & {"schema", "json_schema"} or (value.get("type") in ("text", "json_object") and len(value) > 1):
+        raise checks.refusal("response_format", "a schema itself, or of type 'json_schema' to hold one", value)
     return {"type": "object"} if value.get("type") == "json_object" else value
 
 

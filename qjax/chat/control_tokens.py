@@ -52,7 +52,7 @@ class ControlTokens:
             )
         if isinstance(value, Mapping):
             return {
-                self.hide(key, f"A key of {name}", allowed): self.hide(item, f"{name}.{key}", allowed, depth + 1)
+                self.hide(key, f"A key of {name}", allowed): self.hide(item, f"{name}.{key!s:.40}", allowed, depth + 1)
                 for key, item in value.items()
             }
         if checks.is_list(value):

@@ -97,6 +97,7 @@ def bench(
     repeats: Annotated[int | None, Option(help="Timed runs to take the median of; 3 by default.")] = None,
     as_json: flags.AsJson = False,
     revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     quantization: flags.Quantization = None,
     kv_cache_dtype: flags.KVCacheDtype = None,

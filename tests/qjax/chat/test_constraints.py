@@ -139,6 +139,7 @@ def test_calls_follow_their_tools_schemas(tokenizer_of, markers, tags_calls):
         ({"response_format": "json"}, "response_format must be a JSON schema"),
         ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "under 'schema'"),
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "of type 'json_schema'"),
+        ({"response_format": {"name": "person", "schema": SCHEMA}}, "of type 'json_schema'"),
         ({"response_format": SCHEMA, "stop": "}"}, "stop cannot be used"),
         ({"response_format": SCHEMA, "stop_token_ids": [7]}, "stop_token_ids cannot be used"),
         ({"response_format": SCHEMA, "ignore_eos": True}, "ignore_eos cannot be used"),
