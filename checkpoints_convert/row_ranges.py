@@ -1,7 +1,6 @@
 """Cutting a fused matrix into its parts, and stacking experts into one matrix. No value changes."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.errors import UnsupportedError
 from pallas_kernels import QuantizedArray
-from pallas_kernels.experts.stacks import slice_rows
+from pallas_kernels.experts.stacks import stackable, view_rows
 from pallas_kernels.grid import Grid
 from pallas_kernels.rearrange import can_concatenate
 
@@ -21,10 +20,10 @@ def cut(fused: StoredTensor, start: int, stop: int) -> StoredTensor:
     assert whole is not None
 
     def outline() -> Any:
-        return slice_rows(whole(), start, stop)
+        return view_rows(whole(), start, stop)
 
     return dataclasses.replace(
-        fused, read=lambda: slice_rows(fused.read(), start, stop), nbytes=outline().nbytes, outline=outline
+        fused, read=lambda: view_rows(fused.read(), start, stop), nbytes=outline().nbytes, outline=outline
     )
 
 
@@ -43,7 +42,7 @@ def stack(experts: Mapping[str, StoredTensor]) -> StoredTensor:
             )
 
     def read() -> np.ndarray | QuantizedArray:
-        parts: list[Any] = [_stackable(expert.read()) for expert in experts.values()]
+        parts: list[Any] = [stackable(expert.read()) for expert in experts.values()]
         if not isinstance(parts[0], QuantizedArray):
             return np.concatenate(parts)
         columns = zip(*(part.grids for part in parts), strict=True)
@@ -52,7 +51,7 @@ def stack(experts: Mapping[str, StoredTensor]) -> StoredTensor:
         rows, width = parts[0].shape
         return parts[0].with_grids(grids, shape=(len(parts) * rows, width), planes=planes)
 
-    nbytes = first.nbytes if like is None else _stackable(like).nbytes
+    nbytes = first.nbytes if like is None else stackable(like).nbytes
     return StoredTensor(first.source, read, first.sparsity, nbytes and nbytes * len(experts))
 
 
@@ -60,10 +59,3 @@ def _are_alike(a: Any, b: Any) -> bool:
     if not isinstance(a, QuantizedArray) or not isinstance(b, QuantizedArray):
         return type(a) is type(b)
     return can_concatenate(a, b) and [grid.block for grid in a.grids] == [grid.block for grid in b.grids]
-
-
-def _stackable(w: np.ndarray | QuantizedArray) -> np.ndarray | QuantizedArray:
-    """With no partial block at the bottom, which would reach into the next expert."""
-    if not isinstance(w, QuantizedArray):
-        return w
-    return w.map_grids(lambda grid: grid.refine(w.shape, (math.gcd(grid.block[0], w.shape[0]), grid.block[1])))

@@ -16,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from jaxtyping import Array, BFloat16, PRNGKeyArray
 
 from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
+from checkpoints_convert.families import family_paths
 from checkpoints_convert.gguf.tensors import read_tensor
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import Module, expected_modules
@@ -57,16 +58,16 @@ _FINITE_FP8 = 0xFEFEFEFE
 
 
 def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
-    """A Llama-like model whose weights have mean 0 and variance about 1 / width, so activations keep their size."""
+    """Weights have mean 0 and variance about 1 / width, so activations keep their size and routers choose evenly."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
-    tensors, input_schemes = {}, {}
-    for seed, module in enumerate(expected_modules(config, _PATHS)):
-        path = module.path(_PATHS)
-        recipe = _RECIPES.get(format) if module.layer is not None else None
+    tensors, input_schemes, paths = {}, {}, family_paths(config)
+    for seed, module in enumerate(expected_modules(config, paths)):
+        path = module.path(paths)
+        recipe = _RECIPES.get(format) if module.layer is not None and module.kind != "router" else None
         if module.kind == "norm":
-            weight = _constant(module.shape, 1)
-        elif format in _GGUF_MIXES:
+            weight = _constant(module.shape, 0 if config.norm_adds_one else 1)
+        elif format in _GGUF_MIXES and module.kind != "router":
             kind = gguf_type(_GGUF_MIXES[format], module, config)
             weight = StoredTensor(kind, functools.partial(_random_quantized, seed, module.shape, kind))
         elif recipe is not None:
@@ -76,19 +77,25 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
         else:
             weight = StoredTensor("bfloat16", functools.partial(_random_floats, seed, module.shape))
         tensors[f"{path}.weight"] = weight
-        if config.model_type == "qwen2" and module.name in _PATHS.qkv:
+        if config.model_type in ("qwen2", "qwen2_moe") and module.name in _PATHS.qkv:
             tensors[f"{path}.bias"] = _constant(module.shape[:1], 0)
-    return Checkpoint(config, tensors, _PATHS, input_schemes)
+    return Checkpoint(config, tensors, paths, input_schemes)
 
 
 def gguf_type(main: str, module: Module, config: ModelConfig) -> str:
     """The type that `llama-quantize` picks for a matrix. For IQ4_XS, that is with an importance matrix."""
     kind, layers = main, config.num_hidden_layers
-    is_values = module.name == _PATHS.qkv[2]
+    paths = family_paths(config)
+    is_values, is_down = (
+        module.name == paths.qkv[2],
+        module.name in (paths.mlp_out, paths.experts_out, paths.shared_out),
+    )
     if module.layer is None:
         if main != "Q8_0" and (module.name == _PATHS.lm_head or config.tie_word_embeddings):
             kind = "Q6_K"
-    elif main in ("Q4_K", "Q5_K") and (is_values or module.name == _PATHS.mlp_out):
+    elif main != "Q8_0" and config.num_experts == 8 and module.name in (*paths.qkv[1:], paths.attention_out):  # Mixtral
+        kind = "Q5_K" if module.name == paths.attention_out else "Q8_0"
+    elif main in ("Q4_K", "Q5_K") and (is_values or is_down):
         if not layers // 8 <= module.layer < 7 * layers // 8 or (module.layer - layers // 8) % 3 == 2:
             kind = "Q6_K"
         elif is_values and layers == 80:  # Llama 70B

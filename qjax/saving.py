@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, KVScales
-from checkpoints_convert.saved.config import family_paths
 from checkpoints_convert.saved.folder import check_destination
 from checkpoints_convert.saved.reader import SavedCheckpoint
 from checkpoints_convert.saved.writer import write_checkpoint
@@ -50,7 +49,7 @@ def save(
     checkpoint = SavedCheckpoint(
         config=config,
         tensors=unfused_tensors(model, summary.layers),
-        paths=family_paths(config),
+        paths=model.paths,
         input_schemes=input_schemes(model),
         kv_scales=_kv_scales(model),
         generation=defaults,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import math
 import re
 import textwrap
 from collections import defaultdict
@@ -47,9 +48,10 @@ class Quantization:
     @classmethod
     def of_inputs(cls, inputs: InputQuantizer) -> "Quantization":
         one = (1, 1)
-        scale = () if inputs.scale is None else (Grid.over(one, one, inputs.scale),)
-        zero_point = None if inputs.zero_point is None else Grid.over(one, one, inputs.zero_point)
-        return cls._of(inputs.scheme, one, scale, zero_point)
+        shape = (1 if inputs.scale is None else inputs.scale.size, 1)  # a stack has a scale for each expert
+        scale = () if inputs.scale is None else (Grid.over(shape, one, inputs.scale),)
+        zero_point = None if inputs.zero_point is None else Grid.over(shape, one, inputs.zero_point)
+        return cls._of(inputs.scheme, shape, scale, zero_point)
 
     @classmethod
     def _of(
@@ -59,6 +61,21 @@ class Quantization:
         scale, zero_point = jax.tree.map(np.array, (scale, zero_point))
         fields = dataclasses.asdict(scheme)
         return cls(**fields, dtype=scheme.dtype, _shape=shape, _scale_factors=scale, _zero_point=zero_point)
+
+    def _split(self, count: int) -> list["Quantization"]:
+        if not self._scale_factors:
+            return [self] * count
+        rows = self._shape[0] // count
+
+        def parts(grid: Grid) -> list[Grid]:
+            fine = grid.refine(self._shape, (math.gcd(grid.block[0], rows), grid.block[1]))
+            return [Grid(values, fine.block) for values in fine.values.reshape(count, -1, fine.values.shape[1])]
+
+        zero_points = [None] * count if self._zero_point is None else parts(self._zero_point)
+        return [
+            dataclasses.replace(self, _shape=(rows, self._shape[1]), _scale_factors=factors, _zero_point=zero_point)
+            for factors, zero_point in zip(zip(*map(parts, self._scale_factors), strict=True), zero_points, strict=True)
+        ]
 
     @property
     def scale(self) -> Float32[np.ndarray, "..."] | None:
@@ -136,6 +153,12 @@ class LayerSummary:
             nbytes=weight.nbytes,
         )
 
+    def split(self, count: int) -> list["LayerSummary"]:
+        """Each expert of a stack."""
+        one = dataclasses.replace(self, shape=(self.shape[0] // count, self.shape[1]), nbytes=self.nbytes // count)
+        weights, inputs = ([None] * count if q is None else q._split(count) for q in (self.weights, self.inputs))
+        return [dataclasses.replace(one, weights=w, inputs=x) for w, x in zip(weights, inputs, strict=True)]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Summary:
@@ -144,7 +167,7 @@ class Summary:
     Attributes:
         weight_bytes: All parameters, as the device holds them.
         attention: The backend for "prefill" and for "decode".
-        layers: Each linear layer, by its unfused Hugging Face path.
+        layers: Each linear layer, by its unfused Hugging Face path. Each expert has its own.
     """
 
     config: ModelConfig
@@ -184,6 +207,7 @@ class Summary:
             f"{config.model_type}: {config.num_hidden_layers} layers, width {config.hidden_size}, "
             f"{config.num_attention_heads} heads ({config.num_key_value_heads} KV) of {config.head_dim}, "
             f"vocabulary {config.vocab_size}",
+            *_traits(config),
             f"weights: {format_bytes(self.weight_bytes)}; activations: {np.dtype(self.dtype).name}; cache: {cache}",
             "attention: " + ", ".join(f"{backend} for {phase}" for phase, backend in self.attention.items()),
         ]
@@ -206,6 +230,23 @@ class Summary:
                 names_by_reason[layer.reason][path.rpartition(".")[2]] = None
         reasons = [f"On XLA ({', '.join(names)}): {reason}" for reason, names in names_by_reason.items()]
         return [*reasons, *self.notes]
+
+
+def _traits(config: ModelConfig) -> list[str]:
+    lines = []
+    if config.num_experts:
+        shared = ", and a shared one" if config.shared_expert_intermediate_size else ""
+        lines.append(f"experts: {config.num_experts_per_tok} of {config.num_experts} for each token{shared}")
+    if config.sliding_window:
+        lines.append(f"window: {config.sliding_window} tokens in {len(config.windowed_layers)} of the layers")
+    return lines
+
+
+def step_weight_bytes(summary: Summary, batch_size: int) -> int:
+    """The weights that a decode step reads, if each token is as likely to choose any expert."""
+    config = summary.config
+    chosen = 1 - (1 - config.num_experts_per_tok / config.num_experts) ** batch_size if config.num_experts else 1
+    return round(sum(layer.nbytes * (chosen if ".experts." in path else 1) for path, layer in summary.layers.items()))
 
 
 def format_bytes(count: float) -> str:

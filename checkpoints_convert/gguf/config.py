@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from checkpoints_convert import pending, rope
+from checkpoints_convert import rope
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import check_experts, check_heads, layers_where, window_fields
@@ -78,7 +78,6 @@ def read_config(metadata: Settings, pool: TensorPool) -> ModelConfig:
     has_idle_window = settings.get(WINDOW) and config.sliding_window is None and PATTERN not in architecture.keys
     if has_idle_window and settings.count(WINDOW) < config.max_position_embeddings:
         raise settings.unsupported(WINDOW, f"{name} models have no sliding window")
-    pending.refuse_pending(config)
     return config
 
 

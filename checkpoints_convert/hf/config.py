@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from checkpoints_convert import pending
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.families import OPT_PATHS, family_paths
 from checkpoints_convert.hf.rope_config import read_rope, read_two_ropes
@@ -74,9 +73,7 @@ def read_architecture(settings: Settings) -> Architecture:
     classes = [name.lower() for name in settings.texts("architectures", [])]
     if classes and family.torch_class.lower() not in classes:
         raise settings.unsupported("architectures", f"of this family, qjax runs only {family.torch_class}")
-    architecture = _read_as(family, settings)
-    pending.refuse_pending(architecture.config)
-    return architecture
+    return _read_as(family, settings)
 
 
 def _read_as(family: Family, settings: Settings) -> Architecture:

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert import pending
 from checkpoints_convert.checkpoint import GenerationDefaults, KVScales, ModulePaths
-from checkpoints_convert.families import family_paths as family_paths
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import check_experts, check_heads
 from checkpoints_convert.settings import Settings, is_integer, is_number
@@ -96,7 +94,7 @@ def read_config(entry: Settings, version: int) -> ModelConfig:
     if version > 1 and isinstance(listed := entry.get("rope_frequencies"), list):
         pairs = max(1, min(pairs, len(listed)))
     frequencies = entry.checked("rope_frequencies", lambda value: _are_numbers(value, pairs), f"{pairs} numbers", None)
-    config = ModelConfig(
+    return ModelConfig(
         **_read_later_fields(entry, fields["num_hidden_layers"], pairs),
         model_type=entry.text("model_type"),
         dtype=entry.text("dtype", None),
@@ -108,8 +106,6 @@ def read_config(entry: Settings, version: int) -> ModelConfig:
         rope_frequencies=None if frequencies is None else tuple(frequencies),
         position_offset=entry.checked("position_offset", _is_index, "an integer, 0 or more"),
     )
-    pending.refuse_pending(config)
-    return config
 
 
 def _read_later_fields(entry: Settings, layers: int, pairs: int) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels import backends
 from pallas_kernels.arrays import pad_to, round_up
-from pallas_kernels.attention.reference import gather_pages, gather_visible, visible_keys
+from pallas_kernels.attention.reference import by_chunks, gather_pages, gather_visible, visible_keys
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.kv_pages import KVPages
+
+LARGEST_MASK = 2**26
 
 
 def obstacle(dtype: DTypeLike, head_size: int, soft_cap: float | None = None) -> str | None:
@@ -53,14 +55,19 @@ def chunk_attention(
     scoring: Scoring,
     positions: Int32[Array, "B T"],
 ) -> Float[Array, "B T heads D"]:
-    tokens, padded = q.shape[1], round_up(q.shape[1], 16)
     k, v, places = gather_visible(pages, page_table, lengths, positions, scoring, q.dtype)
-    # A padding token sees the first key, so that no softmax is empty.
-    mask = visible_keys(pad_to(jnp.maximum(places, 0), (padded,)), k.shape[1], scoring.window)
-    out = jax.nn.dot_product_attention(
-        pad_to(q, (padded, *q.shape[2:])), k, v, mask=mask[:, None], scale=scoring.scale, implementation="cudnn"
-    )
-    return jnp.where(positions[..., None, None] >= 0, out[:, :tokens], 0)
+
+    def attend(q: Float[Array, "B T heads D"], places: Int32[Array, "B T"]) -> Float[Array, "B T heads D"]:
+        tokens, padded = q.shape[1], round_up(q.shape[1], 16)
+        # A padding token sees the first key, so that no softmax is empty.
+        mask = visible_keys(pad_to(jnp.maximum(places, 0), (padded,)), k.shape[1], scoring.window)
+        out = jax.nn.dot_product_attention(
+            pad_to(q, (padded, *q.shape[2:])), k, v, mask=mask[:, None], scale=scoring.scale, implementation="cudnn"
+        )
+        return jnp.where(places[..., None, None] >= 0, out[:, :tokens], 0)
+
+    most = max(16, LARGEST_MASK // (len(q) * k.shape[1]))
+    return attend(q, places) if q.shape[1] <= most else by_chunks(attend, q, places, most)
 
 
 def decode_attention(

@@ -1,5 +1,6 @@
 """Attention in plain XLA: the definition, and what every device but Hopper runs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,23 @@ def visible_keys(positions: Int32[Array, "*batch T"], keys: int, window: int | N
     return index <= own if window is None else (index <= own) & (index > own - window)
 
 
+def by_chunks(
+    attend_some: Callable[[Array, Array], Array],
+    q: Float[Array, "B T heads D"],
+    positions: Int32[Array, "B T"],
+    most: int,
+) -> Float[Array, "B T heads D"]:
+    """`attend_some(q, positions)`, for at most so many queries at a time."""
+    batch, tokens, heads, size = q.shape
+    count = ceil_div(tokens, most)
+    chunk = ceil_div(tokens, count)
+    queries = pad_to(q, (count * chunk, heads, size)).reshape(batch, count, chunk, heads, size)
+    places = pad_to(positions, (count * chunk,)).reshape(batch, count, chunk)
+    # A gradient works out each chunk's scores again, or it would hold them all.
+    out = lax.map(jax.checkpoint(lambda each: attend_some(*each)), (queries.swapaxes(0, 1), places.swapaxes(0, 1)))
+    return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :tokens]
+
+
 def attend(
     q: Float[Array, "B T heads D"],
     k: Float[Array, "B S kv_heads D"],
@@ -31,14 +49,7 @@ def attend(
     batch, tokens, heads, size = q.shape
     chunk = max(1, MOST_SCORES_AT_ONCE // (batch * heads * k.shape[1]))
     if tokens > chunk:
-        count = ceil_div(tokens, chunk)
-        chunk = ceil_div(tokens, count)
-        queries = pad_to(q, (count * chunk, heads, size)).reshape(batch, count, chunk, heads, size)
-        places = pad_to(positions, (count * chunk,)).reshape(batch, count, chunk)
-        chunks = queries.swapaxes(0, 1), places.swapaxes(0, 1)
-        # A gradient works out each chunk's scores again, or it would hold them all.
-        out = lax.map(jax.checkpoint(lambda each: attend(each[0], k, v, each[1], scoring, key_mask)), chunks)
-        return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :tokens]
+        return by_chunks(lambda q, positions: attend(q, k, v, positions, scoring, key_mask), q, positions, chunk)
 
     visible = visible_keys(positions, k.shape[1], scoring.window)
     if key_mask is not None:

@@ -56,7 +56,7 @@ def grouped_matmul(
     if isinstance(w, QuantizedArray) and w.column_order is not None:
         raise ValueError("a stack of experts cannot have act-order")
     # Each element of a `vmap` has tiles of its own.
-    multiply = jax.custom_vjp(sequential_vmap(lambda *operands: _product(*operands, stacking=stacking)))
+    multiply = jax.custom_vjp(sequential_vmap(lambda x, w, experts, inputs: _product(x, w, experts, inputs, stacking)))
     transposed = sequential_vmap(lambda y, w, experts: reference.transposed_product(y, w, experts, stacking))
 
     def forward(*primals: Any) -> tuple[Array, Any]:

@@ -57,7 +57,7 @@ def weight_gradient(
 ) -> Stack:
     """For float experts, or for the scales and offsets of packed ones."""
 
-    def add(total: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def add(total: Array, tile: tuple[Array, ...]) -> tuple[Array, None]:
         xs, ys, expert = tile
         outer = jnp.einsum("mn,mk->nk", ys, xs, precision="highest", preferred_element_type=jnp.float32)
         return total.at[stacking.rows_of(jnp.maximum(expert, 0))].add(jnp.where(expert == IDLE, 0, outer)), None

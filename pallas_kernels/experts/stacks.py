@@ -1,17 +1,20 @@
 """A stack is one matrix that holds its experts' rows, one expert after another."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32, Shaped
+from jaxtyping import Array, Float, Int32, Shaped
 
 from pallas_kernels.arrays import ceil_div
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantized_array import QuantizedArray
+from pallas_kernels.quantizers import quantize
+from pallas_kernels.scheme import Scheme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +67,11 @@ class TileExperts:
         return per_tile.repeat(rows // len(self.experts), axis=0)
 
 
-def slice_rows(w: Any, start: int, stop: int) -> Any:
-    """A run of rows of a float array or a canonical matrix. Blocks stay whole unless `start` falls inside one."""
+def view_rows(w: Any, start: int, stop: int) -> Any:
+    """Rows of a float array or a canonical matrix, with no copy of the codes.
+
+    Blocks stay whole unless `start` falls inside one.
+    """
     if not isinstance(w, QuantizedArray):
         return w[start:stop]
 
@@ -83,4 +89,18 @@ def slice_rows(w: Any, start: int, stop: int) -> Any:
 
 def each_expert(stack: Any, count: int) -> list[Any]:
     rows = stack.shape[0] // count
-    return [slice_rows(stack, index * rows, (index + 1) * rows) for index in range(count)]
+    return [view_rows(stack, index * rows, (index + 1) * rows) for index in range(count)]
+
+
+def stackable(expert: Any) -> Any:
+    """With no partial block at the bottom, which would reach into the next expert."""
+    if not isinstance(expert, QuantizedArray):
+        return expert
+    return expert.map_grids(lambda g: g.refine(expert.shape, (math.gcd(g.block[0], expert.shape[0]), g.block[1])))
+
+
+@functools.partial(jax.jit, static_argnames=("count", "scheme"))
+def quantize_each(stack: Float[Array, "stacked K"], count: int, scheme: Scheme) -> QuantizedArray:
+    """Round a float stack as if each of its `count` experts were a matrix of its own."""
+    experts = lax.map(lambda expert: stackable(quantize(expert, scheme)), stack.reshape(count, -1, stack.shape[1]))
+    return dataclasses.replace(jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[2]), experts), shape=stack.shape)

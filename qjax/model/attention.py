@@ -1,6 +1,6 @@
 """Self-attention, with or without a cache."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int32, UInt
 
 from pallas_kernels.attention.api import causal_attention, chunk_attention, paged_attention
 from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
-from qjax.model.layers import Norm, Rotation, rotate
+from qjax.model.layers import Norm
 from qjax.model.projections import ColumnParallel, RowParallel
+from qjax.model.rotary import Rotation, rotate
 
 LayerCache = UInt[Array, "pages kv_heads PAGE_SIZE 2D"]
 
@@ -25,6 +26,8 @@ class Context(NamedTuple):
     page_table: Int32[Array, "B W"] | None = None
     # Given when the tokens continue sequences that are already cached. Otherwise they see only each other.
     lengths: Int32[Array, " B"] | None = None
+    # For the layers with a window, if they rotate differently.
+    window_rotation: Rotation | None = None
 
 
 class Attention(nnx.Module):
@@ -39,6 +42,9 @@ class Attention(nnx.Module):
         k_norm: Norm | None,
         kv_heads: int,
         head_size: int,
+        scale: float | None,
+        window: int | None,
+        soft_cap: float | None,
         kv_format: KVFormat,
         prefill_backend: str,
         decode_backend: str,
@@ -49,6 +55,9 @@ class Attention(nnx.Module):
         self.k_norm = nnx.data(k_norm)
         self.kv_heads = kv_heads
         self.head_size = head_size
+        self.scale = scale
+        self.window = window
+        self.soft_cap = soft_cap
         self.kv_format = nnx.data(kv_format)
         self.prefill_backend = prefill_backend
         self.decode_backend = decode_backend
@@ -65,19 +74,22 @@ class Attention(nnx.Module):
         q, k, v = jnp.split(heads, [heads.shape[2] - 2 * self.kv_heads, heads.shape[2] - self.kv_heads], axis=2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if context.rotation is not None:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        rotation = context.window_rotation if self.window and context.window_rotation else context.rotation
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
         q = q.astype(x.dtype)
+        scoring: dict[str, Any] = {"scale": self.scale, "window": self.window, "soft_cap": self.soft_cap}
 
         if cache is not None and context.page_table is not None:
             pages = write_kv(KVPages(cache, self.kv_format), k, v, context.page_table, context.positions)
             cache = pages.rows
         if context.page_table is not None and context.lengths is not None:
+            cached = pages, context.page_table, context.lengths
             if x.shape[1] == 1:
-                mixed = paged_attention(q, pages, context.page_table, context.lengths, backend=self.decode_backend)
+                mixed = paged_attention(q, *cached, **scoring, backend=self.decode_backend)
             else:
-                mixed = chunk_attention(q, pages, context.page_table, context.lengths, context.positions)
+                mixed = chunk_attention(q, *cached, context.positions, **scoring, backend=self.prefill_backend)
         else:
             k, v = self.kv_format.as_stored(k, v, x.dtype)
-            mixed = causal_attention(q, k, v, key_mask=context.key_mask, backend=self.prefill_backend)
+            mixed = causal_attention(q, k, v, key_mask=context.key_mask, **scoring, backend=self.prefill_backend)
         return self.out(mixed.reshape(*x.shape[:2], -1)), cache

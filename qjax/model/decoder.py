@@ -14,10 +14,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32, Shaped
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.model_config import ModelConfig
 from qjax.model.attention import Attention, Context, LayerCache
-from qjax.model.layers import MLP, Norm, look_up, rotation
+from qjax.model.experts import Experts
+from qjax.model.layers import MLP, Norm, look_up
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, cut_along, on_each_device
 from qjax.model.projections import ColumnParallel, Projections, projections_in
+from qjax.model.rotary import rotation
 from qjax.model.sharding import MODEL_AXIS
 
 Cache = tuple[LayerCache, ...]
@@ -25,12 +27,23 @@ Cache = tuple[LayerCache, ...]
 
 class DecoderLayer(nnx.Module):
     def __init__(
-        self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: MLP, dtype: np.dtype, pre_norm: bool
+        self,
+        attention_norm: Norm,
+        attention: Attention,
+        mlp_norm: Norm,
+        mlp: MLP | Experts,
+        dtype: np.dtype,
+        *,
+        pre_norm: bool,
+        attention_out_norm: Norm | None,
+        mlp_out_norm: Norm | None,
     ) -> None:
         self.attention_norm = attention_norm
         self.attention = attention
         self.mlp_norm = mlp_norm
         self.mlp = mlp
+        self.attention_out_norm = nnx.data(attention_out_norm)
+        self.mlp_out_norm = nnx.data(mlp_out_norm)
         self.pre_norm = pre_norm
         self.dtype = dtype
 
@@ -42,8 +55,9 @@ class DecoderLayer(nnx.Module):
             x = self.attention_norm(x + attended)
             return self.mlp_norm(x + self.mlp(x.astype(self.dtype))), cache
         attended, cache = self.attention(self.attention_norm(x).astype(self.dtype), context, cache)
-        x += attended
-        return x + self.mlp(self.mlp_norm(x).astype(self.dtype)), cache
+        x += attended if self.attention_out_norm is None else self.attention_out_norm(attended)
+        change = self.mlp(self.mlp_norm(x).astype(self.dtype))
+        return x + (change if self.mlp_out_norm is None else self.mlp_out_norm(change)), cache
 
 
 # Layers that are alike are then traced and lowered once.
@@ -65,6 +79,7 @@ class Decoder(nnx.Module):
         *,
         mesh: Mesh | None,
         axis_name: str | None,
+        rope_frequencies: tuple[float, ...] | None,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
         project_in: ColumnParallel | None,
@@ -78,6 +93,7 @@ class Decoder(nnx.Module):
         self.mesh = mesh
         self.axis_name = axis_name  # along which the weights are cut, if they are
         self.dtype = dtype
+        self.rope_frequencies = rope_frequencies  # with longrope, one of the config's two sets
         self.num_tokens = config.vocab_size  # the ids that may be generated; a table is often padded with more
         self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
         self.embed_positions = nnx.data(embed_positions)
@@ -171,6 +187,8 @@ class Decoder(nnx.Module):
         """From the last layer's output."""
         with jax.named_scope("head"):
             logits = self.lm_head(self._head_input(hidden).astype(self.dtype), out_dtype=jnp.float32)
+            if (cap := self.config.logit_soft_cap) is not None:
+                logits = cap * jnp.tanh(logits / cap)
         if self.axis_name is None:
             return logits
         padded = jax.lax.all_gather(logits, self.axis_name, axis=logits.ndim - 1, tiled=True)
@@ -225,6 +243,8 @@ class Decoder(nnx.Module):
 
     def _checked(self, token_ids: ArrayLike, mask: ArrayLike | None, positions: ArrayLike | None) -> tuple[Any, ...]:
         ids = self.check_token_ids(token_ids)
+        if positions is not None and not jnp.issubdtype(found := jnp.asarray(positions).dtype, jnp.integer):
+            raise ValueError(f"positions must be integers, not {found}")
         return (
             ids,
             None if mask is None else _shaped_like(ids, mask, "attention_mask") != 0,
@@ -243,14 +263,20 @@ class Decoder(nnx.Module):
         config = self.config
         table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
         x = look_up(table, token_ids, config.vocab_size, self.axis_name)
+        if config.embedding_scale != 1:
+            x *= float(self.dtype.type(config.embedding_scale))  # rounded, as Gemma was trained
         if self.project_in is not None:
             x = self.project_in(x.astype(self.dtype), out_dtype=jnp.float32)
         if self.embed_positions is not None:
             places = jnp.maximum(context.positions, 0) + config.position_offset
             size = config.max_position_embeddings + config.position_offset
             x += look_up(self.embed_positions, places, size, self.axis_name)
-        if config.rope_frequencies is not None:
-            context = context._replace(rotation=rotation(config.rope_frequencies, context.positions))
+        if self.rope_frequencies is not None:
+            context = context._replace(
+                rotation=rotation(self.rope_frequencies, context.positions, config.rope_magnitude)
+            )
+        if config.window_rope_frequencies is not None:
+            context = context._replace(window_rotation=rotation(config.window_rope_frequencies, context.positions))
         outputs, updated, run_layer = [x], [], _rerun_layer if remat else _run_layer
         for index, layer in enumerate(self.layers):
             x, pages = run_layer(layer, x, context, None if cache is None else cache[index])

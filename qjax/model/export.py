@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.checkpoint import StoredTensor, expert_path
 from checkpoints_convert.modules import expected_modules
 from pallas_kernels import QuantizedArray
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.rearrange import concatenate_columns, concatenate_rows, take_rows
 from qjax.model.decoder import Decoder
+from qjax.model.experts import Experts, StackedLinear
 from qjax.model.layers import Norm
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import PerDevice, every_part, on_host
@@ -49,6 +50,10 @@ def unfused_tensors(model: Decoder, layers: Mapping[str, LayerSummary]) -> dict[
             read = functools.partial(_from_columns, module, layer.blocks)
             add(f"{path}.bias", module.bias)
         tensors[f"{paths.embed_tokens if is_tied else path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
+    for path, stack, part in _stacks(model):
+        layer = layers[expert_path(path, 0)]
+        read = functools.partial(_from_stack, stack, part, heights[path], layer.blocks)
+        tensors[f"{path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
     for path, norm in _norms(model):
         if norm is not None:
             add(f"{path}.weight", norm.weight)
@@ -66,6 +71,12 @@ def input_schemes(model: Decoder) -> dict[str, InputQuantizer]:
             inputs = module.inputs
         if inputs is not None:
             schemes[path] = inputs
+    for path, stack, _ in _stacks(model):
+        if _described(stack).inputs is not None:
+            count = model.config.num_experts
+            schemes[path] = jax.tree.map(
+                lambda *runs, count=count: np.concatenate(runs)[:count], *_parts(stack, "inputs")
+            )
     return schemes
 
 
@@ -88,7 +99,17 @@ def _norms(model: Decoder) -> Iterator[tuple[str, Norm | None]]:
         yield prefix + paths.q_norm, layer.attention.q_norm
         yield prefix + paths.k_norm, layer.attention.k_norm
         yield prefix + paths.mlp_norm, layer.mlp_norm
+        yield prefix + paths.attention_out_norm, layer.attention_out_norm
+        yield prefix + paths.mlp_out_norm, layer.mlp_out_norm
     yield paths.final_norm, model.final_norm
+
+
+def _stacks(model: Decoder) -> Iterator[tuple[str, StackedLinear, int]]:
+    """Each stack of experts: its path, the module that holds it, and its place there."""
+    for index, layer in enumerate(model.layers):
+        for stack in (*layer.mlp.expand, layer.mlp.contract) if isinstance(layer.mlp, Experts) else ():
+            for part, name in enumerate(_described(stack).names):
+                yield f"{model.paths.layers}.{index}.{name}", stack, part
 
 
 def _described(tree: Any) -> Any:
@@ -96,7 +117,7 @@ def _described(tree: Any) -> Any:
     return tree.stacked if isinstance(tree, PerDevice) else tree
 
 
-def _parts(linear: QuantizedLinear, field: str) -> list[Any]:
+def _parts(linear: QuantizedLinear | StackedLinear, field: str) -> list[Any]:
     """One field of each device's layer, on the host."""
     value = getattr(_described(linear), field)
     return _on_host(PerDevice(value) if isinstance(linear, PerDevice) and jax.tree.leaves(value) else value)
@@ -139,6 +160,13 @@ def _from_columns(module: RowParallel, blocks: Sequence[tuple[int, int]]) -> Wei
     order = np.concatenate(every_part(module.columns))
     is_plain = np.array_equal(order, np.arange(len(order)))
     return _coarsened(dataclasses.replace(concatenate_columns(parts), column_order=None if is_plain else order), blocks)
+
+
+def _from_stack(stack: StackedLinear, part: int, height: int, blocks: Sequence[tuple[int, int]]) -> Any:
+    stacking = _described(stack).stacking
+    size = stacking.experts * stacking.rows
+    runs = [_take(weight, np.arange(part * size, (part + 1) * size)) for weight in _parts(stack, "weight")]
+    return _coarsened(_take(_stacked(runs), np.arange(height)), blocks)
 
 
 def _whole_table(table: Weight, height: int) -> Any:

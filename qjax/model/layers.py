@@ -1,11 +1,10 @@
-"""The small modules in which families differ: embeddings, norms, positions and MLPs."""
+"""The small modules in which families differ: embeddings, norms and MLPs."""
 
 import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -21,8 +20,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
-
-Rotation = tuple[Float32[Array, "B T 1 D"], Float32[Array, "B T 1 D"]]
 
 
 def look_up(table: Weight, ids: Int32[Array, "B T"], size: int, axis_name: str | None) -> Float32[Array, "B T width"]:
@@ -43,36 +40,40 @@ def look_up(table: Weight, ids: Int32[Array, "B T"], size: int, axis_name: str |
     return jnp.where(((ids >= 0) & (ids < size))[..., None], rows, jnp.nan)
 
 
-def rotation(frequencies: tuple[float, ...], positions: Int32[Array, "B T"]) -> Rotation:
-    """The cosines and signed sines by which `rotate` multiplies."""
-    per_pair = np.asarray(frequencies, np.float32)
-    angles = positions[..., None, None].astype(jnp.float32) * np.concatenate([-per_pair, per_pair])
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(x: Float[Array, "B T heads D"], by: Rotation) -> Float32[Array, "B T heads D"]:
-    """Rotary embedding, which pairs element i with element i + D / 2."""
-    partners = x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)
-    return x * by[0] + partners * by[1]
-
-
 class Norm(nnx.Module):
-    """RMS norm, or layer norm if `centred`, in float32."""
+    """RMS norm, or layer norm if `centred`, in float32. With `adds_one` it multiplies by 1 + weight."""
 
     def __init__(
-        self, weight: Float[Array, " width"], bias: Float[Array, " width"] | None, *, eps: float, centred: bool
+        self,
+        weight: Float[Array, " width"],
+        bias: Float[Array, " width"] | None,
+        *,
+        eps: float,
+        centred: bool,
+        adds_one: bool,
     ) -> None:
         self.weight = nnx.data(weight)
         self.bias = nnx.data(bias)
         self.eps = eps
         self.centred = centred
+        self.adds_one = adds_one
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float32[Array, "*batch width"]:
         x = x.astype(jnp.float32)
         if self.centred:
             x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * self.weight
+        gain = 1 + self.weight.astype(jnp.float32) if self.adds_one else self.weight
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * gain
         return x if self.bias is None else x + self.bias
+
+
+def activated(hidden: Float[Array, "*batch inner"], name: str, *, gated: bool) -> Float[Array, "*batch width"]:
+    """Computed in float32. A gated input holds the gates, and then what they multiply."""
+    wide, activate = hidden.astype(jnp.float32), ACTIVATIONS[name]
+    if not gated:
+        return activate(wide).astype(hidden.dtype)
+    gate, up = jnp.split(wide, 2, axis=-1)
+    return (activate(gate) * up).astype(hidden.dtype)
 
 
 class MLP(nnx.Module):
@@ -86,8 +87,4 @@ class MLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "B T width"]) -> Float[Array, "B T width"]:
-        hidden, activate = self.expand(x).astype(jnp.float32), ACTIVATIONS[self.activation]
-        if self.gated:
-            gate, up = jnp.split(hidden, 2, axis=-1)
-            return self.contract((activate(gate) * up).astype(x.dtype))
-        return self.contract(activate(hidden).astype(x.dtype))
+        return self.contract(activated(self.expand(x), self.activation, gated=self.gated))

@@ -1,6 +1,7 @@
 """Which part of a matrix a device holds under tensor parallelism."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ Order = Int32[np.ndarray, " size"]
 
 def possible_counts(config: ModelConfig) -> list[int]:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    # Experts are shared out whole, so their width does not matter.
+    has_mlps = not config.num_experts or config.dense_layers
+    width = math.gcd(config.intermediate_size if has_mlps else 0, config.shared_expert_intermediate_size)
     return [
-        n
-        for n in range(1, heads + 1)
-        if heads % n == 0 and config.intermediate_size % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
+        n for n in range(1, heads + 1) if heads % n == 0 and width % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
     ]
 
 
@@ -55,6 +57,15 @@ class Shard:
         if order is None:
             return slice_rows(matrix, *self._bounds(size))
         return take_rows(matrix, self.indices(size, order))
+
+    def experts(self, stack: Any, count: int) -> Any:
+        """This device's run of a stack's `count` experts. Any past the last are filler, which no router chooses."""
+        if self.count == 1:
+            return stack
+        start, stop = (bound * (stack.shape[0] // count) for bound in self._bounds(count))
+        if isinstance(stack, QuantizedArray):
+            return slice_rows(stack, start, stop)
+        return stack[np.minimum(np.arange(start, stop), len(stack) - 1)]
 
     def columns(self, matrix: Any) -> Any:
         """This device's run of the columns as they are stored: with act-order, `indices` says which those are."""

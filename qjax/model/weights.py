@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.checkpoint import Checkpoint, expert_path
 from pallas_kernels import QuantizedArray, quantize
-from pallas_kernels.arrays import namespace
+from pallas_kernels.arrays import ceil_div, namespace
+from pallas_kernels.experts import api as experts_api
+from pallas_kernels.experts.stacks import Stacking, quantize_each
 from pallas_kernels.matmul.api import why_no_kernel
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.rearrange import can_concatenate, concatenate_rows
+from qjax.model.experts import StackedLinear
 from qjax.model.layers import Norm
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
@@ -49,15 +52,37 @@ class Projection(NamedTuple):
 
 
 def _by_value(inputs: InputQuantizer | None) -> tuple | None:
-    return None if inputs is None else (jax.tree.structure(inputs), *map(float, jax.tree.leaves(inputs)))
+    return (
+        None
+        if inputs is None
+        else (jax.tree.structure(inputs), *(np.asarray(leaf).tolist() for leaf in jax.tree.leaves(inputs)))
+    )
 
 
 def _fuse(parts: Sequence[Projection], dtype: np.dtype, backend: str) -> QuantizedLinear:
     """Joined and laid out in one program, since compiling these is much of the time that a load takes."""
-    weights: Sequence[Any] = [part.weight for part in parts]
-    weight = concatenate_rows(weights) if isinstance(weights[0], QuantizedArray) else jnp.concatenate(weights)
     bias = None if parts[0].bias is None else jnp.concatenate([part.bias for part in parts])
-    return QuantizedLinear(weight, bias=bias, inputs=parts[0].inputs, backend=backend, dtype=dtype)
+    return QuantizedLinear(_joined(parts), bias=bias, inputs=parts[0].inputs, backend=backend, dtype=dtype)
+
+
+def _fuse_stacks(
+    parts: Sequence[Projection], names: tuple[str, ...], stacking: Stacking, dtype: np.dtype, backend: str
+) -> StackedLinear:
+    return StackedLinear(names, _joined(parts), stacking, parts[0].inputs, backend, dtype)
+
+
+def _joined(parts: Sequence[Projection]) -> Weight:
+    weights: Sequence[Any] = [part.weight for part in parts]
+    return concatenate_rows(weights) if isinstance(weights[0], QuantizedArray) else jnp.concatenate(weights)
+
+
+def _fusable_runs(wholes: Mapping[str, Projection]) -> list[list[str]]:
+    runs: list[list[str]] = []
+    for name, whole in wholes.items():
+        if not runs or not wholes[runs[-1][0]].fuses_with(whole):
+            runs.append([])
+        runs[-1].append(name)
+    return runs
 
 
 @dataclasses.dataclass
@@ -83,7 +108,7 @@ class WeightLoader:
         config = self.checkpoint.config
         weight, bias = self.devices.whole((self._vector(f"{name}.weight"), self._vector(f"{name}.bias")))
         assert weight is not None
-        return Norm(weight, bias, eps=config.norm_eps, centred=config.norm == "layer")
+        return Norm(weight, bias, eps=config.norm_eps, centred=config.norm == "layer", adds_one=config.norm_adds_one)
 
     def table(self, name: str) -> Weight:
         table = self._narrowed(self._read(f"{name}.weight"), name)
@@ -110,6 +135,15 @@ class WeightLoader:
         gathers = order is not None and second.inputs is not None and second.inputs.scheme.group_size is not None
         return self._by_rows(firsts, order=None if gathers else order), self._by_columns(contract, second, gathers)
 
+    def router(self, name: str) -> ColumnParallel:
+        """Whole on every device. It is never quantized on load, since a small error there changes the experts."""
+        return self._by_rows({name: self._projection(name, name, quantization=None)}, [1])
+
+    def stacks(self, names: Sequence[str]) -> list[StackedLinear]:
+        """Stacks of experts that share an input, in as few matmuls as their schemes allow."""
+        wholes = {name: self.projection(name) for name in names}
+        return [self._stacked({name: wholes[name] for name in run}) for run in _fusable_runs(wholes)]
+
     def projection(self, name: str) -> Projection:
         return self._projection(name, name, self.options.quantization)
 
@@ -128,13 +162,8 @@ class WeightLoader:
         def rows(shard: Shard) -> tuple[Any, ...]:
             return tuple(shard.of_at_most(limits.get(n)).indices(w.weight.shape[0], order) for n, w in wholes.items())
 
-        runs: list[dict[str, Callable[[Shard], Projection]]] = []
-        for name, whole in wholes.items():
-            if not runs or not wholes[next(iter(runs[-1]))].fuses_with(whole):
-                runs.append({})
-            runs[-1][name] = functools.partial(part, name)
         shapes = {name: (whole.weight.shape[0], whole.weight.shape[1]) for name, whole in wholes.items()}
-        parts = [self._linear(run) for run in runs]
+        parts = [self._linear({name: functools.partial(part, name) for name in run}) for run in _fusable_runs(wholes)]
         return ColumnParallel(shapes, parts, self.devices.each(rows) if self.devices.first.count > 1 else None)
 
     def _by_columns(self, name: str, whole: Projection, gathers: bool) -> RowParallel:
@@ -172,9 +201,28 @@ class WeightLoader:
         # Unless it waits, the host runs ahead, and many layers' unprepared copies pile up on the device.
         return jax.block_until_ready(self.devices.apply(_fuse, parts, self.dtype, self.options.backend))
 
-    def _why_no_kernel(self, weight: Weight) -> str | None:
+    def _stacked(self, wholes: Mapping[str, Projection]) -> StackedLinear:
+        count, first = self.checkpoint.config.num_experts, next(iter(wholes.values())).weight
+        stacking = Stacking(ceil_div(count, self.devices.first.count), first.shape[0] // count, len(wholes))
+        reason = self._why_no_kernel(first, stacking.rows)
+        for path in (self.prefix + name for name in wholes):
+            described = dataclasses.replace(self.layers.pop(path), kernel="xla" if reason else "pallas", reason=reason)
+            self.layers.update((expert_path(path, i), expert) for i, expert in enumerate(described.split(count)))
+
+        def cut(shard: Shard) -> list[Projection]:
+            return [
+                Projection(shard.experts(weight, count), None, jax.tree.map(shard.rows, inputs))
+                for weight, _, inputs in wholes.values()
+            ]
+
+        settings = tuple(wholes), stacking, self.dtype, self.options.backend
+        return jax.block_until_ready(self.devices.apply(_fuse_stacks, self.devices.each(cut), *settings))
+
+    def _why_no_kernel(self, weight: Weight, expert_rows: int | None = None) -> str | None:
         if not isinstance(weight, QuantizedArray):
             return "float weights need no kernel"
+        if expert_rows is not None:
+            return experts_api.why_no_kernel(weight, expert_rows, self.dtype, self.options.backend)
         return why_no_kernel(weight, self.dtype, self.options.backend)
 
     def _projection(self, name: str, weight_name: str, quantization: str | None) -> Projection:
@@ -191,7 +239,10 @@ class WeightLoader:
         else:
             weight_scheme, input_scheme = QUANTIZATIONS[quantization]
             with self._off_the_mesh():
-                weight = self.reader.place(quantize(weight, weight_scheme))
+                if self.checkpoint.paths.is_stack(path):
+                    weight = self.reader.place(quantize_each(weight, self.checkpoint.config.num_experts, weight_scheme))
+                else:
+                    weight = self.reader.place(quantize(weight, weight_scheme))
             inputs, source = InputQuantizer.of(input_scheme), quantization
         self.layers[path] = LayerSummary.of(source, weight, inputs, "xla", None, stored.sparsity)
         return Projection(weight, self._vector(f"{name}.bias"), inputs)

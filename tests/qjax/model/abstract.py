@@ -25,7 +25,7 @@ class TracedDevices(mesh.Devices):
 def abstract_model(config, format, **options):
     """Its leaves are `jax.ShapeDtypeStruct`s, placed as a load would place them."""
     checkpoint, options = random_checkpoint(config, format), ModelOptions(**{"dtype": "bfloat16"} | options)
-    undescribed = LayerSummary(format, "xla", None, None, None, (), 0)
+    undescribed = LayerSummary(format, "xla", None, None, None, (0, 0), 0)
     with (
         mock.patch.object(build, "Devices", TracedDevices),
         mock.patch.object(build.ReadAhead, "take", lambda _, name: checkpoint.tensors[name].read()),

@@ -1,0 +1,115 @@
+"""Teacher-forced log-probabilities of each family, against transformers and, as GGUF, against llama.cpp."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import qjax
+from checkpoints_convert import load_checkpoint
+from qjax.model import Decoder, ModelOptions, build_model
+from tests.families import tiny_models
+
+DATA = Path(__file__).parent / "data"
+NAMES = [*tiny_models.CASES, *(f"gguf-{name}" for name in tiny_models.GGUF_CASES)]
+CHUNK = 48
+
+
+def source(name, folder):
+    if name.startswith("gguf-"):
+        return DATA / f"{name.removeprefix('gguf-')}.gguf"
+    return tiny_models.write_case(folder, tiny_models.CASES[name])
+
+
+@pytest.fixture
+def dtype(request):
+    return request.config.getoption("dtype") or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+
+
+@pytest.fixture
+def build(request, tmp_path, dtype, on_hopper):
+    def build(name, **options):
+        backend, case = request.config.getoption("backend"), tiny_models.CASES.get(name)
+        model, summary = build_model(
+            load_checkpoint(source(name, tmp_path)),
+            ModelOptions(dtype=dtype, backend=backend, **options),
+            max_model_len=case and case.max_model_len,
+        )
+        if on_hopper and dtype == "bfloat16" and backend != "xla":
+            assert summary.attention["decode"] == "pallas"
+            assert all(layer.kernel == "pallas" for layer in summary.layers.values() if layer.weights)
+        return model
+
+    return build
+
+
+@pytest.fixture
+def compare(dtype, record_property):
+    def compare(name, route, logits):
+        reference = np.load(DATA / f"{name}.npz")
+        logits = np.asarray(logits, np.float64)
+        logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+        found = np.take_along_axis(logprobs, reference["top_ids"], 1)
+        gaps = np.abs(found - reference["top_logprobs"]).mean(1)
+        gap, tolerance = float(gaps.mean()), float(reference[dtype])
+        record_property("gap", (name, route, gap, tolerance))
+        assert gap < tolerance
+        if "fp8" in name and dtype == "float32":  # until a value rounds the other way at a tie, there is no noise
+            assert gaps.min() < 2e-4
+
+    return compare
+
+
+def token_ids(name):
+    return np.load(DATA / f"{name}.npz")["ids"].astype(np.int32)
+
+
+def through_the_cache(model, ids):
+    """The logits at every position: from two chunks, and then a token at a time."""
+
+    @jax.jit
+    def extend(model, tokens, end, cache):
+        hidden, cache = model.extend(tokens[None], end[None], cache, np.array([[2, 0, 3, 1]], np.int32))
+        return model.logits(hidden[0]), cache
+
+    cache, rows, ends = model.init_cache(4), [], [CHUNK, *range(2 * CHUNK, len(ids) + 1)]
+    for start, end in itertools.pairwise([0, *ends]):
+        logits, cache = extend(model, ids[start:end], np.int32(end), cache)
+        rows.append(logits)
+    return np.concatenate(rows)
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen2-moe", slow("gguf-phi3"), slow("mixtral-w4a16")])
+def test_whole_prompts(build, compare, name):
+    compare(name, "model", jax.jit(Decoder.__call__)(build(name), token_ids(name)[None])[0])
+
+
+@pytest.mark.parametrize("name", [name if name == "gguf-gemma3" else slow(name) for name in NAMES])
+def test_chunks_and_decoding(build, compare, name):
+    compare(name, "cache", through_the_cache(build(name), token_ids(name)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_devices")
+@pytest.mark.parametrize("name", ["gemma3-multimodal-w4a16", "gguf-qwen2-moe", "mixtral-fp8-static"])
+def test_two_devices(build, compare, name):
+    model = build(name, tensor_parallel_size=2)
+    compare(name, "sharded", jax.jit(Decoder.__call__)(model, token_ids(name)[None])[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "gguf-qwen3-moe"])
+def test_the_engine(tmp_path, dtype, name):
+    reference, ids, lengths = np.load(DATA / f"{name}.npz"), token_ids(name).tolist(), np.array([70, 85, 100])
+    with qjax.load(source(name, tmp_path), dtype=dtype, max_num_seqs=4, tokenizer=str(DATA / "gemma3.gguf")) as llm:
+        outputs = llm.generate([ids[:n] for n in lengths], max_tokens=3, logprobs=1, temperature=0, ignore_eos=True)
+        scored = llm.score(outputs[1].prompt_token_ids + outputs[1].token_ids).logprobs[-3:]
+    chosen = np.array([[max(step.values()) for step in output.logprobs] for output in outputs])
+    assert np.abs(chosen[:, 0] - reference["top_logprobs"][lengths - 1, 0]).mean() < reference[dtype]
+    assert np.abs(chosen[1] - scored).mean() < reference[dtype]  # these were decoded beside the others
