@@ -39,9 +39,9 @@ class Memory:
         most = int(free * MAX_SHARE_OF_FREE)
         if on_host:
             share = int(free * _SERVING_SHARE_OF_HOST) if take_free else 0
-            return cls(max(_DEFAULT_HOST_BYTES, share), most, _HOST_MAX_NUM_SEQS)
+            return cls(max(_DEFAULT_HOST_BYTES, _rounded_down(share)), most, _HOST_MAX_NUM_SEQS)
         default = min(most, free - _step_bytes(config)) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
-        return cls(default, most, _ACCELERATOR_MAX_NUM_SEQS, _ACCELERATOR_CHUNK_SIZE)
+        return cls(_rounded_down(default), most, _ACCELERATOR_MAX_NUM_SEQS, _ACCELERATOR_CHUNK_SIZE)
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:
@@ -50,6 +50,12 @@ def free_bytes(devices: Sequence[jax.Device]) -> int:
     if all(stats.get("bytes_limit") for stats in reports):
         return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in reports)
     return _free_host_bytes() // len(devices)
+
+
+def _rounded_down(nbytes: int) -> int:
+    """To one of 16 sizes in each doubling. Steps are compiled for the cache's size, and free memory varies by run."""
+    unit = 1 << max(nbytes.bit_length() - 5, 0)
+    return nbytes // unit * unit
 
 
 def _step_bytes(config: ModelConfig) -> int:

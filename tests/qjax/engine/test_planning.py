@@ -59,8 +59,10 @@ def test_an_accelerator_keeps_room_for_others_unless_it_serves():
     def default_bytes(free, take_free):
         return Memory.of(free, bench.SHAPES["llama-3-8b"], on_host=False, take_free=take_free).default_bytes
 
-    assert (default_bytes(50e9, False), default_bytes(50e9, True)) == (12.5e9, 45e9)
-    assert 1e9 < 5e9 - default_bytes(5e9, True) < 3e9  # A step needs more than a tenth of that.
+    assert (default_bytes(40 * 2**30, False), default_bytes(40 * 2**30, True)) == (10 * 2**30, 36 * 2**30)
+    assert 1e9 < 5e9 - default_bytes(5 * 10**9, True) < 3e9  # A step needs more than a tenth of that.
+    # A slightly different size would miss the compile cache.
+    assert default_bytes(40 * 2**30 + 10**8, False) == 10 * 2**30
 
 
 def test_a_server_takes_more_than_load_does(zoo, monkeypatch):
