@@ -1,5 +1,7 @@
 """Laying tokens out in tiles of rows, so that each tile meets one expert."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,12 +26,12 @@ class Dispatch(NamedTuple):
 
     @classmethod
     def of(cls, chosen: Int32[Array, "M k"], experts: int) -> "Dispatch":
-        """A choice outside `range(experts)` is left to another device, and costs nothing here."""
+        """A choice of `IDLE` is left to another device, and costs nothing here."""
         (tokens, per_token), choices = chosen.shape, jnp.arange(chosen.size, dtype=jnp.int32)
-        is_here = ((chosen >= 0) & (chosen < experts)).ravel()
+        is_here = chosen.ravel() != IDLE
         if tokens == 1 or 2 * chosen.size <= experts:  # few would share an expert, so sorting would gain little
             rows = jnp.where(is_here, choices, IDLE).reshape(chosen.shape)
-            return cls(jnp.where(is_here, chosen.ravel(), IDLE), choices // per_token, rows)
+            return cls(chosen.ravel(), choices // per_token, rows)
 
         size = tile_size(chosen.size, experts)
         tiles = min(chosen.size, (chosen.size + experts * (size - 1)) // size)
@@ -52,7 +54,12 @@ class Dispatch(NamedTuple):
     def combine(self, y: Float[Array, "rows N"], weights: Float32[Array, "M k"]) -> Float32[Array, "M N"]:
         """Each token's weighted sum of its experts' results."""
         results = y.at[jnp.maximum(self.choice_rows, 0)].get(mode="promise_in_bounds").astype(jnp.float32)
-        return (jnp.where(self.choice_rows[..., None] == IDLE, 0, results) * weights[..., None]).sum(1)
+        return sum_choices(jnp.where(self.choice_rows[..., None] == IDLE, 0, results) * weights[..., None])
+
+
+def sum_choices(terms: Float32[Array, "M k *rest"]) -> Float32[Array, "M *rest"]:
+    """Written as additions, which XLA folds into whatever comes next, where a reduction would be its own launch."""
+    return functools.reduce(operator.add, (terms[:, choice] for choice in range(terms.shape[1])))
 
 
 def tile_size(choices: int, experts: int) -> int:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int32
 from checkpoints_convert.model_config import ModelConfig
 from pallas_kernels import QuantizedArray
 from pallas_kernels.experts.api import grouped_matmul, prepare
-from pallas_kernels.experts.dispatch import Dispatch
+from pallas_kernels.experts.dispatch import IDLE, Dispatch, sum_choices
 from pallas_kernels.experts.stacks import Stacking
 from pallas_kernels.quantizers import InputQuantizer
 from qjax.model.layers import MLP, activated
@@ -71,9 +71,11 @@ class Experts(nnx.Module):
         tokens, count = x.reshape(-1, x.shape[-1]), self.contract.stacking.experts
         scores = self.router(tokens, out_dtype=jnp.float32)
         best, chosen = jax.lax.top_k(scores, self.per_token)
-        weights = jnp.exp(best - jax.nn.logsumexp(best if self.normalizes else scores, axis=-1, keepdims=True))
+        weights = jnp.exp(best - best[:, :1])
+        weights /= (sum_choices(weights) if self.normalizes else jnp.exp(scores - best[:, :1]).sum(-1))[:, None]
         if self.axis_name is not None:
             chosen -= jax.lax.axis_index(self.axis_name) * count
+            chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, IDLE)
 
         dispatch = Dispatch.of(chosen, count)
         rows = dispatch.spread(tokens)

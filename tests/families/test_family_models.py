@@ -11,8 +11,10 @@ import pytest
 
 import qjax
 from checkpoints_convert import CheckpointError, load_checkpoint
+from checkpoints_convert.families import family_paths
 from checkpoints_convert.hf.config import read_architecture
 from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.modules import expected_modules
 from checkpoints_convert.saved.config import needed_version, read_config, write_config
 from checkpoints_convert.settings import Settings
 from pallas_kernels import backends, quantize
@@ -174,6 +176,12 @@ def test_published_configs_lower_with_their_kernels(shared, monkeypatch, name, f
     decode, prefill = kernels_in(config, format, monkeypatch)
     assert "paged_attention" in decode and decoding in decode and prefilling in prefill
     assert not config.num_experts or "stablehlo.while" not in decode  # which XLA's loop over experts would be
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.53), ("gemma-3-12b", 11.77)])
+def test_the_benchmark_shapes_have_the_published_parameter_counts(name, billions):
+    modules = expected_modules(SHAPES[name], family_paths(SHAPES[name]))
+    assert sum(np.prod(module.shape) for module in modules) / 1e9 == pytest.approx(billions, rel=1e-3)
 
 
 def test_the_benchmark_shapes_are_the_published_ones(shared):

@@ -33,7 +33,7 @@ def routing(tokens, experts, per_token=2):
     rng = np.random.default_rng(2)
     ranks = rng.normal(size=(tokens, experts + 1)) + np.linspace(0, 1, experts + 1)
     chosen = np.argsort(ranks, axis=1)[:, :per_token].astype(np.int32)
-    return chosen, rng.uniform(0.5, 1, chosen.shape).astype(np.float32)
+    return np.where(chosen < experts, chosen, IDLE), rng.uniform(0.5, 1, chosen.shape).astype(np.float32)
 
 
 def by_expert(matrix, stacking):
