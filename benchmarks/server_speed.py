@@ -36,7 +36,7 @@ def server(llm: LLM) -> Iterator[int]:
     instance = running.make_server(create_app(llm, "random", Limits()), Limits.stall_timeout)
     with running.bind(HOST, 0) as listener:
         listener.listen()
-        thread = threading.Thread(target=running.run, args=(instance, listener))
+        thread = threading.Thread(target=instance.run, args=([listener],))
         thread.start()
         try:
             yield listener.getsockname()[1]

@@ -100,5 +100,6 @@ class GrammarConstraint:
 
 def _reason(message: str) -> str:
     """llguidance's message without its quotation of the grammar, or its advice on options that qjax lacks."""
-    message = re.split(r"\n +\d+ \| |\. Enable '", message)[0]
+    message = re.split(r"\n +\d+ \| |\. Enable '|<non-verbose/>", message)[0]
+    message = message.replace("NoExtensionBias", "no token can satisfy it")
     return " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message).split())

@@ -62,4 +62,4 @@ def serve(
             if warmup:
                 llm.warmup()
             app = create_app(llm, served_model_name or source, limits, api_key=api_key, chat_template=template)
-            running.run(running.make_server(app, stall_timeout), listener)
+            running.make_server(app, stall_timeout).run([listener])

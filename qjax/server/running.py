@@ -5,7 +5,7 @@ import functools
 import signal
 import socket
 import sys
-import threading
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -17,7 +17,7 @@ _SEND_BUFFER_BYTES = 128 * 2**10
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Claims the address, so that a mistake shows before the model loads. Connections are refused until `run`."""
+    """Claims the address, so that a mistake shows before the model loads. Connections are refused until it serves."""
     listener = None
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
@@ -34,26 +34,30 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def _url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
 def make_server(app: FastAPI, stall_timeout: float) -> uvicorn.Server:
+    """Its `run([listener])` serves until SIGTERM or SIGINT, then finishes the requests that it has and returns."""
     protocol: Any = functools.partial(_ImpatientProtocol, stall_timeout=stall_timeout)
     # Without `timeout_graceful_shutdown`, a stop waits for every answer.
-    return uvicorn.Server(uvicorn.Config(app, http=protocol, ws="none", lifespan="on", log_level="warning"))
+    return _Server(uvicorn.Config(app, http=protocol, ws="none", lifespan="on", log_level="warning"))
 
 
-def run(server: uvicorn.Server, listener: socket.socket) -> None:
-    """Serves until SIGTERM or SIGINT, then finishes the requests that it has and returns."""
-    if threading.current_thread() is threading.main_thread():
-        # uvicorn raises the signal again when it has drained, which would turn a clean stop into a failure.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, server.handle_exit)
-    listener.listen(server.config.backlog)
-    print(f"Serving on {url_of(listener)}", file=sys.stderr, flush=True)
-    server.run([listener])
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started and sockets:
+            print(f"Serving on {_url_of(sockets[0])}", file=sys.stderr, flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this never cancels tasks or raises the signal again, so every stop is a clean one."""
+        if self.should_exit and sig == signal.SIGINT:
+            for connection in list(self.server_state.connections):
+                connection.loop.call_soon_threadsafe(connection.transport.abort)
+        self.should_exit = True
 
 
 class _ImpatientProtocol(H11Protocol):

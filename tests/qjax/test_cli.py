@@ -19,6 +19,8 @@ from qjax.cli.printing import print_stream
 from qjax.engine.options import GenerateOptions
 from qjax.engine.outputs import Piece
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PROMPT = "A class definition"
 
 
@@ -61,6 +63,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+@pytest.mark.slow
 def test_a_prompt_comes_from_a_file_or_standard_input(command, source, llm, monkeypatch, tmp_path):
     data, schema = "\ufeffé\r\nclass".encode(), {"enum": ["yes", "no"]}
     expected = llm.chat([user("é\nclass")], response_format=schema, logprobs=0)
@@ -86,6 +89,7 @@ def test_chat_remembers_its_turns_until_reset(command, source, llm, monkeypatch)
     assert printed == (0, f"{first}\n{second}\n{answer(user('C'))}\n")
 
 
+@pytest.mark.slow
 def test_a_terminal_chat_outlives_interrupts_and_bad_turns(command, source, llm, monkeypatch):
     events = ["dropped\\", KeyboardInterrupt(), "long " * 2000, "A", EOFError()]
     monkeypatch.setattr(sys, "stdin", mock.Mock(isatty=lambda: True))

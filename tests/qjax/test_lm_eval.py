@@ -66,6 +66,18 @@ def harness(zoo, tmp_path, monkeypatch):
     return json.loads(read("results_*"))["results"], samples
 
 
+def test_the_harness_can_apply_the_chat_template(zoo):
+    from qjax.lm_eval import QjaxLM
+
+    model = QjaxLM(zoo / "ct-kv-scales-matter", batch_size=8, device="cuda:0")
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "The answer is"}]
+    expected = model.tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
+    assert model.tok_encode(model.apply_chat_template(chat[:1])) == expected
+    assert model.apply_chat_template(chat, add_generation_prompt=False).endswith("\n\nThe answer is")
+    assert model.chat_template(True) == model.tokenizer.chat_template
+    assert model.tokenizer_name.endswith("ct_kv_scales_matter")
+
+
 def test_the_harness_gets_the_models_own_figures(harness, zoo):
     results, samples = harness
     llm = qjax.load(zoo / "ct-w4a16-group128", dtype="float32")

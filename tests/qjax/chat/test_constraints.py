@@ -134,6 +134,7 @@ def test_calls_follow_their_tools_schemas(tokenizer_of, markers, tags_calls):
         ({"response_format": {"items": {"minProperties": 2}}}, "minProperties"),
         ({"response_format": {"type": "string", "format": "zip"}}, "format: zip"),
         ({"response_format": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"response_format": {"$ref": "#"}}, "no token can satisfy it"),
         ({"response_format": {"type": "yaml"}}, "Invalid type: yaml"),
         ({"response_format": {"const": {1, 2}}}, "not JSON serializable"),
         ({"response_format": "json"}, "response_format must be a JSON schema"),

@@ -70,6 +70,7 @@ def test_a_completion_has_the_references_token_and_logprobs(complete, reference,
     assert (out.usage.prompt_tokens, out.usage.completion_tokens, out.usage.total_tokens) == (50, 2, 52)
 
 
+@pytest.mark.slow
 def test_echo_scores_the_prompt(complete, reference):
     token_ids, _, top_logprobs = reference
     (choice,) = complete(prompt=token_ids, max_tokens=0, echo=True, logprobs=1).choices
@@ -152,6 +153,7 @@ def test_answers_follow_the_response_format(chat, complete):
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
+@pytest.mark.slow
 def test_a_tool_call_comes_back_parsed_and_goes_into_the_next_turn(client, chat):
     options = {"messages": CHAT, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "wind"}}}
     (choice,) = chat(**options).choices
@@ -169,6 +171,7 @@ def test_a_tool_call_comes_back_parsed_and_goes_into_the_next_turn(client, chat)
     assert length(choice.message, result) == length({"role": "assistant", "content": call.function.arguments}, result)
 
 
+@pytest.mark.slow
 def test_a_second_turn_reuses_the_first(complete):
     first, second = (complete(prompt=[7] * 64 + [last] * 9, max_tokens=1).usage for last in (8, 9))
     assert (first.prompt_tokens_details.cached_tokens, second.prompt_tokens_details.cached_tokens) == (0, 64)
@@ -259,6 +262,7 @@ def test_a_full_queue_refuses_until_its_client_disconnects(server, complete, str
     assert len(complete(prompt="A", n=3, max_tokens=1).choices) == 3
 
 
+@pytest.mark.slow
 def test_the_example_client_prints_the_answer(server, chat, zoo, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["client", f"http://127.0.0.1:{server.port}"])
     monkeypatch.setenv("QJAX_API_KEY", server.key)
@@ -269,7 +273,7 @@ def test_the_example_client_prints_the_answer(server, chat, zoo, monkeypatch, ca
 
 
 @pytest.mark.slow
-def test_the_server_answers_as_the_library_does(server, chat, zoo):
+def test_the_server_answers_as_the_library_does(server, chat, zoo, quick_compiles):
     options = {"n": 2, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.2, **SAMPLED}
     more = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1}
     with qjax.load(zoo / "ct-w4a16-group128", dtype="float32", max_num_seqs=1) as llm:
@@ -279,7 +283,7 @@ def test_the_server_answers_as_the_library_does(server, chat, zoo):
 
 
 @pytest.mark.slow
-def test_stalled_clients_are_dropped_and_sigterm_drains(start_server):
+def test_stalled_clients_are_dropped_and_sigterm_drains_until_interrupted(start_server):
     with start_server("--stall-timeout", 2) as server, server.client() as client:
         with server.post_without_reading({**ENDLESS, "stream": True, "logprobs": 20}):
             server.wait_until(lambda: server.metric("qjax_requests_total", status="499") == 1)
@@ -292,7 +296,11 @@ def test_stalled_clients_are_dropped_and_sigterm_drains(start_server):
             model=MODEL, prompt=PROMPT, n=4, max_tokens=200, stream=True, extra_body={"ignore_eos": True}
         )
         next(chunks)
-        server.process.send_signal(signal.SIGTERM)
-        reasons = [chunk.choices[0].finish_reason for chunk in chunks]
-        assert (len(reasons), reasons.count("length")) == (799, 4)
-        assert server.process.wait() == 0
+        with server.post_without_reading(ENDLESS) as dropped:
+            server.wait_until(lambda: server.metric("qjax_sequences_waiting") > 4)
+            server.process.send_signal(signal.SIGTERM)
+            reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+            assert (len(reasons), reasons.count("length")) == (799, 4)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait() == 0
+            assert dropped.recv(1) == b""

@@ -136,9 +136,3 @@ class QjaxLM(TemplateLM):
         options = {"temperature": float(given.pop("do_sample")), "top_k": 0, "top_p": 1, "min_p": 0}
         options |= {"repetition_penalty": 1, "seed": random.getrandbits(64), "max_tokens": given.pop("max_gen_toks")}
         return options | {"stop": [string for string in given.pop("until") if string]} | given
-
-
-if __name__ == "__main__":
-    from lm_eval.__main__ import cli_evaluate
-
-    cli_evaluate()
