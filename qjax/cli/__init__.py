@@ -1,6 +1,7 @@
 """The `qjax` command. JAX is imported only once a command runs, so that `--help` is quick."""
 
 import sys
+from typing import Any
 
 import typer
 
@@ -24,9 +25,18 @@ for command in (generate, chat, serve, inspect, convert, perplexity, compare, be
 
 def main() -> None:
     try:
-        app(prog_name="qjax")
+        _run(sys.argv[1:])
     except Exception as error:
         # Anything else is a fault in qjax, and keeps its traceback.
         if not (isinstance(error, ValueError | OSError | qjax.CheckpointError) or "RESOURCE_EXHAUSTED" in str(error)):
             raise
         sys.exit(f"Error: {' '.join(str(error).split())}")
+
+
+def _run(arguments: list[str]) -> None:
+    group: Any = typer.main.get_command(app)
+    if arguments and arguments[0] in group.commands:
+        # Parsing the group's own flags would make typer import pydantic, which triples the time of a command's help.
+        group.commands[arguments[0]](arguments[1:], prog_name=f"qjax {arguments[0]}")
+    else:
+        group(arguments, prog_name="qjax")

@@ -82,7 +82,8 @@ def bench(
     source: Annotated[
         str,
         Argument(
-            help="A checkpoint, or a shape: llama-3-8b, llama-3-70b, llama-3.2-1b, qwen2.5-7b, smollm2-135m or tiny."
+            help="A checkpoint, or a shape: llama-3-8b, llama-3-70b, llama-3.2-1b, qwen2.5-7b, qwen3-30b-a3b, "
+            "gemma-3-12b, smollm2-135m or tiny."
         ),
     ],
     format: Annotated[
