@@ -30,14 +30,6 @@ def test_after_warmup_nothing_compiles_and_shared_prefills_are_right(zoo, quick_
         assert_greedy(llm.model, out)
 
 
-def test_a_compile_is_shown_once(zoo, quick_compiles, capsys):
-    llm = qjax.load(zoo / "base-opt", progress=True)
-    for expected in (1, 0):
-        capsys.readouterr()
-        llm.score([5, 6])
-        assert capsys.readouterr().err.count("compiling scoring, 1 x 64 tokens") == expected
-
-
 @pytest.fixture
 def cache_home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -65,9 +57,10 @@ def compile_something():
     assert jax.jit(lambda x: x + 7)(1) == 8
 
 
-def test_a_second_load_finds_its_steps_on_disk_and_settings_are_restored(zoo, quick_compiles, cache_home, disk_hits):
+def test_a_compile_is_shown_once_and_found_on_disk_by_the_next_load(zoo, quick_compiles, cache_home, disk_hits, capsys):
     settings = dict(jax.config.values)
-    first = qjax.load(zoo / "base-opt").score([5, 6, 7])
+    first, _ = qjax.load(zoo / "base-opt", progress=True).score([[5, 6, 7], [8, 9]])
+    assert capsys.readouterr().err.count("compiling scoring, 1 x 64 tokens") == 1
     stored = set(cache_home.glob("qjax/compiled/*-cache"))
     assert any(path.name.startswith("jit_score") for path in stored) and not disk_hits
 

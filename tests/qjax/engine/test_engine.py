@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import itertools
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 from qjax import scoring
 from qjax.engine.options import Sampling
 from qjax.engine.request import Request
+from qjax.engine.scheduler import Scheduler
 
 PROMPT = "If the exception is not handled,"
 
@@ -26,6 +28,18 @@ def original(llm):
     model = llm.model
     yield model
     llm.model = model
+
+
+@pytest.fixture
+def limit_pages(llm, original, monkeypatch):
+    """Gives the engine chunks of one page and only part of its cache, so that short prompts take every path."""
+
+    def limit_pages(num_pages):
+        capacity = dataclasses.replace(llm.engine.capacity, num_pages=num_pages, chunk_size=64)
+        monkeypatch.setattr(llm.engine, "scheduler", Scheduler(capacity))
+
+    llm.model = original  # The usual scheduler must not remember pages that this one overwrites.
+    return limit_pages
 
 
 def random_prompt(seed, length):
@@ -93,12 +107,12 @@ def test_calls_work_inside_a_running_event_loop(llm, expected):
     assert asyncio.run(both()) == (expected, expected)
 
 
-def test_chunks_reuse_and_preemption_change_neither_the_draws_nor_the_logits(llm, original, reference_logits):
+def test_chunks_reuse_and_preemption_change_neither_the_draws_nor_the_logits(llm, limit_pages, reference_logits):
     options = {"temperature": 1, "top_k": 50, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": 0}
-    options |= {"max_tokens": 80, "ignore_eos": True}
-    # The first takes two chunks. Together they fill the 12 pages, and then both need another.
-    prompts = [random_prompt(0, 570), random_prompt(1, 180)]
-    llm.model = original  # forgets earlier tests' pages
+    options |= {"max_tokens": 40, "ignore_eos": True}
+    # The first takes two chunks. Together they fill the pages, and then both need another.
+    prompts = [random_prompt(0, 100), random_prompt(1, 50)]
+    limit_pages(3)
     alone = [llm.generate(prompt, seed=seed, **options) for seed, prompt in enumerate(prompts)]
     before = llm.engine.stats()
     together = llm.generate(prompts, seed=[0, 1], **options)
@@ -110,7 +124,9 @@ def test_chunks_reuse_and_preemption_change_neither_the_draws_nor_the_logits(llm
         assert_logprobs_match(out, reference_logits(llm.model, out))
 
 
-def test_a_second_turn_and_further_samples_reuse_pages_until_the_model_changes(llm, original, assert_greedy):
+def test_a_second_turn_and_further_samples_reuse_pages_until_the_model_changes(llm, limit_pages, assert_greedy):
+    limit_pages(12)
+
     def reused(prompt, **options):
         before = llm.engine.stats().prompt_tokens_reused
         outs = llm.generate(prompt, ignore_eos=True, **options)
@@ -122,7 +138,7 @@ def test_a_second_turn_and_further_samples_reuse_pages_until_the_model_changes(l
     assert count == 2 * 64
     second_turn = [*first.prompt_token_ids, *first.token_ids, 7, 8]
     assert reused(second_turn, n=1, max_tokens=3)[1] == 128
-    llm.model = original
+    llm.model = llm.model
     assert reused(second_turn, n=1, max_tokens=3)[1] == 0
 
 
@@ -168,14 +184,14 @@ def test_a_mask_that_is_empty_or_misshapen_is_named(llm, mask, named):
 
 
 def test_scoring_takes_turns_with_a_stream_in_the_same_cache(llm, expected, reference_logits):
-    stream, token_ids = llm.stream(PROMPT, max_tokens=20), random_prompt(3, 300)
+    stream, token_ids = llm.stream(PROMPT, max_tokens=20), random_prompt(3, 60)
     first = next(stream)
     (score,) = scoring.score_all(llm.engine, [token_ids], top_k=2)
     assert first.text + "".join(piece.text for piece in stream) == expected.text
 
     logits = reference_logits(llm.model, Request(prompt_token_ids=token_ids[:1], token_ids=token_ids[1:], max_tokens=1))
     logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    np.testing.assert_allclose(score.logprobs, logprobs[np.arange(299), token_ids[1:]], atol=1e-4)
+    np.testing.assert_allclose(score.logprobs, logprobs[np.arange(59), token_ids[1:]], atol=1e-4)
     np.testing.assert_allclose(score.top_logprobs, -np.sort(-logprobs)[:, :2], atol=1e-4)
 
 

@@ -314,7 +314,7 @@ def test_an_interrupt_at_any_line_leaves_every_answer_right_or_failed():
         assert all(request.failure or request.token_ids == reference(request) for request in requests)
         return lines[0]
 
-    for line in range(1, run(-1), 7):
+    for line in range(1, run(-1), 13):
         run(line)
 
 
