@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 from qjax import scoring
 from qjax.engine import checks
 from qjax.llm import LLM
+from qjax.model.mesh import outside_any_mesh
 from qjax.loading import Source, load
 from qjax.prompts import Prompt
 
@@ -124,6 +125,7 @@ def _spellings(llm: LLM) -> dict[int, str]:
     return {i: token for token, i in llm.tokenizer.get_vocab().items() if i < size and token != f"[PAD{i}]"}
 
 
+@outside_any_mesh
 def _compare_window(a: LLM, b: LLM, token_ids: Sequence[int], shared: int) -> list[np.ndarray]:
     limit = min(llm.engine.capacity.max_model_len for llm in (a, b))
     pairs = zip(*(scoring.predictions(llm.model, token_ids, limit) for llm in (a, b)), strict=True)

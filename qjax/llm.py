@@ -47,6 +47,7 @@ class LLM:
         self._builder = RequestBuilder(
             tokenizer, defaults, vocab_size=model.config.vocab_size, max_model_len=capacity.max_model_len
         )
+        model.num_tokens = self._builder.num_tokens  # for `generate_tokens`, which sees no tokenizer
         self.engine = Engine(model, capacity, self._builder.num_tokens, eager=enforce_eager, progress=progress)
 
     @property

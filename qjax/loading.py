@@ -17,6 +17,7 @@ from qjax.engine.options import refuse_unknown
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
+from qjax.model.mesh import outside_any_mesh
 from qjax.progress import progress_bar
 from qjax.saving import with_saved_options
 
@@ -150,6 +151,7 @@ def _given_tokenizer(tokenizer: object) -> "PreTrainedTokenizerBase":
     raise checks.refusal("tokenizer", "a Hub id, a path or a transformers tokenizer", tokenizer)
 
 
+@outside_any_mesh
 def _build(
     checkpoint: Checkpoint,
     tokenizer: "PreTrainedTokenizerBase | None",
@@ -167,7 +169,7 @@ def _build(
     wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
     with persistent_compiles(), progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
-        model, summary = build_model(checkpoint, model_options, on_tensor=advance)
+        model, summary = build_model(checkpoint, model_options, advance, max_model_len=options.max_model_len)
     capacity = plan_cache(model, wanted, checkpoint, model_options)
     defaults = checkpoint.generation
     if options.generation_config is None:

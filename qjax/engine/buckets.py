@@ -7,7 +7,7 @@ from pallas_kernels.kv_pages import PAGE_SIZE
 _MIN_TABLE_WIDTH = 8
 # A batch that is running out moves to a smaller shape only when that is this many times smaller.
 _SHRINK_FACTOR = 8
-# Chunks that follow cached tokens. Their attention is plain XLA, and its cost grows with the table's width.
+# Chunks that follow cached tokens. Their attention gathers the pages and masks, so its cost grows with the table's width.
 _LATER_CHUNKS = (64, 256, 1024)
 # Chunks so short that reading the weights is most of their cost share a step, if there are enough of them.
 PREFILL_ROWS, MIN_PREFILL_ROWS = 8, 5
@@ -91,7 +91,7 @@ def can_share(shape: Shape) -> bool:
 
 
 def worth_reusing(reusable: int, length: int, chunk_size: int) -> bool:
-    """A short prefix is not worth moving the bulk of a long first chunk from fused attention to plain XLA."""
+    """A short prefix is not worth moving the bulk of a long first chunk from causal attention to the masked kind."""
     first_chunk = min(length, chunk_size)
     return 2 * reusable >= first_chunk or first_chunk - reusable <= _LATER_CHUNKS[-1]
 

@@ -18,6 +18,7 @@ from qjax.engine.runner import Launch, Runner
 from qjax.engine.sampling import NOT_FINITE
 from qjax.engine.scheduler import Scheduler
 from qjax.model import Decoder
+from qjax.model.mesh import outside_any_mesh
 
 _CLOSED = "This LLM is closed. Load it again with qjax.load."
 
@@ -196,6 +197,7 @@ class Engine:
             request.raise_if_stopped()
             return None
 
+    @outside_any_mesh
     def _agree_on_keys(self, requests: Sequence[Request]) -> None:
         """Without a seed, each process has drawn keys of its own. All take the first one's."""
         if requests and hosts.spans_processes(self._mesh):
@@ -203,6 +205,7 @@ class Engine:
             for request, (high, low) in zip(requests, keys.reshape(-1, 2).tolist(), strict=True):
                 request.key = high, low
 
+    @outside_any_mesh
     def _guarded(self, action: Callable[[], None]) -> None:
         if self._unsettled:  # A second interrupt cut the recovery short.
             self._restart()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 
 from checkpoints_convert.peft import StoredAdapter
 from qjax.model.decoder import Decoder
@@ -30,4 +31,5 @@ def with_adapters(model: Decoder, adapters: Mapping[str, Adapter]) -> Decoder:
 
 def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
     changes = stored.fitted_to(model.config.model_type, weight_shapes(model))
-    return with_adapters(model, {path: Adapter(each.a, each.b, each.scale) for path, each in changes.items()})
+    adapters = {path: Adapter(jnp.asarray(each.a), jnp.asarray(each.b), each.scale) for path, each in changes.items()}
+    return with_adapters(model, adapters)

@@ -132,6 +132,19 @@ def on_host(array: jax.Array) -> np.ndarray:
     return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array)
 
 
+def outside_any_mesh(function: Function) -> Function:
+    """For code that places its own arrays. A mesh that the user has set would move them, or make them compile again."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().empty:
+            return function(*arguments, **keywords)
+        with jax.set_mesh(None):
+            return function(*arguments, **keywords)
+
+    return cast(Function, run)
+
+
 def on_each_device(*, cuts_batch: bool) -> Callable[[Function], Function]:
     """Runs `function(model, ...)` as one program in which each device sees a model of its own, with no mesh.
 

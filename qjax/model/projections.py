@@ -18,13 +18,13 @@ from qjax.model.linear import QuantizedLinear, product
 class Adapter(nnx.Module):
     """LoRA: the weight gains `scale * lora_b @ lora_a`. Every device holds all of it, in the checkpoint's order."""
 
-    def __init__(self, lora_a: Float32[AnyArray, "rank K"], lora_b: Float32[AnyArray, "N rank"], scale: float) -> None:
+    def __init__(self, lora_a: Float32[Array, "rank K"], lora_b: Float32[Array, "N rank"], scale: float) -> None:
         self.lora_a = nnx.Param(lora_a)
         self.lora_b = nnx.Param(lora_b)
         self.scale = scale
 
     def __call__(
-        self, x: Float[Array, "*batch K"], rows: Int32[Array, " N"] | None, columns: Int32[Array, " K"] | None
+        self, x: Float[Array, "*batch K"], rows: Int32[Array, " N"] | None, columns: Int32[AnyArray, " K"] | None
     ) -> Float32[Array, "*batch N"]:
         a, b = self.lora_a.get_value(), self.lora_b.get_value()
         a, b = a if columns is None else a[:, columns], b if rows is None else b[rows]

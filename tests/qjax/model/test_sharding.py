@@ -144,7 +144,9 @@ def test_the_engine_generates_what_it_does_on_one_device(zoo, options):
     """OPT has biases on its row-parallel layers, and each per-token scale must span both devices."""
 
     def run(**options):
-        with qjax.load(zoo / "base-opt", dtype="float32", quantization="ptpc_fp8", **options) as llm:
+        # A mesh that the user has set, whether or not it is the model's, does not reach the engine.
+        with jax.set_mesh(options.get("mesh") or jax.make_mesh((3,), ("x",))):
+            llm = qjax.load(zoo / "base-opt", dtype="float32", quantization="ptpc_fp8", **options)
             return llm.generate([5, 17], max_tokens=4, temperature=0.8, seed=1, logprobs=0), llm.score([5, 17, 9])
 
     (one, one_score), (two, two_score) = run(), run(**options())
