@@ -1,7 +1,5 @@
 """Taking a module's matrix from files that may hold it fused with others, or an expert at a time."""
 
-import itertools
-
 import jax
 import numpy as np
 
@@ -31,7 +29,11 @@ class MatrixReader:
             return self._matrix(module, path)
         count = self._config.num_experts
         one = module._replace(shape=(module.shape[0] // count, module.shape[1]))
-        experts = {name: self._matrix(one, name) for name in map(expert_path, itertools.repeat(path), range(count))}
+        experts = {name: self._matrix(one, name) for name in (expert_path(path, index) for index in range(count))}
+        for name in (f"{name}.bias" for name in experts):
+            # Some GPTQ writers give every layer a bias, of zeros where it had none.
+            if name in self._pool and (bias := self._pool.take(name, one.shape[:1])).array_or(0).any():
+                raise UnsupportedError(f"{bias} is not zero, and qjax runs only experts without biases")
         weight = row_ranges.stack({name: expert.weight for name, expert in experts.items()})
         return Converted(weight, _stacked_inputs(path, [expert.inputs for expert in experts.values()]))
 

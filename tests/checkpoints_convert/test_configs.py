@@ -60,7 +60,7 @@ def test_rotary_frequencies(llama, keys, expected):
         ({"hidden_act": "relu2"}, "relu2"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        (QWEN2 | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
+        (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         (OPT | {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),

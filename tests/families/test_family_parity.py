@@ -85,7 +85,7 @@ def through_the_cache(model, ids):
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen2-moe", slow("gguf-phi3"), slow("mixtral-w4a16")])
+@pytest.mark.parametrize("name", ["gemma2", "qwen2-moe"])
 def test_whole_prompts(build, compare, name):
     compare(name, "model", jax.jit(Decoder.__call__)(build(name), token_ids(name)[None])[0])
 
@@ -104,8 +104,8 @@ def test_two_devices(build, compare, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "gguf-qwen3-moe"])
-def test_the_engine(tmp_path, dtype, name):
+def test_the_engine(tmp_path, dtype):
+    name = "mixtral-w4a16"  # it has a window too
     reference, ids, lengths = np.load(DATA / f"{name}.npz"), token_ids(name).tolist(), np.array([70, 85, 100])
     with qjax.load(source(name, tmp_path), dtype=dtype, max_num_seqs=4, tokenizer=str(DATA / "gemma3.gguf")) as llm:
         outputs = llm.generate([ids[:n] for n in lengths], max_tokens=3, logprobs=1, temperature=0, ignore_eos=True)

@@ -133,6 +133,15 @@ def test_experts_that_cannot_be_stacked_are_refused_on_opening(tmp_path):
         )
 
 
+def test_an_experts_bias_must_be_zero(tmp_path):
+    tensors, name = tiny.seeded_weights(tiny.MIXTRAL), "model.layers.0.block_sparse_moe.experts.1.w1.bias"
+    assert_holds(
+        load_checkpoint(tiny.write_folder(tmp_path, tiny.MIXTRAL, tensors | {name: np.zeros(64, "f2")})), tensors
+    )
+    with pytest.raises(UnsupportedError, match=r"w1\.bias is not zero"):
+        load_checkpoint(tiny.write_folder(tmp_path, tiny.MIXTRAL, tensors | {name: np.ones(64, "f2")}))
+
+
 def test_only_multimodal_models_may_have_vision_tensors(tmp_path):
     tensors = tiny.seeded_weights(tiny.GEMMA3) | {"vision_tower.weight": np.ones(2, np.float32)}
     with pytest.raises(CheckpointError, match=r"does not explain: vision_tower\.weight"):
