@@ -36,7 +36,7 @@ def prepare(
     if why_no_kernel(w, stacking.rows, dtype, backend):
         return w.canonical()
     # The byte kernels need experts of whole blocks. Others are widened, and meet inputs that are rounded just the same.
-    return matmul.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, backend)
+    return matmul.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, backend, may_fold=False)
 
 
 @functools.partial(jax.jit, static_argnames="stacking")

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import backends
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.byte_layout import ByteLayout
+from pallas_kernels.matmul.folded_layout import FoldedLayout
 from pallas_kernels.matmul.transforms import Matrix, differentiable
 from pallas_kernels.matmul.word_layout import WordLayout
 from pallas_kernels.quantized_array import QuantizedArray
@@ -43,14 +44,16 @@ def why_no_kernel(w: QuantizedArray, dtype: DTypeLike, backend: str) -> str | No
     return backends.why_not_pallas(backend, backends.dtype_obstacle(dtype), obstacle)
 
 
-def prepare(w: QuantizedArray, dtype: DTypeLike, inputs: InputQuantizer | None, backend: str) -> QuantizedArray:
+def prepare(
+    w: QuantizedArray, dtype: DTypeLike, inputs: InputQuantizer | None, backend: str, *, may_fold: bool = True
+) -> QuantizedArray:
     """`w` in the layout of whatever will multiply it by `dtype` activations. `w.canonical()` undoes this."""
     if why_no_kernel(w, dtype, backend):
         return w.canonical()
-    if isinstance(w.layout, WordLayout) or (isinstance(w.layout, ByteLayout) and w.layout.takes(inputs)):
+    if isinstance(w.layout, WordLayout | FoldedLayout) or (isinstance(w.layout, ByteLayout) and w.layout.takes(inputs)):
         return w
     w = w.canonical()
-    return _arrange(w, ByteLayout.of(w, inputs) or WordLayout.of(w))
+    return _arrange(w, ByteLayout.of(w, inputs) or (may_fold and FoldedLayout.of(w)) or WordLayout.of(w))
 
 
 @functools.partial(jax.jit, static_argnames="layout")
@@ -102,7 +105,7 @@ def _product(
 
 
 def _transposed_product(y: Float[Array, "M N"], w: Matrix) -> Float[Array, "M K"]:
-    if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout):
+    if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout | FoldedLayout):
         from pallas_kernels.matmul.hopper_words import transposed_word_matmul
 
         return transposed_word_matmul(y, w)

@@ -1,4 +1,4 @@
-"""Hopper kernels over weights in `WordLayout`, for 16-bit activations.
+"""Hopper kernels over weights in `WordLayout` or `FoldedLayout`, for 16-bit activations.
 
 Few rows: a block is one warpgroup, with 64 weight rows and a share of K. It streams its own tiles and
 the matching activations into shared memory, widens each tile in registers and gives it to wgmma as the
@@ -24,6 +24,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to
 from pallas_kernels.matmul import word_tile
+from pallas_kernels.matmul.folded_layout import FoldedLayout, Folding
 from pallas_kernels.matmul.reference import widen_then_dot
 from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout
 from pallas_kernels.mosaic import Ref
@@ -34,43 +35,68 @@ MOST_STREAMED_ROWS = 256
 
 
 def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike) -> Float[Array, "M N"]:
-    assert isinstance(w.layout, WordLayout)
-    steps, rows, _ = w.planes[0].shape
-    x = w.layout.to_positions(pad_to(x if w.column_order is None else x[:, w.column_order], (steps * STEP,)))
-    tiled, row_scale = _without_row_scale(w)
+    (tiled, folding, row_scale), x = _parts(w), x if w.column_order is None else x[:, w.column_order]
+    assert isinstance(tiled.layout, WordLayout)
+    steps, rows = _extent(tiled, folding)
+    if folding is None:
+        x = tiled.layout.to_positions(pad_to(x, (steps * STEP,)))
     if len(x) <= MOST_STREAMED_ROWS:
+        x = x if folding is None else tiled.layout.to_positions(folding.spread(x))
         plan = Plan.of(len(x), rows, steps)
-        y = sum_splits(streamed_product(pad_to(x, (plan.padded_tokens, x.shape[1])), tiled, plan), len(x), w.shape[0])
+        partial = streamed_product(pad_to(x, (plan.padded_tokens, x.shape[1])), tiled, plan, folding)
+        y = sum_splits(partial, len(x), w.shape[0])
     else:
-        widen = functools.partial(widened, dtype=x.dtype)
+        widen = functools.partial(_matrix, folding=folding, dtype=x.dtype)
         y = widen_then_dot(x, tiled, widen, out_dtype if row_scale is None else jnp.float32)[:, : w.shape[0]]
     return (y if row_scale is None else y * row_scale).astype(out_dtype)
 
 
 def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray) -> Float[Array, "M K"]:
     """`y @ w`, for the backward pass."""
-    assert isinstance(w.layout, WordLayout)
-    (tiled, row_scale), dtype = _without_row_scale(w), y.dtype
+    (tiled, folding, row_scale), dtype = _parts(w), y.dtype
+    assert isinstance(tiled.layout, WordLayout)
 
     def widen(tiled: QuantizedArray) -> Float[Array, "N K"]:
-        matrix = widened(tiled, dtype)
+        matrix = _matrix(tiled, folding, dtype)
         # Scaling `y` instead would be less work, but small gradients would vanish in float16.
         return matrix if row_scale is None else (matrix * pad_to(row_scale, (len(matrix),))[:, None]).astype(dtype)
 
-    x = widen_then_dot(pad_to(y, (w.planes[0].shape[1],)), tiled, widen, dtype, transposed=True)
-    x = w.layout.from_positions(x)[:, : w.shape[1]]
+    if folding is None:
+        padded = pad_to(y, (tiled.planes[0].shape[1],))
+        x = tiled.layout.from_positions(widen_then_dot(padded, tiled, widen, dtype, transposed=True))[:, : w.shape[1]]
+    else:
+        x = widen_then_dot(y, tiled, widen, dtype, transposed=True)
     return x if w.column_order is None else x[:, jnp.argsort(w.column_order)]
 
 
-def _without_row_scale(w: QuantizedArray) -> tuple[QuantizedArray, Float[Array, " N"] | None]:
-    """What the kernels read, and the scale that they leave out if it covers whole rows."""
+def _parts(w: QuantizedArray) -> tuple[QuantizedArray, Folding | None, Float[Array, " N"] | None]:
+    """What the kernels read, how it is folded, and the scale that they leave out if it covers whole rows."""
     row_scale = jnp.asarray(w.scale[0].values) if w.scale[0].values.ndim == 1 else None
-    return dataclasses.replace(w, column_order=None, scale=w.scale if row_scale is None else ()), row_scale
+    if isinstance(w.layout, FoldedLayout):
+        return w.layout.stack_of(w), w.layout.folding, row_scale
+    return dataclasses.replace(w, column_order=None, scale=w.scale if row_scale is None else ()), None, row_scale
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-def streamed_product(x: Float[Array, "M K"], w: QuantizedArray, plan: Plan) -> Float32[Array, "splits M N"]:
+def _extent(w: QuantizedArray, folding: Folding | None) -> tuple[int, int]:
+    """The steps of each row, and the rows in whole tiles."""
     steps, rows, _ = w.planes[0].shape
+    return (steps, rows) if folding is None else (folding.whole_steps + 1, folding.tiles * ROW_TILE)
+
+
+def _matrix(w: QuantizedArray, folding: Folding | None, dtype: np.dtype) -> Float[Array, "N K"]:
+    """What `widened` gives. For a stack, the matrix that was folded, with no padding and its columns in order."""
+    if folding is None:
+        return widened(w, dtype)
+    assert isinstance(w.layout, WordLayout)
+    rows = np.arange(folding.shape[0])
+    return folding.unstack(w.layout.from_positions(widened(w, dtype))[folding.places(rows)], rows, 1)
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "folding"))
+def streamed_product(
+    x: Float[Array, "M K"], w: QuantizedArray, plan: Plan, folding: Folding | None = None
+) -> Float32[Array, "splits M N"]:
+    steps, rows = _extent(w, folding)
     w_buffers = word_tile.buffers(w, plan.stages)
 
     def word_matmul(x_gmem: Ref, w_gmem: Ref, out_gmem: Ref, x_smem: Ref, w_smem: list[Ref], ready: Ref) -> None:
@@ -81,8 +107,9 @@ def streamed_product(x: Float[Array, "M K"], w: QuantizedArray, plan: Plan) -> F
         )
 
         def fetch(step: Any, slot: Any) -> None:
-            word_tile.fetch(w_gmem, w_smem, tile, step, slot, ready.at[slot])
-            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
+            w_tile, x_step = (tile, step) if folding is None else folding.locate(tile, step)
+            word_tile.fetch(w_gmem, w_smem, w_tile, step if folding is None else 0, slot, ready.at[slot])
+            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(x_step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
 
         def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
             def consume(step: Any, slot: Any, _: None) -> None:

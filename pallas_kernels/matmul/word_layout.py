@@ -73,8 +73,8 @@ class WordLayout:
             return Grid(by_lane.reshape(steps, -1, max(STEP // columns, 16 // values.dtype.itemsize)), (1, columns))
 
         grids = [arrange_grid(grid) for grid in w.grids]
-        if len(w.scale) == 1 and w.scale[0].values.shape[1] == 1 and not w.offset:
-            grids[0] = Grid(w.scale[0].refine(w.shape, (1, w.shape[1])).values[:, 0], (1, w.shape[1]))
+        if (vector := row_scale(w)) is not None:
+            grids[0] = vector
         widths = [width for _, width in plane_fields(w.scheme.bits)]
         return w.with_grids(grids, planes=tuple(map(arrange_plane, w.planes, widths)), layout=self)
 
@@ -119,6 +119,13 @@ class WordLayout:
         planes = tuple(map(restore_plane, w.planes, [width for _, width in plane_fields(w.scheme.bits)]))
         grids = list(map(restore_grid, w.grids, self.blocks))
         return w.with_grids(grids, shape=(count, w.shape[1]), planes=planes, layout=None)
+
+
+def row_scale(w: QuantizedArray) -> Grid | None:
+    """The scale of a canonical matrix as a vector, if it can multiply the product instead of the weights."""
+    if len(w.scale) != 1 or w.scale[0].values.shape[1] != 1 or w.offset:
+        return None
+    return Grid(w.scale[0].refine(w.shape, (1, w.shape[1])).values[:, 0], (1, w.shape[1]))
 
 
 def _columns(grid: Grid) -> int:
