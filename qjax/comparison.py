@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float32, Int32
 from qjax import scoring
 from qjax.engine import checks
 from qjax.llm import LLM
-from qjax.model.mesh import outside_any_mesh
 from qjax.loading import Source, load
+from qjax.model.mesh import outside_any_mesh
 from qjax.prompts import Prompt
 
 

@@ -20,6 +20,7 @@ from qjax.engine.buckets import pages_for
 from qjax.engine.outputs import Completion
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
+from qjax.summary import step_weight_bytes
 
 DEFAULT_PREFILL_LEN = 2048
 
@@ -122,9 +123,10 @@ def measure(llm: LLM, workload: Workload, timer: Timer = time_decode) -> tuple[f
 
 def step_bytes(llm: LLM, workload: Workload) -> int:
     """What a decode step cannot avoid reading. That leaves out padding and an untied embedding table."""
-    cached_tokens = workload.batch_size * (workload.input_len + workload.output_len // 2)
-    weights = sum(layer.nbytes for layer in llm.summary().layers.values())
-    return weights + cached_tokens * llm.model.page_bytes // PAGE_SIZE
+    config, length = llm.model.config, workload.input_len + workload.output_len // 2
+    seen = sum(min(length, config.window_of(layer) or length) for layer in range(config.num_hidden_layers))
+    cache = workload.batch_size * seen * llm.model.page_bytes // (PAGE_SIZE * config.num_hidden_layers)
+    return step_weight_bytes(llm.summary(), workload.batch_size) + cache
 
 
 def run(

@@ -60,7 +60,10 @@ def _rounded_down(nbytes: int) -> int:
 
 def _step_bytes(config: ModelConfig) -> int:
     """An estimate of what the largest steps need for a layer's activations and for the sampler's tables."""
-    activations = _ACCELERATOR_CHUNK_SIZE * (3 * config.intermediate_size + 6 * config.hidden_size) * 2
+    dense = 3 * config.intermediate_size + 6 * config.hidden_size
+    # Each chosen expert gets a copy of the token, and partly filled tiles may double that.
+    routed = 2 * config.num_experts_per_tok * (3 * config.moe_intermediate_size + 3 * config.hidden_size)
+    activations = _ACCELERATOR_CHUNK_SIZE * (dense + routed) * 2
     return activations + 8 * _ACCELERATOR_MAX_NUM_SEQS * config.vocab_size * 4
 
 

@@ -108,6 +108,18 @@ class RowParallel(Projections):
         self.axis_name = axis_name
 
     def __call__(self, x: Float[Array, "*batch K"]) -> Float[Array, "*batch N"]:
+        is_final = self.bias is None and self.axis_name is None and self.adapters[0] is None
+        y = self._own_product(x, x.dtype if is_final else jnp.float32)
+        if self.axis_name is not None:
+            y = jax.lax.psum(y, self.axis_name)
+        return (y if self.bias is None else y + self.bias).astype(x.dtype)
+
+    def own_share(self, x: Float[Array, "*batch K"]) -> Float32[Array, "*batch N"]:
+        """This device's term of the result, for a caller that has more to sum across devices."""
+        y, devices = self._own_product(x, jnp.float32), jax.lax.axis_size(self.axis_name) if self.axis_name else 1
+        return y if self.bias is None else y + self.bias.astype(jnp.float32) / devices
+
+    def _own_product(self, x: Float[Array, "*batch K"], out_dtype: DTypeLike) -> Float[Array, "*batch N"]:
         (adapter,), rounded, cut = self.adapters, x, None
         if self.gathers:
             rounded = x = jax.lax.all_gather(x, self.axis_name, axis=x.ndim - 1, tiled=True)
@@ -116,10 +128,5 @@ class RowParallel(Projections):
             x, rounded = x[..., self.columns], rounded[..., self.columns]
         elif self.inputs is not None and self.axis_name is not None:
             _, cut = self.inputs.across(self.axis_name, x.shape[-1])
-        is_final = self.bias is None and self.axis_name is None and adapter is None
-        y = product(self.linear, rounded, x.dtype if is_final else jnp.float32, cut)
-        if adapter is not None:
-            y += adapter(x, None, self.columns)
-        if self.axis_name is not None:
-            y = jax.lax.psum(y, self.axis_name)
-        return (y if self.bias is None else y + self.bias).astype(x.dtype)
+        y = product(self.linear, rounded, out_dtype, cut)
+        return y if adapter is None else y + adapter(x, None, self.columns)
