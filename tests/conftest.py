@@ -11,7 +11,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("PJRT_NPROC", "12")
 # On a GPU, autotuning takes minutes for the tests' many small shapes. The engine's steps do without it too.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
-# Compiled programs would otherwise be kept in the home folder.
+# Processes that tests start would otherwise keep compiled programs in the home folder.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 import jax
@@ -27,6 +27,9 @@ def pytest_addoption(parser):
     group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     group.addoption("--backend", choices=["auto", "pallas", "xla"], default="auto", help="as in qjax.load")
     group.addoption("--tensor-parallel-size", type=int, default=1, metavar="N", help="as in qjax.load")
+    group.addoption(
+        "--optimize", action="store_true", help="let XLA optimize a CPU's machine code, as it does for users"
+    )
     group.addoption("--exhaustive", action="store_true", help="every combination of the matrix, not a sample")
 
 
@@ -36,8 +39,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: too long for `make test`; runs only if -m names this marker, as CI does")
 
 
+def names_marker(config, name):
+    return bool(re.search(rf"\b{name}\b", config.getoption("markexpr")))
+
+
 def pytest_collection_modifyitems(config, items):
-    wanted = {name: re.search(rf"\b{name}\b", config.getoption("markexpr")) for name in ("hub", "slow")}
+    wanted = {name: names_marker(config, name) for name in ("hub", "slow")}
     wanted["exhaustive"] = config.getoption("exhaustive")
     kept, dropped = [], []
     for item in items:
@@ -66,19 +73,19 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(f"{case:<{width}} {route:<9} {gap:9.2e} of {tolerance:8.1e} {gap / tolerance:5.0%}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_compiles(pytestconfig, tmp_path_factory):
+    """On a CPU, optimizing a tiny model's machine code takes far longer than running it. And many tests load one."""
+    optimizes = pytestconfig.getoption("optimize") or names_marker(pytestconfig, "hub")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu" and not optimizes)
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_enable_compilation_cache", True)
+
+
 @pytest.fixture(scope="session")
 def on_hopper():
     return has_hopper()
-
-
-@pytest.fixture
-def quick_compiles():
-    """On a CPU, optimizing a tiny model's machine code takes far longer than running it."""
-    name = "jax_disable_most_optimizations"
-    before = jax.config.read(name)
-    jax.config.update(name, jax.default_backend() == "cpu")
-    yield
-    jax.config.update(name, before)
 
 
 @pytest.fixture(scope="session")

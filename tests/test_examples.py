@@ -14,7 +14,7 @@ NOTEBOOK = REPOSITORY / "examples" / "quickstart.ipynb"
 
 
 @pytest.fixture
-def example(run, quick_compiles, capsys):
+def example(run, capsys):
     def example(name):
         path = REPOSITORY / "examples" / name
         return run(path.read_text(), path), capsys.readouterr().out

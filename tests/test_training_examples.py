@@ -10,7 +10,7 @@ import qjax
 from tests.qjax.engine.conftest import compiles  # noqa: F401
 from tests.test_documentation import REPOSITORY, tiny_chat_model  # noqa: F401
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from pallas_kernels.experts.stacks import Stacking
 from pallas_kernels.quantizers import InputQuantizer
 from tests.pallas_kernels.references import BF16, random_weight, relative_error, rounded
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 # The weights, their scales and the result are each rounded to bfloat16 once, as in the dense matmul.

@@ -10,7 +10,6 @@ from pallas_kernels.kv_pages import KVFormat
 from tests.pallas_kernels.references import BF16, E4M3, FORMATS, random_weight, relative_error
 from tests.pallas_kernels.test_matmul import TOLERANCE, activations
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PER_TOKEN = Scheme(8, "float", "token", dynamic=True)
 
 

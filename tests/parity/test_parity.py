@@ -122,7 +122,7 @@ def test_logprobs(case, dtype, backend, on_hopper, record_property, pytestconfig
 
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 4])
-def test_on_several_devices(case, devices, dtype, backend, record_property, quick_compiles):
+def test_on_several_devices(case, devices, dtype, backend, record_property):
     """One route. `--tensor-parallel-size` runs them all."""
     if jax.device_count() < devices:
         pytest.skip(f"needs {devices} devices")

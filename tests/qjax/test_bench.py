@@ -69,7 +69,7 @@ def test_nothing_compiles_after_warming_up(llm, caplog):
 
 
 @pytest.mark.slow
-def test_the_first_token_is_timed_with_and_without_a_reused_prefix(monkeypatch, quick_compiles):
+def test_the_first_token_is_timed_with_and_without_a_reused_prefix(monkeypatch):
     workload = bench.Workload(input_len=4, output_len=2, prefill_len=200, repeats=1)
     with bench.build("tiny", "bf16", workload) as llm:
         # On this clock, each prompt token that the engine computes takes a second.

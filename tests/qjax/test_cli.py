@@ -19,8 +19,6 @@ from qjax.cli.printing import print_stream
 from qjax.engine.options import GenerateOptions
 from qjax.engine.outputs import Piece
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 PROMPT = "A class definition"
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import qjax
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 
 MAX_LENGTH = 48
 DOCUMENTS = [

@@ -10,7 +10,7 @@ import qjax
 from qjax.testing import check_logprobs_close, check_teacher_forced, greedy_outputs
 from tests.parity.matrix import references
 
-pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def output(token_ids, *tops, text="text"):

@@ -7,12 +7,6 @@ import pytest
 from qjax.testing import check_teacher_forced
 
 
-@pytest.fixture(autouse=True)
-def quick_compiles_unless_real(request):
-    if not request.node.get_closest_marker("hub"):
-        request.getfixturevalue("quick_compiles")
-
-
 @pytest.fixture
 def teacher_forced(request, record_property):
     """`check_teacher_forced`, with the gap listed at the end of the run."""

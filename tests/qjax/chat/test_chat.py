@@ -11,7 +11,7 @@ import pytest
 
 import qjax
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.slow
 
 TEMPLATE = """\
 {% for tool in tools %}{{ tool.function.name }}{% endfor %}

@@ -9,7 +9,7 @@ from qjax.engine import compile_cache
 
 
 @pytest.mark.slow
-def test_after_warmup_nothing_compiles_and_shared_prefills_are_right(zoo, quick_compiles, compiles, assert_greedy):
+def test_after_warmup_nothing_compiles_and_shared_prefills_are_right(zoo, compiles, assert_greedy):
     llm = qjax.load(zoo / "base-opt", dtype="float32", max_num_seqs=5)
     llm.warmup()
     steps = [each["fun_name"] for each in compiles if each["fun_name"] in ("jit(prefill)", "jit(decode)", "jit(score)")]
@@ -33,11 +33,15 @@ def test_after_warmup_nothing_compiles_and_shared_prefills_are_right(zoo, quick_
 @pytest.fixture
 def cache_home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    jax.config.update("jax_enable_compilation_cache", True)
+    as_jax_starts = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": None,
+        "jax_persistent_cache_min_compile_time_secs": 1.0,
+    }
+    before = {name: jax.config.values[name] for name in as_jax_starts}
+    compile_cache._apply(as_jax_starts)
     yield tmp_path / "cache"
-    jax.config.update("jax_enable_compilation_cache", False)
-    jax.config.update("jax_compilation_cache_dir", None)
-    compile_cache.compilation_cache.reset_cache()
+    compile_cache._apply(before)
 
 
 @pytest.fixture
@@ -57,7 +61,7 @@ def compile_something():
     assert jax.jit(lambda x: x + 7)(1) == 8
 
 
-def test_a_compile_is_shown_once_and_found_on_disk_by_the_next_load(zoo, quick_compiles, cache_home, disk_hits, capsys):
+def test_a_compile_is_shown_once_and_found_on_disk_by_the_next_load(zoo, cache_home, disk_hits, capsys):
     settings = dict(jax.config.values)
     first, _ = qjax.load(zoo / "base-opt", progress=True).score([[5, 6, 7], [8, 9]])
     assert capsys.readouterr().err.count("compiling scoring, 1 x 64 tokens") == 1

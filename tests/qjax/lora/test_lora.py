@@ -16,7 +16,6 @@ from qjax.model.adapters import adapters_of
 from tests.qjax.engine.conftest import compiles  # noqa: F401
 from tests.qjax.test_saving import assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 forward = jax.jit(Decoder.__call__)
 KEY = np.array([0, 1], np.uint32)
 FIRST = "base_model.model.model.decoder.layers.0.self_attn.q_proj"

@@ -23,10 +23,7 @@ from tests.pallas_kernels.references import random_weight, relative_error
 from tests.qjax.model.abstract import abstract_model
 from tests.qjax.test_saving import assert_same_bits
 
-pytestmark = [
-    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
-    pytest.mark.usefixtures("quick_compiles"),
-]
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 forward = jax.jit(Decoder.__call__)
 # 4 devices cut the MLP inside a group of 64, 128 or 256, and each KV head is on two. The vocabulary is odd.
 AWKWARD = dataclasses.replace(

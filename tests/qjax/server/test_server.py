@@ -273,7 +273,7 @@ def test_the_example_client_prints_the_answer(server, chat, zoo, monkeypatch, ca
 
 
 @pytest.mark.slow
-def test_the_server_answers_as_the_library_does(server, chat, zoo, quick_compiles):
+def test_the_server_answers_as_the_library_does(server, chat, zoo):
     options = {"n": 2, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.2, **SAMPLED}
     more = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1}
     with qjax.load(zoo / "ct-w4a16-group128", dtype="float32", max_num_seqs=1) as llm:

@@ -14,7 +14,6 @@ import qjax
 from pallas_kernels import backends
 from qjax.model import Decoder
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 PROMPTS = [[5, 17, 200, 31, 9, 77], [1, 44], [300, 301, 302, 303]]
 LENGTHS = np.array([len(prompt) for prompt in PROMPTS])
 TOKENS = np.array([prompt + [-1] * (6 - len(prompt)) for prompt in PROMPTS])

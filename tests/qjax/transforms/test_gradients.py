@@ -20,7 +20,6 @@ from tests.qjax.model import plain_llama
 from tests.qjax.model.abstract import abstract_model
 from tests.qjax.model.test_sharding import awkward_checkpoint, mesh_of
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 TOKENS, LENGTHS = np.random.default_rng(0).integers(0, 300, (2, 9)), np.array([9, 6])
 REAL = np.arange(1, 9) < LENGTHS[:, None]
 slow = pytest.mark.slow
