@@ -27,15 +27,15 @@ def pytest_addoption(parser):
     group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     group.addoption("--backend", choices=["auto", "pallas", "xla"], default="auto", help="as in qjax.load")
     group.addoption("--tensor-parallel-size", type=int, default=1, metavar="N", help="as in qjax.load")
-    group.addoption(
-        "--optimize", action="store_true", help="let XLA optimize a CPU's machine code, as it does for users"
-    )
-    group.addoption("--exhaustive", action="store_true", help="every combination of the matrix, not a sample")
+    group.addoption("--optimize", action="store_true", help="let XLA optimize a CPU's machine code")
+    group.addoption("--exhaustive", action="store_true", help="the whole parity suite, not a sample")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "hub: downloads a real checkpoint; runs only if -m names this marker")
-    config.addinivalue_line("markers", "exhaustive: outside the matrix's default sample; runs only with --exhaustive")
+    config.addinivalue_line(
+        "markers", "exhaustive: outside the parity suite's default sample; runs only with --exhaustive"
+    )
     config.addinivalue_line("markers", "slow: too long for `make test`; runs only if -m names this marker, as CI does")
 
 

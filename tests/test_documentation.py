@@ -50,7 +50,9 @@ def run(tiny_chat_model, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.parent != REPOSITORY)) for page in PAGES]
+)
 def test_python_blocks_run_in_order(page, run):
     text = page.read_text(encoding="utf-8")
     for block in PYTHON_BLOCK.finditer(text):

@@ -7,7 +7,7 @@ from pallas_kernels.kv_pages import PAGE_SIZE
 _MIN_TABLE_WIDTH = 8
 # A batch that is running out moves to a smaller shape only when that is this many times smaller.
 _SHRINK_FACTOR = 8
-# Chunks that follow cached tokens. Their attention gathers the pages and masks, so its cost grows with the table's width.
+# Chunks that follow cached tokens. Their attention gathers the pages, so its cost grows with the table's width.
 _LATER_CHUNKS = (64, 256, 1024)
 # Chunks so short that reading the weights is most of their cost share a step, if there are enough of them.
 PREFILL_ROWS, MIN_PREFILL_ROWS = 8, 5

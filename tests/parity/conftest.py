@@ -1,6 +1,7 @@
 """Turns a folder's index.json into the `case` parameter."""
 
 import json
+from pathlib import Path
 
 import jax
 import pytest
@@ -19,7 +20,12 @@ def pytest_generate_tests(metafunc):
         kind = tuple(case.get(key) for key in ("format", "architecture", "kv_cache"))
         case["first_of_its_kind"] = kind not in kinds
         kinds.add(kind)
-    metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+    # Of the committed checkpoints, the default sample has one of each format. A folder that is asked for runs whole.
+    is_committed = folder == Path(__file__).resolve().parents[1] / "data" / "zoo"
+    sample = {case.get("format"): case for case in reversed(cases)}.values() if is_committed else cases
+    marks = [() if case in sample or "dtype" not in metafunc.fixturenames else pytest.mark.exhaustive for case in cases]
+    parameters = [pytest.param(case, id=case["name"], marks=mark) for case, mark in zip(cases, marks, strict=True)]
+    metafunc.parametrize("case", parameters)
 
 
 @pytest.fixture

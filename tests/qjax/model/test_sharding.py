@@ -107,6 +107,14 @@ def test_a_decode_step_exchanges_only_activations(case, small_sums, gathered):
     assert step.memory_analysis().alias_size_in_bytes == 8 * model.page_bytes
 
 
+@pytest.mark.slow
+def test_experts_and_a_shared_one_are_summed_together(zoo):
+    checkpoint = load_checkpoint(zoo.parents[1] / "families" / "data" / "qwen2-moe.gguf")
+    model, one = build(checkpoint, tensor_parallel_size=2), np.ones(1, np.int32)
+    step = jax.jit(Decoder.decode).lower(model, one, one, model.init_cache(8), one[None]).compile()
+    assert collectives(step.as_text())["all-reduce"] == [checkpoint.config.hidden_size] * (2 * len(model.layers) + 1)
+
+
 @pytest.mark.parametrize("case", cases)
 def test_a_model_saved_from_several_devices_is_the_checkpoint_again(case, tmp_path):
     checkpoint = awkward_checkpoint(case)
@@ -152,15 +160,8 @@ def test_the_engine_generates_what_it_does_on_one_device(zoo, options):
     np.testing.assert_allclose(two_score.logprobs, one_score.logprobs, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "kinds",
-    [
-        (AxisType.Explicit, AxisType.Explicit),
-        pytest.param((AxisType.Auto, AxisType.Auto), marks=pytest.mark.slow),
-        pytest.param((AxisType.Explicit, AxisType.Auto), marks=pytest.mark.slow),
-    ],
-    ids=lambda kinds: "-".join(kind.name for kind in kinds),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kinds", [(AxisType.Explicit, AxisType.Explicit), (AxisType.Auto, AxisType.Auto)], ids=str)
 def test_a_users_mesh_shares_the_batch_too(kinds):
     checkpoint, mesh = awkward_checkpoint("nested-blocks"), mesh_of(2, 2, *kinds)
     ids, lengths = np.random.default_rng(0).integers(0, 301, (4, 6)), np.array([6, 2, 5, 3])

@@ -95,6 +95,7 @@ def test_a_row_ends_with_the_context_and_never_leaves_the_tokenizers_ids(zoo):
     assert result.token_ids.max() < 20
 
 
+@slow
 def test_sampling_under_scan_with_traced_settings(llm):
     @jax.jit
     def rounds(model, keys, temperatures, top_ks):
