@@ -115,7 +115,7 @@ class Decoder(nnx.Module):
             attention_mask: Zero where a token is padding, on either side.
             positions: By default, each token's count of unmasked tokens before it.
         """
-        return self.logits(self.layer_outputs(*self._checked(token_ids, attention_mask, positions))[-1])
+        return self._all_logits(*self._checked(token_ids, attention_mask, positions))
 
     def hidden_states(
         self,
@@ -182,7 +182,7 @@ class Decoder(nnx.Module):
         (*_, hidden), cache = self._run(token_ids, Context(positions, page_table=page_table, lengths=lengths), cache)
         return hidden, cache
 
-    @on_each_device(cuts_batch=True)
+    @on_each_device(cuts_batch=False)
     def logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
         """From the last layer's output."""
         with jax.named_scope("head"):
@@ -250,6 +250,12 @@ class Decoder(nnx.Module):
             None if mask is None else _shaped_like(ids, mask, "attention_mask") != 0,
             None if positions is None else _shaped_like(ids, positions, "positions"),
         )
+
+    @on_each_device(cuts_batch=True)
+    def _all_logits(
+        self, token_ids: Int32[Array, "B T"], mask: Bool[Array, "B T"] | None, positions: Int32[Array, "B T"] | None
+    ) -> Float32[Array, "B T vocab"]:
+        return self.logits(self.layer_outputs(token_ids, mask, positions)[-1])
 
     @on_each_device(cuts_batch=True)
     def _head_input(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
