@@ -83,8 +83,8 @@ class Experts(nnx.Module):
         results = self.contract(activated(hidden, self.activation, gated=True), dispatch.tile_experts)
         y = dispatch.combine(results, weights).reshape(x.shape)
         if self.shared is not None and self.shared_gate is not None:
-            inner = activated(self.shared.expand(x), self.activation, gated=True)
-            y += jax.nn.sigmoid(self.shared_gate(x, out_dtype=jnp.float32)) * self.shared.contract.own_share(inner)
+            share = self.shared.contract.own_share(self.shared.inner(x))
+            y += jax.nn.sigmoid(self.shared_gate(x, out_dtype=jnp.float32)) * share
         if self.axis_name is not None:
             y = jax.lax.psum(y, self.axis_name)
         return y.astype(x.dtype)

@@ -87,4 +87,7 @@ class MLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "B T width"]) -> Float[Array, "B T width"]:
-        return self.contract(activated(self.expand(x), self.activation, gated=self.gated))
+        return self.contract(self.inner(x))
+
+    def inner(self, x: Float[Array, "B T width"]) -> Float[Array, "B T inner"]:
+        return activated(self.expand(x), self.activation, gated=self.gated)
