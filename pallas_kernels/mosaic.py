@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Float32, Shaped
 
 from pallas_kernels.backends import default_device
 
@@ -61,6 +61,12 @@ def multiply(lhs: Any, rhs: Ref) -> Shaped[Array, "R C"]:
 
     total = jnp.int32 if rhs.dtype == jnp.int8 else jnp.float32
     return pl.run_scoped(run, plgpu.ACC((lhs.shape[0], rhs.shape[1]), total))
+
+
+def divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | float) -> Float32[Array, "..."]:
+    """A GPU's quotient may be off by two roundings, which decides ties. Its fused multiply-add finds the remainder."""
+    quotient = a / b
+    return quotient if interpreting() else quotient + (a - quotient * b) / b
 
 
 def share(total: Any, part: Any, parts: int) -> tuple[Any, Any]:

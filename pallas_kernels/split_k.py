@@ -29,7 +29,7 @@ class Plan:
         # Wide token tiles leave shared memory for fewer blocks, and make partial sums dear.
         resident = multiprocessors() * (4 if tile <= 16 else 2 if tile <= 64 else 1)
         splits = max(1, min(resident // (token_tiles * rows // WEIGHT_ROWS), steps // 2, 8))
-        return cls(tile, token_tiles, splits, stages=min(2 if tile > 16 else 3, ceil_div(steps, splits)))
+        return cls(tile, token_tiles, splits, stages=min(2, ceil_div(steps, splits)))
 
     @property
     def padded_tokens(self) -> int:

@@ -21,12 +21,6 @@ from pallas_kernels.quantizers import SMALLEST_RANGE
 E4M3, LARGEST_CODE, CHUNK = jnp.float8_e4m3fn, 448, 64
 
 
-def _divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | int) -> Float32[Array, "..."]:
-    """A GPU's quotient may be off by two roundings, which decides ties. Its fused multiply-add finds the remainder."""
-    quotient = a / b
-    return quotient if mosaic.interpreting() else quotient + (a - quotient * b) / b
-
-
 @functools.partial(jax.jit, static_argnames="block")
 def round_to_fp8(
     x: Float[Array, "M K"], block: tuple[int, int]
@@ -47,10 +41,10 @@ def round_to_fp8(
         peak = functools.reduce(jnp.maximum, (jnp.abs(load(chunk)) for chunk in chunks)).max(axis=1)
         if block[0] > 1:
             peak = jnp.maximum(peak, peak.max())
-        scale = _divide(jnp.maximum(peak, SMALLEST_RANGE), LARGEST_CODE)
+        scale = mosaic.divide(jnp.maximum(peak, SMALLEST_RANGE), LARGEST_CODE)
         mosaic.store(scales_gmem.at[group, rows], scale)
         for chunk in chunks:
-            codes = jnp.clip(_divide(load(chunk), mosaic.along_rows(scale, CHUNK)), -LARGEST_CODE, LARGEST_CODE)
+            codes = jnp.clip(mosaic.divide(load(chunk), mosaic.along_rows(scale, CHUNK)), -LARGEST_CODE, LARGEST_CODE)
             codes_smem[chunk.start // CHUNK] = codes.astype(E4M3)
         plgpu.commit_smem()
         for chunk in chunks:

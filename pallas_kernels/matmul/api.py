@@ -17,6 +17,8 @@ from pallas_kernels.matmul.word_layout import WordLayout
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.quantizers import InputQuantizer, RowCut
 from pallas_kernels.scheme import Scheme
+from pallas_kernels.vector import api as vector
+from pallas_kernels.vector.row import Row, sum_terms
 
 
 def quantized_matmul(
@@ -88,6 +90,9 @@ def matmul(
 def _product(
     x: Float[Array, "M K"], w: Matrix, inputs: InputQuantizer | None, out_dtype: DTypeLike, cut: RowCut | None
 ) -> Float[Array, "M N"]:
+    if len(x) == 1 and cut is None and vector.suits(w, inputs):
+        assert isinstance(w, QuantizedArray)
+        return sum_terms(vector.vector_matmul(Row(x, x.dtype), w, inputs))[None].astype(out_dtype)
     if isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout):
         from pallas_kernels.matmul.hopper_bytes import byte_matmul
 

@@ -46,6 +46,13 @@ def widen(planes: Sequence[Words], bits: int, encoding: Encoding, centre: int, d
     return tiles
 
 
+def cheapest_centre(bits: int, encoding: Encoding, dtype: np.dtype) -> int:
+    """The `centre` for which `widen` has least to subtract."""
+    if encoding.table is not None or encoding.fp8:
+        return 0
+    return (128 if bits == 8 else -_unit(dtype)[0]) - encoding.bias
+
+
 def _unit(dtype: np.dtype) -> tuple[int, int]:
     """The float whose last mantissa bit is worth 1, and its bits."""
     value = 2 ** jnp.finfo(dtype).nmant
@@ -57,7 +64,8 @@ def _from_planes(fields: list[tuple[Words, int]], bits: int, zero: int, dtype: n
     code: Any = pattern
     for (words, at), (lowest, size) in zip(fields, plane_fields(bits), strict=True):
         code = _move_bits(words, lowest - at, (2**size - 1) << lowest, code)
-    return lax.bitcast_convert_type(code, dtype) - dtype.type(unit + zero)
+    shifted = lax.bitcast_convert_type(code, dtype)
+    return shifted - dtype.type(unit + zero) if unit + zero else shifted
 
 
 def _from_byte(words: Words, at: int, zero: int, dtype: np.dtype) -> Tile:

@@ -38,9 +38,13 @@ def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], tile: Any, step: Any, slot:
         plgpu.copy_gmem_to_smem(source, buffer.at[slot], barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
+def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any) -> QuantizedArray:
+    return jax.tree.unflatten(jax.tree.structure(w_gmem), [buffer.at[slot] for buffer in w_smem])
+
+
 def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype) -> Float[Array, "64 256"]:
     """The weights in a slot. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
-    w = jax.tree.unflatten(jax.tree.structure(w_gmem), [buffer.at[slot] for buffer in w_smem])
+    w = in_slot(w_gmem, w_smem, slot)
     # Codes that start at 0 are centred, and their offset moved to match, so that rounding the scale costs least.
     centre = 2 ** (w.scheme.bits - 1) - w.encoding.bias if w.offset and w.encoding.table is None else 0
     planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
@@ -52,7 +56,7 @@ def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype
     for start in range(0, STEP, run):
 
         def factor(*grids: Grid, first_divides: bool = False, start: int = start) -> Float32[Array, "64 8"]:
-            return combine((_load_factor(grid, start) for grid in grids), first_divides)
+            return combine((load_factor(grid, start) for grid in grids), first_divides)
 
         def spread(lanes: Float32[Array, "64 8"]) -> Float[Array, "64 run"]:
             return jnp.concatenate([lanes.astype(dtype)] * (run // LANES), axis=1)
@@ -78,7 +82,7 @@ def _tile_shape(grid: Grid) -> tuple[int, int]:
     return (ROW_TILE * groups // stored_width, stored_width) if _by_lane(grid) else (groups, ROW_TILE)
 
 
-def _load_factor(grid: Grid, position: int) -> Float32[Array, "64 8"]:
+def load_factor(grid: Grid, position: int) -> Float32[Array, "64 8"]:
     """A grid's numbers for the 8 positions that start at `position`."""
     ref: Ref = grid.values
     if not _by_lane(grid):

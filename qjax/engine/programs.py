@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float32, PyTree
 
 from qjax.engine import hosts
 from qjax.engine.buckets import Shape
@@ -53,6 +54,9 @@ class Programs:
             self._cache, *outputs = self._step(shape)(self._weights, cache, *inputs)
         return outputs
 
+    def new_logits(self, rows: int) -> Float32[Array, "rows V"]:
+        return jnp.full((rows, self.model.config.vocab_size), 0.0, jnp.float32, device=self.model.placement)
+
     def compiling_once(self, what: object) -> contextlib.AbstractContextManager[None]:
         """To wrap calls that compile only the first time that they are made for `what`."""
         return contextlib.nullcontext() if what in self._compiled else self._compiling(what)
@@ -84,7 +88,8 @@ class Programs:
         column, tokens, table = (shape.rows,), (shape.rows, shape.length), (shape.rows, shape.width)
         shapes = {"decode": [column, column, column, table], "continue": [tokens, column, table, column]}
         inputs = [np.zeros(each, np.int32) for each in shapes.get(shape.kind, [tokens, column, table])]
-        return hosts.put(inputs, self.model.placement)
+        logits = [self.new_logits(shape.rows)] if shape.kind == "decode" else []
+        return [*logits, *hosts.put(inputs, self.model.placement)]
 
     def _current_cache(self) -> PyTree:
         if self._cache is None:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
@@ -62,6 +61,7 @@ class _Batch:
 
     places: dict[Slot, int]
     sampler: Sampler
+    logits: Float32[Array, "B V"]
     tokens: Int32[Array, " B"]
     lengths: Int32[Array, " B"]
     max_lengths: Int32[Array, " B"]
@@ -108,7 +108,7 @@ class Runner:
             if shape.kind != "score":
                 self._compile_sampling(shape.rows)
         for length in sorted({shape.length for shape in shapes if shape.kind == "score"}):
-            logits = jnp.full((length, self.model.config.vocab_size), 0.0, jnp.float32, device=self._placement)
+            logits = self.programs.new_logits(length)
             for top_k in (0, 1):
                 self._read_scores(logits, np.zeros(length, np.int32), top_k)
 
@@ -148,9 +148,9 @@ class Runner:
             for slot, place in batch.places.items():
                 table[place, : len(slot.pages)] = slot.pages
             batch.page_table, batch.table_size = self._put(table), table_size
-        inputs: Any = batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
-        logits, tokens, batch.lengths = self.programs.run(shape, *inputs)
-        batch.tokens, logprobs = batch.sampler(logits, tokens)
+        inputs: Any = batch.logits, batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
+        batch.logits, tokens, batch.lengths = self.programs.run(shape, *inputs)
+        batch.tokens, logprobs = batch.sampler(batch.logits, tokens)
         return Launch(work, [batch.places[row.slot] for row in rows], batch.tokens, logprobs)
 
     def _continues_batch(self, work: Work) -> bool:
@@ -182,7 +182,8 @@ class Runner:
             [request.max_cached_length for request in requests],
         ]
         places = {row.slot: place for place, row in enumerate(work.rows)}
-        return _Batch(places, self._sampler(requests, size), *self._put([_column(each, size) for each in columns]))
+        inputs = self._put([_column(each, size) for each in columns])
+        return _Batch(places, self._sampler(requests, size), self.programs.new_logits(size), *inputs)
 
     def _sampler(self, requests: Sequence[Request | None], size: int) -> Sampler:
         self._compile_sampling(size)

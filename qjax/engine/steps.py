@@ -1,5 +1,10 @@
-"""The programs that run the model. They take its leaves, since flattening a module at every step is slow."""
+"""The programs that run the model. They take its leaves, since flattening a module at every step is slow.
 
+On a GPU a step is a CUDA graph, which XLA patches wherever a buffer has moved since the last launch. Patching all of
+it takes longer than the step, so decoding keeps still what most of its kernels touch.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,12 +39,16 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
     def decode(
         weights: list[Array],
         cache: PyTree,
+        old_logits: Float32[Array, "B V"],
         tokens: Int32[Array, " B"],
         lengths: Int32[Array, " B"],
         max_lengths: Int32[Array, " B"],
         page_table: Int32[Array, "B W"],
     ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"], Int32[Array, " B"]]:
-        logits, cache = jax.tree.unflatten(structure, weights).decode(tokens, lengths, cache, page_table)
+        """Overwrites `old_logits`. A new buffer of that size would push XLA's scratch memory to and fro."""
+        # These two are new buffers at most steps, so the layers read copies that lie in the scratch memory.
+        cached, pages = jax.lax.optimization_barrier((jnp.maximum(lengths, 0), jnp.maximum(page_table, 0)))
+        logits, cache = jax.tree.unflatten(structure, weights).decode(tokens, cached, cache, pages)
         # A row turns into padding after its last token, with no word from the host.
         lengths = jnp.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
         return cache, logits, greedy(logits, num_tokens), lengths
@@ -55,7 +64,9 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
         hidden, cache = model.extend(token_ids, lengths, cache, page_table)
         return cache, model.logits(hidden[0])
 
-    steps, options = Steps(prefill, decode, score), compiler_options()
     if eager:
-        return steps
-    return Steps(*(jax.jit(step, donate_argnames="cache", compiler_options=options) for step in steps))
+        return Steps(prefill, decode, score)
+    compiled = functools.partial(jax.jit, donate_argnames="cache", compiler_options=compiler_options())
+    return Steps(
+        compiled(prefill), compiled(decode, donate_argnames=("cache", "old_logits"), keep_unused=True), compiled(score)
+    )

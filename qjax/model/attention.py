@@ -70,7 +70,14 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T width"], context: Context, cache: LayerCache | None
     ) -> tuple[Float[Array, "B T width"], LayerCache | None]:
-        heads = self.qkv(x).reshape(*x.shape[:2], -1, self.head_size)
+        mixed, cache = self.mix(self.qkv(x), context, cache)
+        return self.out(mixed), cache
+
+    def mix(
+        self, x: Float[Array, "B T qkv"], context: Context, cache: LayerCache | None
+    ) -> tuple[Float[Array, "B T mixed"], LayerCache | None]:
+        """All that lies between the two projections."""
+        heads = x.reshape(*x.shape[:2], -1, self.head_size)
         q, k, v = jnp.split(heads, [heads.shape[2] - 2 * self.kv_heads, heads.shape[2] - self.kv_heads], axis=2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -92,4 +99,4 @@ class Attention(nnx.Module):
         else:
             k, v = self.kv_format.as_stored(k, v, x.dtype)
             mixed = causal_attention(q, k, v, key_mask=context.key_mask, **scoring, backend=self.prefill_backend)
-        return self.out(mixed.reshape(*x.shape[:2], -1)), cache
+        return mixed.reshape(*x.shape[:2], -1), cache

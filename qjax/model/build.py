@@ -16,7 +16,8 @@ from pallas_kernels.attention.api import choose_causal, choose_paged
 from pallas_kernels.kv_pages import KVFormat
 from qjax.model.adapters import with_stored_adapter
 from qjax.model.attention import Attention
-from qjax.model.decoder import Decoder, DecoderLayer
+from qjax.model.decoder import Decoder
+from qjax.model.decoder_layer import DecoderLayer
 from qjax.model.experts import Experts
 from qjax.model.layers import MLP
 from qjax.model.mesh import Devices, choose_mesh

@@ -13,9 +13,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32, Shaped
 
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.model_config import ModelConfig
-from qjax.model.attention import Attention, Context, LayerCache
-from qjax.model.experts import Experts
-from qjax.model.layers import MLP, Norm, look_up
+from pallas_kernels.vector.row import sum_terms
+from qjax.model import one_token
+from qjax.model.attention import Context, LayerCache
+from qjax.model.decoder_layer import DecoderLayer
+from qjax.model.layers import Norm, look_up
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, cut_along, on_each_device
 from qjax.model.projections import ColumnParallel, Projections, projections_in
@@ -23,42 +25,6 @@ from qjax.model.rotary import rotation
 from qjax.model.sharding import MODEL_AXIS
 
 Cache = tuple[LayerCache, ...]
-
-
-class DecoderLayer(nnx.Module):
-    def __init__(
-        self,
-        attention_norm: Norm,
-        attention: Attention,
-        mlp_norm: Norm,
-        mlp: MLP | Experts,
-        dtype: np.dtype,
-        *,
-        pre_norm: bool,
-        attention_out_norm: Norm | None,
-        mlp_out_norm: Norm | None,
-    ) -> None:
-        self.attention_norm = attention_norm
-        self.attention = attention
-        self.mlp_norm = mlp_norm
-        self.mlp = mlp
-        self.attention_out_norm = nnx.data(attention_out_norm)
-        self.mlp_out_norm = nnx.data(mlp_out_norm)
-        self.pre_norm = pre_norm
-        self.dtype = dtype
-
-    def __call__(
-        self, x: Float32[Array, "B T width"], context: Context, cache: LayerCache | None
-    ) -> tuple[Float32[Array, "B T width"], LayerCache | None]:
-        if not self.pre_norm:
-            attended, cache = self.attention(x.astype(self.dtype), context, cache)
-            x = self.attention_norm(x + attended)
-            return self.mlp_norm(x + self.mlp(x.astype(self.dtype))), cache
-        attended, cache = self.attention(self.attention_norm(x).astype(self.dtype), context, cache)
-        x += attended if self.attention_out_norm is None else self.attention_out_norm(attended)
-        change = self.mlp(self.mlp_norm(x).astype(self.dtype))
-        return x + (change if self.mlp_out_norm is None else self.mlp_out_norm(change)), cache
-
 
 # Layers that are alike are then traced and lowered once.
 _run_layer = jax.jit(DecoderLayer.__call__)
@@ -284,9 +250,13 @@ class Decoder(nnx.Module):
         if config.window_rope_frequencies is not None:
             context = context._replace(window_rotation=rotation(config.window_rope_frequencies, context.positions))
         outputs, updated, run_layer = [x], [], _rerun_layer if remat else _run_layer
+        # A pass with no cache may be differentiated, which the layers for one token cannot be.
+        is_one_token = cache is not None and token_ids.size == 1 and any(map(one_token.gains_from, self.layers))
+        if is_one_token:
+            x, run_layer = one_token.as_terms(x), one_token.run_layer
         for index, layer in enumerate(self.layers):
             x, pages = run_layer(layer, x, context, None if cache is None else cache[index])
-            outputs.append(x)
+            outputs.append(sum_terms(x)[None, None] if is_one_token else x)
             updated.append(pages)
         return outputs, tuple(updated)
 

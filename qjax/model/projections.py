@@ -107,9 +107,13 @@ class RowParallel(Projections):
         self.gathers = gathers
         self.axis_name = axis_name
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the result is just that of `linear`."""
+        return self.bias is None and self.axis_name is None and self.adapters[0] is None
+
     def __call__(self, x: Float[Array, "*batch K"]) -> Float[Array, "*batch N"]:
-        is_final = self.bias is None and self.axis_name is None and self.adapters[0] is None
-        y = self._own_product(x, x.dtype if is_final else jnp.float32)
+        y = self._own_product(x, x.dtype if self.is_plain else jnp.float32)
         if self.axis_name is not None:
             y = jax.lax.psum(y, self.axis_name)
         return (y if self.bias is None else y + self.bias).astype(x.dtype)

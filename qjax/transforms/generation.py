@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float32, Int, Int32, PRNGKeyArray, UInt32
 
 from pallas_kernels.arrays import ceil_div
+from pallas_kernels.backends import default_device
 from pallas_kernels.kv_pages import PAGE_SIZE
 from qjax.engine import checks, sampling
 from qjax.model import Decoder
@@ -17,6 +18,8 @@ from qjax.model.decoder import Cache, known_values
 from qjax.model.mesh import on_each_device
 from qjax.transforms.arguments import check_batch, check_key, compiled, per_row
 from qjax.transforms.stepping import own_pages
+
+_MOST_STEPS_BETWEEN_CHECKS = 8
 
 
 class Generation(NamedTuple):
@@ -143,7 +146,19 @@ def _generate(
     nothing = Generation(jnp.zeros((batch, max_tokens), jnp.int32), jnp.zeros((batch, max_tokens), jnp.float32), zeros)
     start = _Progress(nothing, jnp.int32(0), zeros, allowed > 0, cache)
     first = record(start, *model.prefill(token_ids, lengths, cache, page_table))
-    return jax.lax.while_loop(lambda progress: progress.running.any(), advance, first).result
+    run = _steps_between_checks(max_tokens - 1)
+
+    def advance_run(progress: _Progress) -> _Progress:
+        return jax.lax.fori_loop(0, run, lambda _, progress: advance(progress), progress)
+
+    return jax.lax.while_loop(lambda progress: progress.running.any(), advance_run, first).result
+
+
+def _steps_between_checks(steps: int) -> int:
+    """A GPU idles while the host asks whether any row is still running. Steps after a row's end change nothing."""
+    if default_device().platform == "cpu" or steps == 0:
+        return 1
+    return ceil_div(steps, ceil_div(steps, _MOST_STEPS_BETWEEN_CHECKS))
 
 
 def _choose(

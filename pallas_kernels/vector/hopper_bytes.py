@@ -1,0 +1,105 @@
+"""One token, rounded to 8 bits, times a tile in `ByteLayout`. wgmma reads both from shared memory.
+
+The token is the first of the 8 lanes. The others hold whatever was there, and are left out at the end.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32, Shaped
+
+from pallas_kernels import mosaic
+from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.grid import Grid
+from pallas_kernels.matmul.word_layout import LANES, ROW_TILE, STEP
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.quantizers import SMALLEST_RANGE, InputQuantizer
+from pallas_kernels.vector import threads
+
+BLOCKS = STEP // BLOCK
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByteTiles:
+    """Codes, the scales of their blocks if they have any, and how the row is rounded. In a kernel, references."""
+
+    codes: Shaped[Array, "N K"]
+    scales: Grid | None
+    inputs: InputQuantizer
+
+    # The columns that each of the row's numbers covers. Here a number is their scale.
+    group = BLOCK
+    copies = BLOCKS
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.codes.dtype
+
+    @property
+    def needs_peak(self) -> bool:
+        return self.inputs.scheme.dynamic and self.inputs.scheme.group_size is None
+
+    def buffers(self, slots: int) -> Ref:
+        return mosaic.swizzled((slots, BLOCKS, ROW_TILE, BLOCK), self.dtype)
+
+    def fetch(self, buffers: Ref, tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
+        codes: Ref = self.codes
+        for block in range(BLOCKS):
+            source = codes.at[pl.ds(tile * ROW_TILE, ROW_TILE), pl.ds(step * STEP + block * BLOCK, BLOCK)]
+            plgpu.copy_gmem_to_smem(source, buffers.at[slot, block], barrier)
+
+    def look_ahead(self, tile: Any, step: Any) -> tuple[Array, ...]:
+        """The weight's scales, which are loaded a step early so that nothing waits for them."""
+        if self.scales is None:
+            return ()
+        (rows, columns), values = self.scales.block, self.scales.values
+        row = lax.div(tile * ROW_TILE, rows)
+        return tuple(values[row, lax.div(step * STEP + block * BLOCK, columns)] for block in range(BLOCKS))
+
+    def encode(self, x: Float32[Array, " span"], peak: Float32[Array, ""] | None) -> tuple[Array, Array, Array]:
+        """What the tensor cores get, each element's number, and that number's place among the span's."""
+        scheme, (low, high) = self.inputs.scheme, self.inputs.scheme.code_range
+        if self.inputs.scale is not None:
+            scale: Any = self.inputs.scale[0]
+        else:
+            largest = threads.group_totals(jnp.abs(x), BLOCK, "max") if peak is None else peak
+            scale = mosaic.divide(jnp.maximum(largest, SMALLEST_RANGE), (high - low) / 2)
+        scale = plgpu.layout_cast(jnp.broadcast_to(scale, x.shape), threads.layout(len(x)))
+        codes = mosaic.divide(x, scale)
+        if scheme.type == "int":
+            codes = jnp.clip(jnp.round(codes), low, high).astype(jnp.int32)
+        else:
+            codes = jnp.clip(codes, low, high)
+        return codes.astype(self.dtype), scale, threads.iota(len(x)) >> 7
+
+    def clear(self, operand: Ref) -> None:
+        pass
+
+    def places(self) -> tuple[Array, Array]:
+        """The lane and the position of each column of a step."""
+        return threads.iota(STEP) * 0, threads.iota(STEP)
+
+    def product(
+        self, buffers: Ref, slot: Any, operand: Ref, numbers: Ref, ahead: tuple[Array, ...], release: Callable[[], None]
+    ) -> Float32[Array, "64 8"]:
+        """In its first lane, the step's product. `release` frees the slot."""
+        plgpu.commit_smem()
+        total = mosaic.zeros((ROW_TILE, LANES))
+        for block in range(BLOCKS):  # tensor cores sum fp8 with less than float32 precision
+            partial = mosaic.multiply(buffers.at[slot, block], operand.at[:, block * BLOCK : (block + 1) * BLOCK].T)
+            scale = numbers[block] * ahead[block].astype(jnp.float32) if ahead else numbers[block]
+            total += partial.astype(jnp.float32) * scale
+        release()
+        return total
+
+    def sum_lanes(self, total: Float32[Array, "64 8"]) -> Float32[Array, " 64"]:
+        lane = plgpu.broadcasted_iota(jnp.int32, total.shape, 1, layout=mosaic.WGMMA)
+        return jnp.where(lane == 0, total, 0.0).sum(axis=1)

@@ -1,0 +1,78 @@
+"""Working out a `Row` in a block: each warpgroup takes a span of it, and they pool what needs the whole row."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float32
+
+from pallas_kernels.arrays import ceil_div, round_up
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.vector import threads
+from pallas_kernels.vector.plan import WARPGROUPS, chunk_for
+from pallas_kernels.vector.row import Row
+
+# Each warp's sum of squares, and its largest magnitude.
+POOL_SHAPE = (2, WARPGROUPS * threads.WARPS)
+
+
+class Spans(NamedTuple):
+    """The warpgroups' spans lie side by side in shared memory. One that would leave the row is moved back into it."""
+
+    size: int
+    width: int
+    first: Any = 0
+
+    @classmethod
+    def over(cls, columns: int, width: int) -> "Spans":
+        return cls(round_up(ceil_div(columns, WARPGROUPS), chunk_for(width)), width)
+
+    def start(self, group: Any) -> Any:
+        return jnp.minimum(self.first + group * self.size, self.width - self.size)
+
+    def place(self, column: Any) -> Any:
+        group = lax.div(column - self.first, self.size)
+        return group * self.size + column - self.start(group)
+
+
+def work_out(
+    row: Row, spans: Spans, group: Any, pool: Ref, meet: Callable[[], None], *, finds_peak: bool
+) -> tuple[Float32[Array, " span"], Float32[Array, ""] | None]:
+    """Warpgroup `group`'s span, rounded to the row's dtype, and if asked the row's largest magnitude.
+
+    The leaves of `row` are references. `meet` waits for the block's other warpgroups.
+    """
+    start, terms = spans.start(group), row.terms
+
+    def read(ref: Ref, shift: int = 0) -> Float32[Array, " span"]:
+        return threads.load(ref.at[pl.ds(start + shift, spans.size)]).astype(jnp.float32)
+
+    def total(shift: int) -> Float32[Array, " span"]:
+        return functools.reduce(operator.add, (read(terms.at[term], shift) for term in range(len(terms))))
+
+    def pooled(kind: int, combine: Callable[[Any, Any], Any]) -> Float32[Array, ""]:
+        return functools.reduce(combine, (pool[kind, warp] for warp in range(POOL_SHAPE[1])))
+
+    def rounded(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
+        return (x if row.gain is None else x * factor).astype(row.dtype).astype(jnp.float32)
+
+    x, own_warps = total(0), pl.ds(group * threads.WARPS, threads.WARPS)
+    if row.gate is not None:
+        x = row.gate(x) * total(row.width)
+    if row.gain is not None:
+        squares = x * x
+        if WARPGROUPS * spans.size > row.width:
+            squares = jnp.where(threads.iota(spans.size) >= group * spans.size - start, squares, 0.0)
+        threads.store_warp_totals(pool.at[0, own_warps], squares, "sum")
+        x *= read(row.gain) + 1 if row.adds_one else read(row.gain)
+    if finds_peak:
+        threads.store_warp_totals(pool.at[1, own_warps], jnp.abs(x), "max")
+    if row.gain is not None or finds_peak:
+        meet()
+    if row.gain is not None:
+        factor = lax.rsqrt(pooled(0, operator.add) * (1 / row.width) + row.eps)
+    return rounded(x), rounded(pooled(1, jnp.maximum)) if finds_peak else None

@@ -1,0 +1,114 @@
+"""One token times a tile in `WordLayout`, with no arithmetic on single weights.
+
+wgmma's narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of their own,
+and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as they come
+from their bits, too large by a constant. That, zero points and offsets are all multiples of the group's summed input.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32
+
+from pallas_kernels import mosaic
+from pallas_kernels.grid import Grid, combine
+from pallas_kernels.matmul import word_tile
+from pallas_kernels.matmul.widen import cheapest_centre, widen
+from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
+from pallas_kernels.mosaic import WGMMA, Ref
+from pallas_kernels.quantized_array import QuantizedArray
+from pallas_kernels.vector import threads
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class WordTiles:
+    """A weight without its row scale. In a kernel, its leaves are references."""
+
+    w: QuantizedArray
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    needs_peak = False
+
+    @property
+    def group(self) -> int:
+        """The columns that each of the row's numbers covers. Here a number is their sum."""
+        return min([LANE_COLUMNS, *(grid.block[1] for grid in self.w.grids)])
+
+    @property
+    def copies(self) -> int:
+        return len(jax.tree.leaves(self.w))
+
+    def buffers(self, slots: int) -> list[Ref]:
+        return word_tile.buffers(self.w, slots)
+
+    def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
+        word_tile.fetch(self.w, buffers, tile, step, slot, barrier)
+
+    def look_ahead(self, tile: Any, step: Any) -> tuple[()]:
+        return ()
+
+    def encode(self, x: Float32[Array, " span"], peak: None) -> tuple[Array, Array, Array]:
+        """What the tensor cores get, each element's number, and that number's place among the span's."""
+        column = threads.iota(len(x))
+        if self.group == LANE_COLUMNS:
+            place = column >> 5
+        else:  # a step's first half of each lane, and then its second
+            place = ((column >> 8) << 4) + ((column & 16) >> 1) + ((column >> 5) & 7)
+        return x.astype(self.dtype), threads.group_totals(x, self.group, "sum"), place
+
+    def clear(self, operand: Ref) -> None:
+        operand.T[...] = mosaic.transposed(mosaic.zeros((STEP, LANES), self.dtype))
+
+    def places(self) -> tuple[Array, Array]:
+        """The lane and the position of each column of a step."""
+        column = threads.iota(STEP)
+        assert isinstance(self.w.layout, WordLayout)
+        return column >> 5, ((column & 31) << 3) + (column >> 5) if self.w.layout.interleaved else column
+
+    def product(
+        self, buffers: list[Ref], slot: Any, operand: Ref, numbers: Ref, ahead: tuple[()], release: Callable[[], None]
+    ) -> Float32[Array, "64 8"]:
+        """Summed over its lanes, the step's product. `release` frees the slot, and lets wgmma see `operand`."""
+        w, run = word_tile.in_slot(self.w, buffers, slot), self.group * LANES
+        planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
+        starts = range(0, STEP, run)
+        factors = [
+            [[_by_lane(grid, start) for grid in grids] for grids in (w.scale, w.offset, filter(None, [w.zero_point]))]
+            for start in starts
+        ]
+        release()
+        centre = cheapest_centre(w.scheme.bits, w.encoding, self.dtype)
+        codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, self.dtype), axis=1)
+        terms = []
+        for start, (scale, offset, zero_point) in zip(starts, factors, strict=True):
+            sums = plgpu.load(numbers.at[pl.ds(start // self.group, LANES)], layout=mosaic.PER_COLUMN, optimized=False)
+            sums = mosaic.along_columns(sums, ROW_TILE)
+            term = mosaic.multiply(codes[:, start : start + run], operand.at[:, start : start + run].T)
+            if zero_point or centre:
+                term += (centre - zero_point[0] if zero_point else centre) * sums
+            if scale:
+                term *= combine(scale, w.scale_divides)
+            terms.append(term + combine(offset) * sums if offset else term)
+        return functools.reduce(jnp.add, terms)
+
+    def sum_lanes(self, total: Float32[Array, "64 8"]) -> Float32[Array, " 64"]:
+        return total.sum(axis=1)
+
+
+def _by_lane(grid: Grid, position: int) -> Float32[Array, "64 8"]:
+    """A grid's number for each lane. Wider groups than a lane's are stored by row."""
+    columns = grid.block[1]
+    factor = word_tile.load_factor(grid, position)
+    for start in range(columns, STEP, columns) if columns > LANE_COLUMNS else ():
+        lane = plgpu.broadcasted_iota(jnp.int32, (ROW_TILE, LANES), 1, layout=WGMMA)
+        factor = lax.select(lane >= start // LANE_COLUMNS, word_tile.load_factor(grid, start), factor)
+    return factor

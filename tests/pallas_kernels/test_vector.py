@@ -1,0 +1,111 @@
+"""The single-token matmul, with the steps that it takes over from its neighbours."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Scheme
+from pallas_kernels.matmul.api import matmul, prepare
+from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels.vector import api
+from pallas_kernels.vector.plan import Plan
+from pallas_kernels.vector.row import Row, sum_terms
+from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
+
+INPUTS = {
+    "int8-channel": InputQuantizer(Scheme(8, "int", "token", dynamic=True)),
+    "fp8-channel": InputQuantizer(Scheme(8, "float", "token", dynamic=True)),
+    "fp8-tensor": InputQuantizer(Scheme(8, "float", "tensor"), np.float32(0.005)),
+    "fp8-block": InputQuantizer(Scheme(8, "float", "group", 128, dynamic=True)),
+}
+GATES = {
+    "silu": (jax.nn.silu, lambda x: x / (1 + np.exp(-x))),
+    "gelu": (jax.nn.gelu, lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2),
+}
+
+
+def random_row(recipe, width, dtype):
+    """A row of two terms, and what it stands for."""
+    rng = np.random.default_rng(2)
+    terms = rng.normal(size=(2, width * (2 if recipe in GATES else 1))).astype(np.float32)
+    terms[0, [7, -width + 7]] = 9  # a positive extreme clips to 127 whichever way its tie at 127.5 falls
+    x, options = terms.astype(np.float64).sum(0), {}
+    if recipe in GATES:
+        x, options = GATES[recipe][1](x[:width]) * x[width:], {"gate": GATES[recipe][0]}
+    elif recipe != "sum":
+        gain, adds_one = rng.uniform(0.8, 1.2, width).astype(BF16), recipe == "norm+1"
+        x *= (gain.astype(np.float64) + adds_one) / np.sqrt(np.mean(x**2) + 0.25)
+        options = {"gain": gain, "eps": 0.25, "adds_one": adds_one}
+    return Row(terms, np.dtype(dtype), **options), x.astype(dtype).astype(np.float64)
+
+
+def multiply(row, w, inputs, onto, backend):
+    w = prepare(w, row.dtype, inputs, backend)
+    if backend == "xla":
+        return matmul(row.value(), w, inputs, out_dtype=jnp.float32) + sum_terms(onto)
+    assert api.suits(w, inputs)
+    return sum_terms(api.vector_matmul(row, w, inputs, onto))
+
+
+def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
+    (w, matrix), (row, x) = random_weight(name, shape), random_row(recipe, shape[1], dtype)
+    inputs, onto = INPUTS[name] if rounds else None, np.random.default_rng(3).normal(size=(2, shape[0]))
+    want = matrix @ (rounded(x[None], inputs.scheme, inputs.scale)[0] if rounds else x) + onto.sum(0)
+
+    def verify(y):
+        # No weight is rounded. What is left is an input that falls the other way, and fp8's own sums.
+        assert relative_error(y, want) < (2e-3 if rounds else 2e-4)
+
+    check(multiply, (row, w, inputs, onto.astype(np.float32)), verify)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "recipe", "dtype"),
+    [
+        ("nested4-offset", (100, 2304), "norm", BF16),  # two uneven splits, and idle warpgroups
+        ("nested6-group16", (64, 512), "silu", BF16),
+        ("int4-group64-zeros", (64, 256), "gelu", np.float16),
+    ],
+)
+def test_words(check, name, shape, recipe, dtype):
+    check_product(check, name, shape, recipe, dtype)
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("int8-channel", "norm+1"), ("fp8-block", "sum")])
+def test_bytes(check, name, recipe):
+    check_product(check, name, (192, 1536), recipe, rounds=True)
+
+
+def test_a_block_takes_several_tiles(check, monkeypatch):
+    choices = Plan.choices
+    monkeypatch.setattr(Plan, "choices", lambda tiles, steps, _: choices(tiles, steps, 2))
+    check_product(check, "int4-channel", (9 * 64, 256), "sum")
+
+
+def on_hopper(operation, arguments, verify):
+    verify(jax.jit(functools.partial(operation, backend="pallas"))(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "act-order"])
+def test_every_format(name):
+    check_product(on_hopper, name, (700, 3840), "norm", np.float16 if FORMATS.index(name) % 3 == 0 else BF16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "shape", "recipe", "rounds"),
+    [
+        ("nested4-offset", (49159, 1024), "norm", False),
+        ("int8-group32", (128, 28672), "silu", False),
+        ("fp8-channel", (1000, 14336), "silu", True),
+        ("fp8-tensor", (9000, 768), "norm", True),
+        ("fp8-block", (9000, 2048), "norm", True),
+        ("int8-channel", (1000, 8960), "gelu", True),
+    ],
+)
+def test_real_shapes(name, shape, recipe, rounds):
+    check_product(on_hopper, name, shape, recipe, rounds=rounds)
