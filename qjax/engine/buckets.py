@@ -13,12 +13,14 @@ _LATER_CHUNKS = (64, 256, 1024)
 PREFILL_ROWS, MIN_PREFILL_ROWS = 8, 5
 _WIDEST_SHARED_TABLE = 128
 SCORE_CHUNK = 256
+# Launching a model's kernels takes the host about as long as an accelerator takes to decode this many sequences.
+LARGEST_RUN_BATCH = 64
 
 
 class Shape(NamedTuple):
     """One compiled program: `rows` sequences get `length` tokens each, through a table of `width` pages.
 
-    A "prefill" begins its sequences, and a "continue" follows cached tokens.
+    A "prefill" begins its sequences, and a "continue" follows cached tokens. A "decode" of several tokens is a run.
     """
 
     kind: Literal["prefill", "continue", "decode", "score"]
@@ -29,7 +31,7 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         context = f"context {self.width * PAGE_SIZE}"
         if self.kind == "decode":
-            return f"decode, batch {self.rows}, {context}"
+            return f"decode, batch {self.rows}, {context}" + (f", {self.length} steps" if self.length > 1 else "")
         size = f"{self.rows} x {self.length} tokens"
         if self.kind == "prefill":
             return f"prefill, {size}"
@@ -96,7 +98,13 @@ def worth_reusing(reusable: int, length: int, chunk_size: int) -> bool:
     return 2 * reusable >= first_chunk or first_chunk - reusable <= _LATER_CHUNKS[-1]
 
 
-def all_shapes(max_num_seqs: int, chunk_size: int, max_model_len: int) -> list[Shape]:
+def decode_shapes(rows: int, width: int, run_length: int) -> list[Shape]:
+    """A single step, and then a run if this batch may have one."""
+    lengths = {1, run_length if rows <= LARGEST_RUN_BATCH else 1}
+    return [Shape("decode", rows, length, width) for length in sorted(lengths)]
+
+
+def all_shapes(max_num_seqs: int, chunk_size: int, max_model_len: int, run_length: int = 1) -> list[Shape]:
     """Every shape that a step can have."""
     longest = max_model_len - 1  # The last token is never fed back.
     ends = [*range(PAGE_SIZE, longest, PAGE_SIZE), longest]
@@ -109,4 +117,5 @@ def all_shapes(max_num_seqs: int, chunk_size: int, max_model_len: int) -> list[S
     shapes |= {next_scored_chunk(stop - 1, stop, max_model_len)[0] for stop in ends}
     sizes = {batch_size(rows + 1, max_num_seqs) for rows in range(max_num_seqs)}
     widths = {table_width(stop, max_model_len) for stop in ends}
-    return sorted(shapes | {Shape("decode", size, 1, width) for size in sizes for width in widths})
+    shapes |= {shape for size in sizes for width in widths for shape in decode_shapes(size, width, run_length)}
+    return sorted(shapes)

@@ -17,12 +17,14 @@ class Capacity:
 
     Attributes:
         chunk_size: The most tokens of one prompt that a step takes.
+        run_length: The decode steps that one launch may make.
     """
 
     num_pages: int
     max_model_len: int
     max_num_seqs: int
     chunk_size: int = HOST_CHUNK_SIZE
+    run_length: int = 1
 
 
 def plan_capacity(
@@ -63,4 +65,5 @@ def plan_capacity(
             f"max_model_len={max_model_len} needs a KV cache of {decimal(needed)}, but {limit}. "
             f"Use {', or '.join(options)}."
         )
-    return Capacity(num_pages, max_model_len or min(model_context, longest), max_num_seqs, memory.chunk_size)
+    context = max_model_len or min(model_context, longest)
+    return Capacity(num_pages, context, max_num_seqs, memory.chunk_size, memory.run_length)

@@ -49,7 +49,7 @@ class Engine:
         self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool = False, progress: bool | None = False
     ) -> None:
         """`progress` says whether compiles are shown, as in `qjax.progress`."""
-        self.capacity = capacity
+        self.capacity = capacity = dataclasses.replace(capacity, run_length=1) if eager else capacity
         self.scheduler = Scheduler(capacity)
         self._open_runner: Runner | None = Runner(model, capacity, num_tokens, eager=eager, progress=progress)
         self._mesh = model.mesh

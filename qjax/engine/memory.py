@@ -14,6 +14,7 @@ from checkpoints_convert.model_config import ModelConfig
 
 HOST_CHUNK_SIZE, _ACCELERATOR_CHUNK_SIZE = 512, 8192
 _HOST_MAX_NUM_SEQS, _ACCELERATOR_MAX_NUM_SEQS = 32, 256
+_RUN_LENGTH = 4
 # By default the cache leaves most of an accelerator to a second model and the user's own arrays.
 _DEFAULT_SHARE_OF_FREE = 0.25
 # Even on request it leaves some for the activations.
@@ -32,6 +33,7 @@ class Memory:
     max_bytes: int
     default_max_num_seqs: int
     chunk_size: int = HOST_CHUNK_SIZE
+    run_length: int = 1
 
     @classmethod
     def of(cls, free: int, config: ModelConfig, *, on_host: bool, take_free: bool) -> "Memory":
@@ -41,7 +43,7 @@ class Memory:
             share = int(free * _SERVING_SHARE_OF_HOST) if take_free else 0
             return cls(max(_DEFAULT_HOST_BYTES, _rounded_down(share)), most, _HOST_MAX_NUM_SEQS)
         default = min(most, free - _step_bytes(config)) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
-        return cls(_rounded_down(default), most, _ACCELERATOR_MAX_NUM_SEQS, _ACCELERATOR_CHUNK_SIZE)
+        return cls(_rounded_down(default), most, _ACCELERATOR_MAX_NUM_SEQS, _ACCELERATOR_CHUNK_SIZE, _RUN_LENGTH)
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, PyTree
 
-from qjax.engine import hosts
+from qjax.engine import buckets, hosts
 from qjax.engine.buckets import Shape
+from qjax.engine.capacity import Capacity
 from qjax.engine.compile_cache import persistent_compiles
+from qjax.engine.sampler import greedy_draws
 from qjax.engine.steps import Steps, make_steps
 from qjax.model import Decoder
 from qjax.progress import notice, progress_bar
@@ -24,8 +26,10 @@ _MOST_COMPILES_AT_ONCE = 8
 class Programs:
     """Owns the weights and the cache, which every step takes first, and of which it returns the cache first."""
 
-    def __init__(self, model: Decoder, num_pages: int, num_tokens: int, *, eager: bool, progress: bool | None) -> None:
-        self._num_pages = num_pages
+    def __init__(
+        self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool, progress: bool | None
+    ) -> None:
+        self._capacity = capacity
         self._num_tokens = num_tokens
         self._eager = eager
         self._progress = progress
@@ -40,7 +44,8 @@ class Programs:
         self._weights = _committed(weights)
         form = structure, tuple((weight.shape, weight.dtype) for weight in weights)
         if form not in self._forms:
-            self._forms[form] = make_steps(structure, self._num_tokens, eager=self._eager), set()
+            steps = make_steps(structure, self._num_tokens, self._capacity.run_length, eager=self._eager)
+            self._forms[form] = steps, set()
         self._steps, self._compiled = self._forms[form]
         self.model = model
 
@@ -48,7 +53,11 @@ class Programs:
         """A step that was cut short may have consumed it. The next step makes another."""
         self._cache = None
 
-    def run(self, shape: Shape, *inputs: Array) -> list[Array]:
+    def run(self, shape: Shape, *inputs: PyTree) -> list[Array]:
+        if shape.kind == "decode" and shape not in self._compiled:
+            # Sampling settings decide between a step and a run, and must never wait for a compile.
+            twins = buckets.decode_shapes(shape.rows, shape.width, self._capacity.run_length)
+            self.warmup(twins if len(twins) > 1 else [])
         cache = self._current_cache()
         with self.compiling_once(shape):
             self._cache, *outputs = self._step(shape)(self._weights, cache, *inputs)
@@ -82,19 +91,24 @@ class Programs:
         return self._step(shape).lower(self._weights, self._current_cache(), *inputs)
 
     def _step(self, shape: Shape) -> Any:
+        if shape.kind == "decode" and shape.length > 1:
+            return self._steps.run
         return getattr(self._steps, "prefill" if shape.kind == "continue" else shape.kind)
 
-    def _padding(self, shape: Shape) -> list[Array]:
+    def _padding(self, shape: Shape) -> list[PyTree]:
         column, tokens, table = (shape.rows,), (shape.rows, shape.length), (shape.rows, shape.width)
         shapes = {"decode": [column, column, column, table], "continue": [tokens, column, table, column]}
         inputs = [np.zeros(each, np.int32) for each in shapes.get(shape.kind, [tokens, column, table])]
-        logits = [self.new_logits(shape.rows)] if shape.kind == "decode" else []
-        return [*logits, *hosts.put(inputs, self.model.placement)]
+        inputs = hosts.put(inputs, self.model.placement)
+        if shape.kind != "decode":
+            return inputs
+        first = self.new_logits(shape.rows) if shape.length == 1 else greedy_draws(shape.rows, self.model.placement)
+        return [first, *inputs]
 
     def _current_cache(self) -> PyTree:
         if self._cache is None:
             with jax.default_device(self.model.device):
-                self._cache = _committed(self.model.init_cache(self._num_pages))
+                self._cache = _committed(self.model.init_cache(self._capacity.num_pages))
         return self._cache
 
     @contextlib.contextmanager

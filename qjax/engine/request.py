@@ -68,6 +68,11 @@ class Request:
         """The last token is never fed back, so it takes no room in the cache."""
         return len(self.prompt_token_ids) + self.max_tokens - 1
 
+    @property
+    def samples_alone(self) -> bool:
+        """Whether a run of steps can choose its tokens, with no table of counts and no word from the host."""
+        return self.constraint is None and self.sampling.logprobs is None and not self.sampling.adjusts
+
     def fail(self, reason: str, error_type: type[Exception] = RuntimeError) -> None:
         if not self.done:
             self._failure_type, self.failure = error_type, reason

@@ -21,7 +21,7 @@ class Launch:
     """A step that the device may still be working on. Its small results travel to the host as soon as they exist."""
 
     def __init__(
-        self, work: Work, places: Sequence[int], tokens: Int32[Array, " B"] | None, logprobs: Logprobs | None
+        self, work: Work, places: Sequence[int], tokens: Int32[Array, "*steps B"] | None, logprobs: Logprobs | None
     ) -> None:
         self.work = work
         self._places = places
@@ -35,6 +35,10 @@ class Launch:
         """Waits for the step, and yields each row with its token and, if it asked, its log-probabilities."""
         assert self._tokens is not None
         tokens = self._tokens.tolist()
+        if self._tokens.ndim == 2:  # a run, as if its steps had come one by one
+            for (slot, start, stop), place in zip(self.work.rows, self._places, strict=True):
+                yield from ((Row(slot, at, at + 1), tokens[at - start][place], None) for at in range(start, stop))
+            return
         chosen, top_ids, top = [array.tolist() for array in self._logprobs] if self._logprobs else ([], [], [])
         for row, place in zip(self.work.rows, self._places, strict=True):
             logprobs = None
@@ -75,7 +79,7 @@ class Runner:
     def __init__(
         self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool, progress: bool | None
     ) -> None:
-        self.programs = Programs(model, capacity.num_pages, num_tokens, eager=eager, progress=progress)
+        self.programs = Programs(model, capacity, num_tokens, eager=eager, progress=progress)
         self._capacity = capacity
         self._num_tokens = num_tokens
         self._placement = model.placement
@@ -102,7 +106,9 @@ class Runner:
 
     def warmup(self) -> None:
         capacity = self._capacity
-        shapes = buckets.all_shapes(capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len)
+        shapes = buckets.all_shapes(
+            capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len, capacity.run_length
+        )
         self.programs.warmup(shapes)
         for shape in shapes:
             if shape.kind != "score":
@@ -148,10 +154,15 @@ class Runner:
             for slot, place in batch.places.items():
                 table[place, : len(slot.pages)] = slot.pages
             batch.page_table, batch.table_size = self._put(table), table_size
-        inputs: Any = batch.logits, batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
-        batch.logits, tokens, batch.lengths = self.programs.run(shape, *inputs)
+        inputs = batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
+        places = [batch.places[row.slot] for row in rows]
+        if shape.length > 1:
+            chosen, batch.tokens, batch.lengths, steps = self.programs.run(shape, batch.sampler.for_a_run(), *inputs)
+            batch.sampler.ran(steps)
+            return Launch(work, places, chosen, None)
+        batch.logits, tokens, batch.lengths = self.programs.run(shape, batch.logits, *inputs)
         batch.tokens, logprobs = batch.sampler(batch.logits, tokens)
-        return Launch(work, [batch.places[row.slot] for row in rows], batch.tokens, logprobs)
+        return Launch(work, places, batch.tokens, logprobs)
 
     def _continues_batch(self, work: Work) -> bool:
         batch = self._batch
@@ -169,7 +180,7 @@ class Runner:
             return batch
         places = {row.slot: batch.places[row.slot] for row in work.rows}
         lengths = np.zeros(work.shape.rows, np.int32)
-        lengths[list(places.values())] = [row.stop for row in work.rows]
+        lengths[list(places.values())] = [row.start + 1 for row in work.rows]
         return dataclasses.replace(batch, places=places, lengths=self._put(lengths), page_table=None)
 
     def _assembled(self, work: Work) -> _Batch:
@@ -178,7 +189,7 @@ class Runner:
         size, requests = work.shape.rows, [row.slot.request for row in work.rows]
         columns = [
             [request.token_ids[-1] for request in requests],
-            [row.stop for row in work.rows],
+            [row.start + 1 for row in work.rows],
             [request.max_cached_length for request in requests],
         ]
         places = {row.slot: place for place, row in enumerate(work.rows)}

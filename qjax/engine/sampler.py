@@ -1,7 +1,7 @@
 """Keeps a batch's sampling state on the device, and runs only the stages that its requests need.
 
-The model's step already yields the greedy token. Everything else is a small program of its own, chosen here on the
-host, because a branch inside the step would make a GPU wait for the host.
+A single step already yields the greedy token, and everything else is a small program of its own, chosen here on the
+host. A run of steps takes its settings from here, and samples by itself.
 """
 
 import collections
@@ -107,6 +107,23 @@ class Sampler:
             self._counts = _count(self._counts, tokens)
         return tokens, None if self._num_top is None else read_logprobs(logits, tokens, self._num_top)
 
+    def for_a_run(self) -> sampling.Draws:
+        """Every request must be one that `samples_alone`. Tell `ran` the steps that come back."""
+        if not self._draws:
+            return self._run_settings
+        return self._run_settings._replace(temperature=self._temperature, keys=self._keys, steps=self._steps)
+
+    def ran(self, steps: Int32[Array, " B"]) -> None:
+        self._steps = steps
+
+    @functools.cached_property
+    def _run_settings(self) -> sampling.Draws:
+        plain = greedy_draws(self._shape[0], self._device)
+        truncates, draws = hosts.put([np.array(self._truncates), np.array(self._draws)], self._device)
+        return plain._replace(
+            truncates=truncates, draws=draws, filters=self._filters if self._truncates else plain.filters
+        )
+
     def _allowed(self) -> UInt32[Array, "B words"]:
         allowed = _everything_allowed(self._shape)
         for row, request in self._constrained.items():
@@ -135,6 +152,13 @@ class Sampler:
         for part in zip(*(column.reshape(-1, _ENTRIES_PER_UPLOAD) for column in columns), strict=True):
             table = _set_entries(table, *part)
         return table
+
+
+@functools.cache
+def greedy_draws(rows: int, device: Placement) -> sampling.Draws:
+    integers, floats = np.zeros(rows, np.int32), np.zeros(rows, np.float32)
+    filters, keys = sampling.Filters(integers, floats, floats), np.zeros((rows, 2), np.uint32)
+    return hosts.put(sampling.Draws(np.array(False), np.array(False), filters, floats, keys, integers), device)
 
 
 def read_logprobs(logits: Float32[Array, "B V"], tokens: Int32[Array, " B"], num_top: int | None) -> sampling.Logprobs:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 # Stands in for the token of a row whose logits are not all finite.
 NOT_FINITE = -1
@@ -23,6 +23,17 @@ class Filters(NamedTuple):
     top_k: Int32[Array, " B"]
     top_p: Float32[Array, " B"]
     min_p: Float32[Array, " B"]
+
+
+class Draws(NamedTuple):
+    """What a run of steps needs to sample by itself. The two flags say whether any row needs that stage."""
+
+    truncates: Bool[Array, ""]
+    draws: Bool[Array, ""]
+    filters: Filters
+    temperature: Float32[Array, " B"]
+    keys: UInt32[Array, "B 2"]
+    steps: Int32[Array, " B"]
 
 
 class Logprobs(NamedTuple):
@@ -95,6 +106,22 @@ def draw(
     logits = _known_tokens(logits, num_tokens)
     perturbed = _tempered(logits, temperature) + jax.vmap(noise)(keys, steps)
     return jax.lax.argmax(jnp.where(temperature[:, None] > 0, perturbed, logits), 1, jnp.int32)
+
+
+def choose(logits: Float32[Array, "B V"], settings: Draws, num_tokens: int) -> Int32[Array, " B"]:
+    """`greedy`, `truncate` and `draw` in one program, which skips the stages that no row needs."""
+    likeliest = greedy(logits, num_tokens)
+
+    def drawn(scores: Float32[Array, "B V"]) -> Int32[Array, " B"]:
+        tokens = draw(scores, settings.temperature, settings.keys, settings.steps, num_tokens)
+        return jnp.where(likeliest == NOT_FINITE, likeliest, tokens)
+
+    stages = [
+        lambda: likeliest,
+        lambda: drawn(logits),
+        lambda: drawn(truncate(logits, settings.temperature, settings.filters, num_tokens)),
+    ]
+    return jax.lax.switch(settings.draws * (1 + settings.truncates), stages)
 
 
 def logprobs(logits: Float32[Array, "B V"], tokens: Int32[Array, " B"], num_top: int) -> Logprobs:

@@ -103,7 +103,8 @@ class Scheduler:
             slot.launched = stop
         if work.shape.kind == "decode":
             self._batch, self._prefilled_since_decode = work, 0
-            self._steps_with_a_free_place += bool(self.waiting) and len(self.running) < self._capacity.max_num_seqs
+            if self.waiting and len(self.running) < self._capacity.max_num_seqs:
+                self._steps_with_a_free_place += work.shape.length
         else:
             self._prefilled_since_decode += work.shape.rows * work.shape.length
             self.prompt_tokens_computed += sum(stop - start for _, start, stop in work.rows)
@@ -219,7 +220,22 @@ class Scheduler:
         # Counting those that are still prefilling skips the sizes in between, each of which would compile.
         size = buckets.batch_size(sum(slot.will_decode for slot in self.running), self._capacity.max_num_seqs, current)
         width = buckets.table_width(max(row.stop for row in rows), self._capacity.max_model_len)
-        return Work(Shape("decode", size, 1, width), rows)
+        return self._run(rows, size) or Work(Shape("decode", size, 1, width), rows)
+
+    def _run(self, rows: list[Row], size: int) -> Work | None:
+        """Several steps at once, if there are pages for them. Just after a prefill more prompts are likely to come."""
+        steps = self._capacity.run_length
+        if steps == 1 or size > buckets.LARGEST_RUN_BATCH or self._prefilled_since_decode:
+            return None
+        rows = [Row(slot, start, min(start + steps, slot.request.max_cached_length)) for slot, start, _ in rows]
+        growing = [slot for slot, _, stop in rows if stop > len(slot.pages) * PAGE_SIZE]
+        is_worth_it = any(stop - start == steps for _, start, stop in rows)
+        if not is_worth_it or len(growing) > self.pool.num_free or not all(r.slot.request.samples_alone for r in rows):
+            return None
+        for slot in growing:
+            slot.pages.append(self.pool.take())
+        width = buckets.table_width(max(row.stop for row in rows), self._capacity.max_model_len)
+        return Work(Shape("decode", size, steps, width), rows)
 
     def _preempt(self, slot: Slot) -> None:
         self.waiting.appendleft(slot.request)

@@ -13,16 +13,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, PyTree
 
 from pallas_kernels.backends import compiler_options
-from qjax.engine.sampling import greedy
+from qjax.engine.sampling import Draws, choose, greedy
+from qjax.model import Decoder
 
 
 class Steps(NamedTuple):
     prefill: Callable[..., Any]
     decode: Callable[..., Any]
+    run: Callable[..., Any]
     score: Callable[..., Any]
 
 
-def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
+def make_steps(structure: Any, num_tokens: int, run_length: int, *, eager: bool) -> Steps:
     """Steps for every model with the tree `structure`. They choose among the first `num_tokens` ids."""
 
     def prefill(
@@ -46,12 +48,31 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
         page_table: Int32[Array, "B W"],
     ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"], Int32[Array, " B"]]:
         """Overwrites `old_logits`. A new buffer of that size would push XLA's scratch memory to and fro."""
-        # These two are new buffers at most steps, so the layers read copies that lie in the scratch memory.
-        cached, pages = jax.lax.optimization_barrier((jnp.maximum(lengths, 0), jnp.maximum(page_table, 0)))
-        logits, cache = jax.tree.unflatten(structure, weights).decode(tokens, cached, cache, pages)
-        # A row turns into padding after its last token, with no word from the host.
-        lengths = jnp.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
-        return cache, logits, greedy(logits, num_tokens), lengths
+        logits, cache = _decode(jax.tree.unflatten(structure, weights), tokens, lengths, cache, page_table)
+        return cache, logits, greedy(logits, num_tokens), _advanced(lengths, max_lengths)
+
+    def run(
+        weights: list[Array],
+        cache: PyTree,
+        settings: Draws,
+        tokens: Int32[Array, " B"],
+        lengths: Int32[Array, " B"],
+        max_lengths: Int32[Array, " B"],
+        page_table: Int32[Array, "B W"],
+    ) -> tuple[PyTree, Int32[Array, "steps B"], Int32[Array, " B"], Int32[Array, " B"], Int32[Array, " B"]]:
+        """Several steps that sample by themselves. Gives all their tokens, the last, and the new lengths and steps."""
+        model = jax.tree.unflatten(structure, weights)
+
+        def step(index: Int32[Array, ""], state: Any) -> Any:
+            cache, chosen, tokens, lengths, steps = state
+            logits, cache = _decode(model, tokens, lengths, cache, page_table)
+            tokens = choose(logits, settings._replace(steps=steps), num_tokens)
+            # XLA would make an update by index a copy on a stream of its own, outside the graph.
+            chosen = jnp.where(jnp.arange(run_length)[:, None] == index, tokens, chosen)
+            return cache, chosen, tokens, _advanced(lengths, max_lengths), steps + 1
+
+        nothing = jnp.zeros((run_length, len(tokens)), jnp.int32)
+        return jax.lax.fori_loop(0, run_length, step, (cache, nothing, tokens, lengths, settings.steps))
 
     def score(
         weights: list[Array],
@@ -65,8 +86,20 @@ def make_steps(structure: Any, num_tokens: int, *, eager: bool) -> Steps:
         return cache, model.logits(hidden[0])
 
     if eager:
-        return Steps(prefill, decode, score)
+        return Steps(prefill, decode, run, score)
     compiled = functools.partial(jax.jit, donate_argnames="cache", compiler_options=compiler_options())
-    return Steps(
-        compiled(prefill), compiled(decode, donate_argnames=("cache", "old_logits"), keep_unused=True), compiled(score)
-    )
+    in_place = compiled(decode, donate_argnames=("cache", "old_logits"), keep_unused=True)
+    return Steps(compiled(prefill), in_place, compiled(run), compiled(score))
+
+
+def _decode(
+    model: Decoder, tokens: Int32[Array, " B"], lengths: Int32[Array, " B"], cache: PyTree, table: Int32[Array, "B W"]
+) -> tuple[Float32[Array, "B V"], PyTree]:
+    # These two are often new buffers, so the layers read copies that lie in the scratch memory.
+    lengths, table = jax.lax.optimization_barrier((jnp.maximum(lengths, 0), jnp.maximum(table, 0)))
+    return model.decode(tokens, lengths, cache, table)
+
+
+def _advanced(lengths: Int32[Array, " B"], max_lengths: Int32[Array, " B"]) -> Int32[Array, " B"]:
+    """A row turns into padding after its last token, with no word from the host."""
+    return jnp.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)

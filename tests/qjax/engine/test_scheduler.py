@@ -45,20 +45,25 @@ class OnDevice(np.ndarray):
 
 
 class ToyPrograms:
-    def __init__(self, model, num_pages, num_tokens, **options):
-        self.model, self.num_pages, self.shapes, self.interrupts = model, num_pages, [], False
+    def __init__(self, model, capacity, num_tokens, **options):
+        self.model, self.num_pages, self.shapes, self.interrupts = model, capacity.num_pages, [], False
         self.forget_cache()
 
     def forget_cache(self):
         self.cache = np.full(self.num_pages * 64, NAN)
 
-    def run(self, shape, tokens, lengths, *rest):
+    def new_logits(self, rows):
+        return None
+
+    def run(self, shape, *inputs):
         self.shapes.append(shape)
-        tokens, lengths, *rest = map(np.asarray, (tokens, lengths, *rest))
+        tokens, lengths, *rest = map(np.asarray, inputs[shape.kind == "decode" :])
         if shape.kind == "decode":
-            max_lengths, table = rest
-            chosen = self.extend(tokens[:, None], lengths - 1, lengths, table)
-            outputs = [None, chosen, np.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)]
+            (max_lengths, table), chosen = rest, []
+            for _ in range(shape.length):
+                chosen.append(tokens := self.extend(tokens[:, None], lengths - 1, lengths, table))
+                lengths = np.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
+            outputs = [np.stack(chosen).view(OnDevice), tokens, lengths, None][: 4 if shape.length > 1 else 3]
         else:
             table, starts = rest if shape.kind == "continue" else (*rest, 0 * lengths)
             outputs = [None, self.extend(tokens, starts, starts + lengths, table)]
@@ -79,11 +84,12 @@ class ToyPrograms:
         return chosen.view(OnDevice)
 
 
-def toy_engine(num_pages, max_num_seqs, chunk_size=128):
+def toy_engine(num_pages, max_num_seqs, chunk_size=128, run_length=1):
     config = types.SimpleNamespace(vocab_size=VOCAB)
     model = types.SimpleNamespace(config=config, mesh=None, placement=jax.devices()[0], dtype=np.float32)
     with mock.patch.object(runner, "Programs", ToyPrograms):
-        engine = Engine(model, Capacity(num_pages, min(num_pages, 10) * 64, max_num_seqs, chunk_size), VOCAB)
+        capacity = Capacity(num_pages, min(num_pages, 10) * 64, max_num_seqs, chunk_size, run_length)
+        engine = Engine(model, capacity, VOCAB)
     engine.runner._compile_sampling = lambda size: None
     engine.runner._put = lambda arrays: arrays
     return engine
@@ -103,9 +109,13 @@ prompts = st.builds(
 
 
 class Serving(RuleBasedStateMachine):
-    @initialize(num_pages=st.sampled_from([3, 4, 6, 9, 16]), max_num_seqs=st.sampled_from([8, 3, 12, 2, 1]))
-    def start(self, num_pages, max_num_seqs):
-        self.engine, self.requests = toy_engine(num_pages, max_num_seqs), []
+    @initialize(
+        num_pages=st.sampled_from([3, 4, 6, 9, 16]),
+        max_num_seqs=st.sampled_from([8, 3, 12, 2, 1]),
+        run_length=st.sampled_from([4, 1]),
+    )
+    def start(self, num_pages, max_num_seqs, run_length):
+        self.engine, self.requests = toy_engine(num_pages, max_num_seqs, run_length=run_length), []
 
     def submit(self, prompt, max_tokens, ends):
         longest = self.engine.capacity.max_model_len
@@ -168,7 +178,7 @@ class Serving(RuleBasedStateMachine):
         assert len(scheduler.running) <= capacity.max_num_seqs
         for slot in scheduler.running:
             assert all(holders[page] == 1 for page in slot.pages[slot.confirmed // 64 :])
-            assert len(slot.pages) <= buckets.pages_for(max(slot.launched + 1, len(slot.prefix)))
+            assert len(slot.pages) <= buckets.pages_for(max(slot.launched + capacity.run_length, len(slot.prefix)))
 
     @invariant()
     def nobody_overtakes(self):
@@ -193,7 +203,9 @@ class Serving(RuleBasedStateMachine):
 
         assert not self.engine.has_work and self.engine.stats().free_pages == self.engine.capacity.num_pages
         capacity = self.engine.capacity
-        listed = buckets.all_shapes(capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len)
+        listed = buckets.all_shapes(
+            capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len, capacity.run_length
+        )
         assert set(self.engine.runner.programs.shapes) <= set(listed)
         for request in self.requests:
             if POISON in request.prompt_token_ids:
