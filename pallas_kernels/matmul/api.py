@@ -92,7 +92,7 @@ def _product(
 ) -> Float[Array, "M N"]:
     if len(x) == 1 and cut is None and vector.suits(w, inputs):
         assert isinstance(w, QuantizedArray)
-        return sum_terms(vector.vector_matmul(Row(x, x.dtype), w, inputs))[None].astype(out_dtype)
+        return sum_terms(vector.vector_matmul(Row(x, x.dtype), [(w, inputs)]))[None].astype(out_dtype)
     if isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout):
         from pallas_kernels.matmul.hopper_bytes import byte_matmul
 

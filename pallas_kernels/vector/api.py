@@ -1,10 +1,10 @@
 """Whether a matrix suits the single-token kernel, and the call to it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.block_fp8.reference import BLOCK
@@ -35,27 +35,35 @@ def suits(w: object, inputs: InputQuantizer | None) -> bool:
     return is_plain and inputs.scheme.group_size in groups
 
 
-def vector_matmul(row: Row, w: QuantizedArray, inputs: InputQuantizer | None, onto: Terms | None = None) -> Terms:
-    """Terms whose sum is `w @ row.value()`, plus that of `onto`."""
+def vector_matmul(
+    row: Row, weights: Sequence[tuple[QuantizedArray, InputQuantizer | None]], onto: Terms | None = None
+) -> Terms:
+    """Terms whose sum is each weight times `row.value()`, one after another, plus that of `onto` if there is one."""
     from pallas_kernels.vector.hopper import plan_for, vector_product
 
-    rows = round_up(w.shape[0], ROW_TILE)
-    tiles, scale = _tiles(w, inputs, row.dtype)
-    scale, onto = (None if each is None else pad_to(each, (rows,)) for each in (scale, onto))
-    return vector_product(row, tiles, scale, onto, rows, plan_for(row, tiles, rows))[:, : w.shape[0]]
+    matrices = [_matrix(w, inputs, row.dtype) for w, inputs in weights]
+    onto = None if onto is None else pad_to(onto, (matrices[0].rows,))
+    terms, start, parts = vector_product(row, matrices, onto, plan_for(row, matrices)), 0, []
+    if all(w.shape[0] % ROW_TILE == 0 for w, _ in weights):
+        return terms
+    for (w, _), matrix in zip(weights, matrices, strict=True):
+        parts.append(terms[:, start : start + w.shape[0]])
+        start += matrix.rows
+    return jnp.concatenate(parts, axis=1)
 
 
-def _tiles(w: QuantizedArray, inputs: InputQuantizer | None, dtype: Any) -> tuple[Any, Float[Array, " N"] | None]:
-    """What the kernel streams, and the scale that multiplies the result if it covers whole rows."""
+def _matrix(w: QuantizedArray, inputs: InputQuantizer | None, dtype: Any) -> Any:
+    from pallas_kernels.vector.hopper import Matrix, Tiles
     from pallas_kernels.vector.hopper_bytes import ByteTiles
     from pallas_kernels.vector.hopper_words import WordTiles
 
+    tiles: Tiles
     if inputs is None:
-        if w.scale[0].values.ndim > 1:
-            return WordTiles(w, dtype), None
-        return WordTiles(dataclasses.replace(w, scale=()), dtype), jnp.asarray(w.scale[0].values)
-    stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
-    codes, inputs, by_row = jnp.asarray(w.planes[0]), InputQuantizer(inputs.scheme, stored), row_scale(w)
-    if by_row is None:
-        return ByteTiles(codes, w.scale[0], inputs), None
-    return ByteTiles(codes, None, inputs), jnp.asarray(by_row.values)
+        by_row = w.scale[0] if w.scale[0].values.ndim == 1 else None
+        tiles = WordTiles(w if by_row is None else dataclasses.replace(w, scale=()), dtype)
+    else:
+        stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
+        by_row, rounding = row_scale(w), InputQuantizer(inputs.scheme, stored)
+        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, rounding)
+    rows = round_up(w.shape[0], ROW_TILE)
+    return Matrix(tiles, None if by_row is None else pad_to(jnp.asarray(by_row.values), (rows,)), rows)

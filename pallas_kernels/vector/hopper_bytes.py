@@ -47,14 +47,14 @@ class ByteTiles:
     def needs_peak(self) -> bool:
         return self.inputs.scheme.dynamic and self.inputs.scheme.group_size is None
 
-    def buffers(self, slots: int) -> Ref:
-        return mosaic.swizzled((slots, BLOCKS, ROW_TILE, BLOCK), self.dtype)
+    def buffers(self, slots: int) -> list[Ref]:
+        return [mosaic.swizzled((slots, *shape), self.dtype) for shape in ((BLOCKS, ROW_TILE, BLOCK), (LANES, STEP))]
 
-    def fetch(self, buffers: Ref, tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
+    def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
         codes: Ref = self.codes
         for block in range(BLOCKS):
             source = codes.at[pl.ds(tile * ROW_TILE, ROW_TILE), pl.ds(step * STEP + block * BLOCK, BLOCK)]
-            plgpu.copy_gmem_to_smem(source, buffers.at[slot, block], barrier)
+            plgpu.copy_gmem_to_smem(source, buffers[0].at[slot, block], barrier)
 
     def look_ahead(self, tile: Any, step: Any) -> tuple[Array, ...]:
         """The weight's scales, which are loaded a step early so that nothing waits for them."""
@@ -80,21 +80,16 @@ class ByteTiles:
             codes = jnp.clip(codes, low, high)
         return codes.astype(self.dtype), scale, threads.iota(len(x)) >> 7
 
-    def clear(self, operand: Ref) -> None:
-        pass
-
-    def places(self) -> tuple[Array, Array]:
-        """The lane and the position of each column of a step."""
-        return threads.iota(STEP) * 0, threads.iota(STEP)
-
     def product(
-        self, buffers: Ref, slot: Any, operand: Ref, numbers: Ref, ahead: tuple[Array, ...], release: Callable[[], None]
+        self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: tuple[Array, ...], release: Callable[[], None]
     ) -> Float32[Array, "64 8"]:
         """In its first lane, the step's product. `release` frees the slot."""
+        codes, operand = (buffer.at[slot] for buffer in buffers)
+        threads.store_first_row(operand, threads.load(x))
         plgpu.commit_smem()
         total = mosaic.zeros((ROW_TILE, LANES))
         for block in range(BLOCKS):  # tensor cores sum fp8 with less than float32 precision
-            partial = mosaic.multiply(buffers.at[slot, block], operand.at[:, block * BLOCK : (block + 1) * BLOCK].T)
+            partial = mosaic.multiply(codes.at[block], operand.at[:, block * BLOCK : (block + 1) * BLOCK].T)
             scale = numbers[block] * ahead[block].astype(jnp.float32) if ahead else numbers[block]
             total += partial.astype(jnp.float32) * scale
         release()

@@ -1,6 +1,6 @@
 """One token times a tile in `WordLayout`, with no arithmetic on single weights.
 
-wgmma's narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of their own,
+The tensor cores' narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of their own,
 and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as they come
 from their bits, too large by a constant. That, zero points and offsets are all multiples of the group's summed input.
 """
@@ -26,6 +26,7 @@ from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STE
 from pallas_kernels.mosaic import WGMMA, Ref
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.vector import threads
+from pallas_kernels.vector.lane_product import lane_products
 
 
 @jax.tree_util.register_dataclass
@@ -65,19 +66,10 @@ class WordTiles:
             place = ((column >> 8) << 4) + ((column & 16) >> 1) + ((column >> 5) & 7)
         return x.astype(self.dtype), threads.group_totals(x, self.group, "sum"), place
 
-    def clear(self, operand: Ref) -> None:
-        operand.T[...] = mosaic.transposed(mosaic.zeros((STEP, LANES), self.dtype))
-
-    def places(self) -> tuple[Array, Array]:
-        """The lane and the position of each column of a step."""
-        column = threads.iota(STEP)
-        assert isinstance(self.w.layout, WordLayout)
-        return column >> 5, ((column & 31) << 3) + (column >> 5) if self.w.layout.interleaved else column
-
     def product(
-        self, buffers: list[Ref], slot: Any, operand: Ref, numbers: Ref, ahead: tuple[()], release: Callable[[], None]
+        self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: tuple[()], release: Callable[[], None]
     ) -> Float32[Array, "64 8"]:
-        """Summed over its lanes, the step's product. `release` frees the slot, and lets wgmma see `operand`."""
+        """Summed over its lanes, the step's product. `release` frees the slot."""
         w, run = word_tile.in_slot(self.w, buffers, slot), self.group * LANES
         planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
         starts = range(0, STEP, run)
@@ -88,11 +80,11 @@ class WordTiles:
         release()
         centre = cheapest_centre(w.scheme.bits, w.encoding, self.dtype)
         codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, self.dtype), axis=1)
-        terms = []
-        for start, (scale, offset, zero_point) in zip(starts, factors, strict=True):
+        assert isinstance(w.layout, WordLayout)
+        products, terms = lane_products(codes, x, len(starts), interleaved=w.layout.interleaved), []
+        for start, term, (scale, offset, zero_point) in zip(starts, products, factors, strict=True):
             sums = plgpu.load(numbers.at[pl.ds(start // self.group, LANES)], layout=mosaic.PER_COLUMN, optimized=False)
             sums = mosaic.along_columns(sums, ROW_TILE)
-            term = mosaic.multiply(codes[:, start : start + run], operand.at[:, start : start + run].T)
             if zero_point or centre:
                 term += (centre - zero_point[0] if zero_point else centre) * sums
             if scale:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 from pallas_kernels.arrays import ceil_div
 from pallas_kernels.matmul.word_layout import STEP
@@ -24,17 +25,24 @@ class Plan:
     stages: int
 
     @classmethod
-    def choices(cls, tiles: int, steps: int, multiprocessors: int) -> list["Plan"]:
-        """The quickest first."""
+    def choices(cls, tiles: Sequence[int], steps: int, multiprocessors: int) -> list["Plan"]:
+        """For matrices of so many tiles, of which no two share a block. The quickest comes first."""
+
+        def blocks(tiles_each: int, splits: int) -> int:
+            return splits * sum(ceil_div(count, tiles_each) for count in tiles)
 
         def split_in(splits: int, stages: int) -> "Plan":
             share = ceil_div(steps, splits)
             splits = ceil_div(steps, share)
-            return cls(min(ceil_div(tiles, multiprocessors // splits), MOST_TILES), share, splits, stages)
+            fewest = next(
+                (each for each in range(1, MOST_TILES) if blocks(each, splits) <= multiprocessors), MOST_TILES
+            )
+            return cls(fewest, share, splits, stages)
 
-        def cost(plan: "Plan") -> tuple[bool, int]:
-            waves = ceil_div(ceil_div(tiles, plan.tiles) * plan.splits, multiprocessors)
-            return plan.stages == 1, waves * plan.tiles * plan.steps_each
+        def cost(plan: "Plan") -> tuple[bool, float]:
+            # Blocks that read the same step together are quicker, so a split has to save more than a little.
+            waves = ceil_div(blocks(plan.tiles, plan.splits), multiprocessors)
+            return plan.stages == 1, waves * plan.tiles * plan.steps_each * (1 + plan.splits / 4)
 
         counts = itertools.product(range(1, MOST_SPLITS + 1), range(MOST_STAGES, 0, -1))
         return sorted(itertools.starmap(split_in, counts), key=cost)

@@ -13,7 +13,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, Float32, Int32, Shaped
+from jaxtyping import Array, Float32, Int8, Int32, Shaped
 
 from pallas_kernels.mosaic import Ref, interpreting
 from pallas_kernels.vector.plan import chunk_for
@@ -82,23 +82,20 @@ def scatter(ref: Ref, places: Int32[Array, " N"], values: Shaped[Array, " N"]) -
     store(ref, places, values)
 
 
-def scatter_rows(ref: Ref, rows: Int32[Array, " N"], columns: Int32[Array, " N"], bits: Shaped[Array, " N"]) -> None:
-    """`ref[rows, columns] = bits`, for one chunk and 8 rows in shared memory with the 128-byte swizzle."""
+def store_first_row(ref: Ref, bits: Int8[Array, " N"]) -> None:
+    """`ref[0] = bits`, for 8 rows of bytes in shared memory with the 128-byte swizzle, which leaves row 0 in order."""
     if interpreting():
-        ref[...] = ref[...].at[rows, columns].set(bits.view(ref.dtype))
+        ref[...] = jnp.zeros(ref.shape, bits.dtype).at[0].set(bits).view(ref.dtype)
         return
-    width, spread = 128 // bits.dtype.itemsize, layout(len(bits))
-    # Each 128 bytes of all 8 rows lie together, and a row's number shuffles its pieces of 16 bytes.
-    within = columns & (width - 1)
-    places = (columns - within) * 8 + rows * width + (within ^ (rows * (width // 8)))
-    swizzle = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    spread, column = layout(len(bits)), iota(len(bits))
+    swizzle = plgpu.TilingTransform((8, 128)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle), spread, spread))
     def store(_: Any, ref: Any, places: Any, bits: Any) -> None:
         for place, value in zip(*_runs(places), *_runs(bits), strict=True):
             _store(ref, place, value)
 
-    store(ref, places, bits)
+    store(ref, ((column >> 7) << 10) + (column & 127), bits)  # each 128 columns of all 8 rows lie together
 
 
 def _runs(array: Any) -> list[list[ir.Value]]:

@@ -4,11 +4,13 @@ The residual stream stays a few unsummed terms. Each matmul's kernel sums them a
 it, and adds the residual after it. A projection that the kernel cannot take runs as it does for any other batch.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels import QuantizedArray
 from pallas_kernels.arrays import pad_to
 from pallas_kernels.vector.api import suits, vector_matmul
 from pallas_kernels.vector.plan import MOST_SPLITS
@@ -58,27 +60,27 @@ def _expand(projection: ColumnParallel, norm: Norm, stream: Terms, dtype: jnp.dt
     if is_adapted or norm.centred or norm.bias is not None or not all(map(_suits, projection.parts)):
         return projection(norm(_token(stream)).astype(dtype))[0]
     row = Row(stream, dtype, gain=norm.weight, eps=norm.eps, adds_one=norm.adds_one)
-    if len(projection.parts) == 1 and projection.parts[0].bias is None:
-        return _product(projection.parts[0], row)
-    parts = [(sum_terms(_product(part, row)), part.bias) for part in projection.parts]
-    return jnp.concatenate([y if bias is None else y + bias for y, bias in parts])[None]
+    terms = _product(projection.parts, row)
+    if all(part.bias is None for part in projection.parts):
+        return terms
+    biases = [jnp.zeros(part.weight.shape[0]) if part.bias is None else part.bias for part in projection.parts]
+    return (sum_terms(terms) + jnp.concatenate(biases))[None]
 
 
 def _contract(projection: RowParallel, row: Row, out_norm: Norm | None, stream: Terms) -> Terms:
     if not projection.is_plain or not _suits(projection.linear):
         return _added(projection(row.value()[None, None]), out_norm, stream)
     if out_norm is None:
-        return _product(projection.linear, row, onto=stream)
-    return _added(_token(_product(projection.linear, row)), out_norm, stream)
+        return _product([projection.linear], row, onto=stream)
+    return _added(_token(_product([projection.linear], row)), out_norm, stream)
 
 
 def _added(change: Float[Array, "1 1 width"], out_norm: Norm | None, stream: Terms) -> Terms:
     return (_token(stream) + (change if out_norm is None else out_norm(change)))[0]
 
 
-def _product(linear: QuantizedLinear, row: Row, onto: Terms | None = None) -> Terms:
-    assert isinstance(linear.weight, QuantizedArray)
-    return vector_matmul(row, linear.weight, linear.inputs, onto)
+def _product(linears: Iterable[Any], row: Row, onto: Terms | None = None) -> Terms:
+    return vector_matmul(row, [(linear.weight, linear.inputs) for linear in linears], onto)
 
 
 def _suits(linear: QuantizedLinear) -> bool:

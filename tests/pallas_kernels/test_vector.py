@@ -1,6 +1,7 @@
 """The single-token matmul, with the steps that it takes over from its neighbours."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,7 @@ def multiply(row, w, inputs, onto, backend):
     if backend == "xla":
         return matmul(row.value(), w, inputs, out_dtype=jnp.float32) + sum_terms(onto)
     assert api.suits(w, inputs)
-    return sum_terms(api.vector_matmul(row, w, inputs, onto))
+    return sum_terms(api.vector_matmul(row, [(w, inputs)], onto))
 
 
 def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
@@ -83,6 +84,22 @@ def test_a_block_takes_several_tiles(check, monkeypatch):
     choices = Plan.choices
     monkeypatch.setattr(Plan, "choices", lambda tiles, steps, _: choices(tiles, steps, 2))
     check_product(check, "int4-channel", (9 * 64, 256), "sum")
+
+
+def test_matrices_of_different_formats_share_a_launch(check):
+    (row, x), pairs = random_row("norm", 512, BF16), [("nested4-offset", (130, 512)), ("int8-group32", (64, 512))]
+    weights, matrices = zip(*itertools.starmap(random_weight, pairs), strict=True)
+
+    def multiply(row, weights, backend):
+        weights = [prepare(w, row.dtype, None, backend) for w in weights]
+        if backend == "xla":
+            return jnp.concatenate([matmul(row.value(), w, out_dtype=jnp.float32) for w in weights])
+        return sum_terms(api.vector_matmul(row, [(w, None) for w in weights]))
+
+    def verify(y):
+        assert relative_error(y, np.vstack(matrices) @ x) < 2e-4
+
+    check(multiply, (row, weights), verify)
 
 
 def on_hopper(operation, arguments, verify):

@@ -1,0 +1,59 @@
+"""The layers for a single token give the logits of the ordinary ones, on XLA."""
+
+import contextlib
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.synthetic import random_checkpoint
+from pallas_kernels import backends
+from qjax.bench.shapes import SHAPES
+from qjax.model import Decoder, ModelOptions, build_model, one_token
+
+SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 64, "head_dim": 64}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1, "rope_frequencies": (0.5,) * 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+CASES = {
+    "biases": ("qwen2.5-7b", "q4_k_m", {}),
+    "output norms": ("gemma-3-12b", "w4a16", {"window_rope_frequencies": (0.3,) * 32}),
+    "experts": ("qwen3-30b-a3b", "q8_0", EXPERTS),
+}
+
+
+def checkpoint_of(case):
+    """With norms and biases that matter."""
+    shape, format, changes = CASES[case]
+    checkpoint, rng = random_checkpoint(dataclasses.replace(SHAPES[shape], **SMALL, **changes), format), np.random.default_rng(0)
+    for name, tensor in checkpoint.tensors.items():
+        if "norm" in name or name.endswith("bias"):
+            values = rng.uniform(0.3, 1.7, tensor.read().shape).astype(np.float32)
+            checkpoint.tensors[name] = StoredTensor("float32", lambda values=values: values)
+    return checkpoint
+
+
+def logits(checkpoint, backend):
+    model, _ = build_model(checkpoint, ModelOptions(dtype="float16", backend=backend, attention_backend="xla"))
+    assert one_token.gains_from(model.layers[0]) == (backend == "pallas")
+    # The token also attends to a cached key and value of zeros.
+    inputs = np.array([7]), np.array([2]), model.init_cache(1), np.zeros((1, 1), np.int32)
+    return np.asarray(jax.jit(Decoder.decode)(model, *inputs)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match(case, on_hopper, monkeypatch):
+    if not on_hopper and (jax.__version_info__ < (0, 12) or case == "experts"):
+        pytest.skip("needs a Hopper GPU, or for dense layers the interpreter of jax 0.12")
+    checkpoint, kernels = checkpoint_of(case), contextlib.nullcontext()
+    expected = logits(checkpoint, "xla")
+    if not on_hopper:
+        from jax.experimental.pallas import mosaic_gpu as plgpu
+
+        monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+        kernels = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
+    with kernels:
+        found = logits(checkpoint, "pallas")
+    assert np.abs(found - expected).mean() < 3e-3 * np.abs(expected).mean()
