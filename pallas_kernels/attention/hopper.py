@@ -27,7 +27,9 @@ from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 from pallas_kernels.mosaic import WGMMA, Ref, along_columns
 
 HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
-MOST_SPLITS = 16
+FEW_SPLITS, MOST_SPLITS = 16, 64
+# More than a few splits take longer to merge, so each must have this many pages.
+PAGES_OF_A_LONG_SPLIT = 8
 
 
 def decode_attention(
@@ -40,7 +42,8 @@ def decode_attention(
     batch, heads, size = q.shape
     group = heads // pages.kv_heads
     most_pages = scoring.most_pages(page_table.shape[1])
-    splits = max(1, min(4 * mosaic.multiprocessors() // (batch * pages.kv_heads), most_pages, MOST_SPLITS))
+    worthwhile = min(max(FEW_SPLITS, most_pages // PAGES_OF_A_LONG_SPLIT), MOST_SPLITS)
+    splits = max(1, min(4 * mosaic.multiprocessors() // (batch * pages.kv_heads), most_pages, worthwhile))
     grouped = q.reshape(batch, pages.kv_heads, group, size)
     grouped = pad_to(
         grouped.astype(jnp.float16 if pages.format.dtype.itemsize == 1 else q.dtype), (round_up(group, 8), size)
@@ -52,7 +55,9 @@ def decode_attention(
 def merge_shares(
     means: Float32[Array, "splits *heads D"], log_weights: Float32[Array, "splits *heads 1"]
 ) -> Float32[Array, "*heads D"]:
-    """Written element by element, which XLA makes one launch, where reductions would be three."""
+    """A few are written element by element, which XLA makes one launch, where reductions are three."""
+    if len(means) > FEW_SPLITS:
+        return (means * jax.nn.softmax(log_weights * math.log(2), axis=0)).sum(0)
     peak = functools.reduce(jnp.maximum, log_weights)
     weights = [jnp.exp2(each - peak) for each in log_weights]
     return functools.reduce(operator.add, map(operator.mul, means, weights)) / functools.reduce(operator.add, weights)

@@ -24,6 +24,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to
 from pallas_kernels.matmul import word_tile
+from pallas_kernels.matmul.deinterleave import store_by_column
 from pallas_kernels.matmul.folded_layout import FoldedLayout, Folding
 from pallas_kernels.matmul.reference import widen_then_dot
 from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout
@@ -39,9 +40,9 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike)
     assert isinstance(tiled.layout, WordLayout)
     steps, rows = _extent(tiled, folding)
     if folding is None:
-        x = tiled.layout.to_positions(pad_to(x, (steps * STEP,)))
+        x = pad_to(x, (steps * STEP,))
     if len(x) <= MOST_STREAMED_ROWS:
-        x = x if folding is None else tiled.layout.to_positions(folding.spread(x))
+        x = tiled.layout.to_positions(x if folding is None else folding.spread(x))
         plan = Plan.of(len(x), rows, steps)
         partial = streamed_product(pad_to(x, (plan.padded_tokens, x.shape[1])), tiled, plan, folding)
         y = sum_splits(partial, len(x), w.shape[0])
@@ -54,7 +55,6 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike)
 def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray) -> Float[Array, "M K"]:
     """`y @ w`, for the backward pass."""
     (tiled, folding, row_scale), dtype = _parts(w), y.dtype
-    assert isinstance(tiled.layout, WordLayout)
 
     def widen(tiled: QuantizedArray) -> Float[Array, "N K"]:
         matrix = _matrix(tiled, folding, dtype)
@@ -63,7 +63,7 @@ def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray) -> Float[A
 
     if folding is None:
         padded = pad_to(y, (tiled.planes[0].shape[1],))
-        x = tiled.layout.from_positions(widen_then_dot(padded, tiled, widen, dtype, transposed=True))[:, : w.shape[1]]
+        x = widen_then_dot(padded, tiled, widen, dtype, transposed=True)[:, : w.shape[1]]
     else:
         x = widen_then_dot(y, tiled, widen, dtype, transposed=True)
     return x if w.column_order is None else x[:, jnp.argsort(w.column_order)]
@@ -84,12 +84,11 @@ def _extent(w: QuantizedArray, folding: Folding | None) -> tuple[int, int]:
 
 
 def _matrix(w: QuantizedArray, folding: Folding | None, dtype: np.dtype) -> Float[Array, "N K"]:
-    """What `widened` gives. For a stack, the matrix that was folded, with no padding and its columns in order."""
+    """What `widened` gives. For a stack, the matrix that was folded, with no padding."""
     if folding is None:
         return widened(w, dtype)
-    assert isinstance(w.layout, WordLayout)
     rows = np.arange(folding.shape[0])
-    return folding.unstack(w.layout.from_positions(widened(w, dtype))[folding.places(rows)], rows, 1)
+    return folding.unstack(widened(w, dtype)[folding.places(rows)], rows, 1)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "folding"))
@@ -139,15 +138,20 @@ def streamed_product(
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def widened(w: QuantizedArray, dtype: np.dtype) -> Float[Array, "N K"]:
-    """The padded matrix, with its columns in the order of the layout's positions."""
+    """The padded matrix."""
+    assert isinstance(w.layout, WordLayout)
     steps, rows, _ = w.planes[0].shape
-    w_buffers = word_tile.buffers(w, 1)
+    w_buffers, interleaved = word_tile.buffers(w, 1), w.layout.interleaved
 
     def widen_words(w_gmem: Ref, out_gmem: Ref, w_smem: list[Ref], out_smem: Ref, ready: Ref) -> None:
         tile, step = lax.axis_index("rows"), lax.axis_index("step")
         word_tile.fetch(w_gmem, w_smem, tile, step, 0, ready)
         plgpu.barrier_wait(ready)
-        out_smem[...] = word_tile.values(w_gmem, w_smem, 0, dtype)
+        values = word_tile.values(w_gmem, w_smem, 0, dtype)
+        if interleaved:
+            store_by_column(out_smem, values)
+        else:
+            out_smem[...] = values
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[pl.ds(tile * ROW_TILE, ROW_TILE), pl.ds(step * STEP, STEP)])
         plgpu.wait_smem_to_gmem(0)

@@ -38,7 +38,7 @@ def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], tile: Any, step: Any, slot:
         plgpu.copy_gmem_to_smem(source, buffer.at[slot], barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
-def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any) -> QuantizedArray:
+def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(w_gmem), [buffer.at[slot] for buffer in w_smem])
 
 

@@ -60,7 +60,7 @@ def _matrix(w: QuantizedArray, inputs: InputQuantizer | None, dtype: Any) -> Any
     tiles: Tiles
     if inputs is None:
         by_row = w.scale[0] if w.scale[0].values.ndim == 1 else None
-        tiles = WordTiles(w if by_row is None else dataclasses.replace(w, scale=()), dtype)
+        tiles = WordTiles.of(w if by_row is None else dataclasses.replace(w, scale=()), dtype)
     else:
         stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
         by_row, rounding = row_scale(w), InputQuantizer(inputs.scheme, stored)

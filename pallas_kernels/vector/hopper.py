@@ -160,7 +160,7 @@ def _run_block(
     def ends(tile: Any) -> tuple[Any, Any]:
         """A tile's scale and residual. They are loaded first, since nothing would hide that wait at the end."""
         scale = None if matrix.row_scale is None else rows_of(matrix.row_scale, tile)
-        return scale, [] if onto_gmem is None else [rows_of(onto_gmem.at[i], tile) for i in range(len(onto_gmem))]
+        return scale, [] if onto_gmem is None else [rows_of(onto_gmem.at[i], tile) for i in range(onto_gmem.shape[0])]
 
     def fill(slot: Any, cursor: Cursor) -> Cursor:
         fetch(cursor, group * plan.stages + slot)
@@ -170,6 +170,7 @@ def _run_block(
     to_finish = [turn * WARPGROUPS + group for turn in range(ceil_div(plan.tiles, WARPGROUPS))]
     tile_ends, ahead = [ends(first_tile + index) for index in to_finish], look_ahead((first_tile, first_step))
 
+    w.set_up(buffers, group)
     own_spans = spans if _reads_all(row, w) else spans._replace(first=block_step * STEP)
     x, peak = hopper_row.work_out(row, own_spans, group, pool, lambda: meet(0), finds_peak=w.needs_peak)
     encoded, own_numbers, number_places = w.encode(x, peak)

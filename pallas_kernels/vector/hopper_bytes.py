@@ -50,6 +50,9 @@ class ByteTiles:
     def buffers(self, slots: int) -> list[Ref]:
         return [mosaic.swizzled((slots, *shape), self.dtype) for shape in ((BLOCKS, ROW_TILE, BLOCK), (LANES, STEP))]
 
+    def set_up(self, buffers: list[Ref], group: Any) -> None:
+        pass
+
     def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
         codes: Ref = self.codes
         for block in range(BLOCKS):

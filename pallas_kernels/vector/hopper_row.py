@@ -52,7 +52,7 @@ def work_out(
         return threads.load(ref.at[pl.ds(start + shift, spans.size)]).astype(jnp.float32)
 
     def total(shift: int) -> Float32[Array, " span"]:
-        return functools.reduce(operator.add, (read(terms.at[term], shift) for term in range(len(terms))))
+        return functools.reduce(operator.add, (read(terms.at[term], shift) for term in range(terms.shape[0])))
 
     def pooled(kind: int, combine: Callable[[Any, Any], Any]) -> Float32[Array, ""]:
         return functools.reduce(combine, (pool[kind, warp] for warp in range(POOL_SHAPE[1])))

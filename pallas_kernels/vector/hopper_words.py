@@ -1,8 +1,9 @@
 """One token times a tile in `WordLayout`, with no arithmetic on single weights.
 
-The tensor cores' narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of their own,
-and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as they come
-from their bits, too large by a constant. That, zero points and offsets are all multiples of the group's summed input.
+The tensor cores' narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of
+their own, and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as
+they come from their bits, too large by a constant. That, zero points and offsets are all multiples of the group's
+summed input.
 """
 
 import dataclasses
@@ -16,9 +17,10 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels import mosaic
+from pallas_kernels.arrays import AnyArray
 from pallas_kernels.grid import Grid, combine
 from pallas_kernels.matmul import word_tile
 from pallas_kernels.matmul.widen import cheapest_centre, widen
@@ -27,6 +29,8 @@ from pallas_kernels.mosaic import WGMMA, Ref
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.vector import threads
 from pallas_kernels.vector.lane_product import lane_products
+from pallas_kernels.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, pair_table
+from pallas_kernels.vector.plan import WARPGROUPS
 
 
 @jax.tree_util.register_dataclass
@@ -35,9 +39,14 @@ class WordTiles:
     """A weight without its row scale. In a kernel, its leaves are references."""
 
     w: QuantizedArray
+    pairs: Int32[AnyArray, " size"] | None
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
     needs_peak = False
+
+    @classmethod
+    def of(cls, w: QuantizedArray, dtype: np.dtype) -> "WordTiles":
+        return cls(w, None if w.encoding.table is None else pair_table(w.encoding.table, dtype), dtype)
 
     @property
     def group(self) -> int:
@@ -49,10 +58,19 @@ class WordTiles:
         return len(jax.tree.leaves(self.w))
 
     def buffers(self, slots: int) -> list[Ref]:
-        return word_tile.buffers(self.w, slots)
+        return [
+            word_tile.buffers(self.w, slots),
+            None if self.pairs is None else plgpu.SMEM((PAIR_TABLE_SIZE,), jnp.int32),
+        ]
+
+    def set_up(self, buffers: list[Ref], group: Any) -> None:
+        pairs: Ref = self.pairs
+        if pairs is not None:
+            own = pl.ds(group * (PAIR_TABLE_SIZE // WARPGROUPS), PAIR_TABLE_SIZE // WARPGROUPS)
+            mosaic.store(buffers[1].at[own], threads.load(pairs.at[own]))
 
     def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
-        word_tile.fetch(self.w, buffers, tile, step, slot, barrier)
+        word_tile.fetch(self.w, buffers[0], tile, step, slot, barrier)
 
     def look_ahead(self, tile: Any, step: Any) -> tuple[()]:
         return ()
@@ -70,7 +88,7 @@ class WordTiles:
         self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: tuple[()], release: Callable[[], None]
     ) -> Float32[Array, "64 8"]:
         """Summed over its lanes, the step's product. `release` frees the slot."""
-        w, run = word_tile.in_slot(self.w, buffers, slot), self.group * LANES
+        w, run = word_tile.in_slot(self.w, buffers[0], slot), self.group * LANES
         planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
         starts = range(0, STEP, run)
         factors = [
@@ -79,7 +97,10 @@ class WordTiles:
         ]
         release()
         centre = cheapest_centre(w.scheme.bits, w.encoding, self.dtype)
-        codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, self.dtype), axis=1)
+        if self.pairs is None:
+            codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, self.dtype), axis=1)
+        else:
+            codes = look_up_pairs(planes[0], buffers[1], self.dtype)
         assert isinstance(w.layout, WordLayout)
         products, terms = lane_products(codes, x, len(starts), interleaved=w.layout.interleaved), []
         for start, term, (scale, offset, zero_point) in zip(starts, products, factors, strict=True):

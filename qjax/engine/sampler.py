@@ -156,9 +156,9 @@ class Sampler:
 
 @functools.cache
 def greedy_draws(rows: int, device: Placement) -> sampling.Draws:
-    integers, floats = np.zeros(rows, np.int32), np.zeros(rows, np.float32)
-    filters, keys = sampling.Filters(integers, floats, floats), np.zeros((rows, 2), np.uint32)
-    return hosts.put(sampling.Draws(np.array(False), np.array(False), filters, floats, keys, integers), device)
+    no, keys = hosts.put([np.array(False), np.zeros((rows, 2), np.uint32)], device)
+    integers, floats = hosts.put([np.zeros(rows, np.int32), np.zeros(rows, np.float32)], device)
+    return sampling.Draws(no, no, sampling.Filters(integers, floats, floats), floats, keys, integers)
 
 
 def read_logprobs(logits: Float32[Array, "B V"], tokens: Int32[Array, " B"], num_top: int | None) -> sampling.Logprobs:

@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from pallas_kernels.arrays import pad_to
+from pallas_kernels.matmul.api import matmul
 from pallas_kernels.vector.api import suits, vector_matmul
 from pallas_kernels.vector.plan import MOST_SPLITS
 from pallas_kernels.vector.row import Row, Terms, sum_terms
@@ -80,7 +82,24 @@ def _added(change: Float[Array, "1 1 width"], out_norm: Norm | None, stream: Ter
 
 
 def _product(linears: Iterable[Any], row: Row, onto: Terms | None = None) -> Terms:
-    return vector_matmul(row, [(linear.weight, linear.inputs) for linear in linears], onto)
+    return _multiply(row, [(linear.weight, linear.inputs) for linear in linears], onto)
+
+
+_multiply = custom_vmap(vector_matmul)
+
+
+@_multiply.def_vmap
+def _as_a_batch(size: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
+    """Mapped tokens are many tokens, whose matmul reads the weights once for all."""
+
+    def plain(row: Row, weights: Any, onto: Terms | None) -> Terms:
+        y = jnp.concatenate([matmul(row.value(), *pair, out_dtype=jnp.float32) for pair in weights])
+        return pad_to(
+            (y if onto is None else y + sum_terms(onto))[None], jax.eval_shape(vector_matmul, row, weights).shape
+        )
+
+    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, list(batched))
+    return jax.vmap(lambda own: plain(*own), [axes])(list(arguments)), True
 
 
 def _suits(linear: QuantizedLinear) -> bool:

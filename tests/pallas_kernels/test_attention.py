@@ -161,10 +161,22 @@ def test_real_windows(backend, heads, kv_heads, size, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["pallas", "cudnn"])
 @pytest.mark.parametrize("cache_dtype", [E4M3, BF16])
-@pytest.mark.parametrize("lengths", [[8192], list(range(0, 900, 13))], ids=["long", "many"])
+@pytest.mark.parametrize("lengths", [[8192], [30000, 70], list(range(0, 900, 13))], ids=["long", "longer", "many"])
 def test_real_shapes(backend, cache_dtype, lengths):
     arguments, want = case(lengths, 32, 8, 128, BF16, cache_dtype)
     assert_close(paged_attention(*arguments, backend=backend), want)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@pytest.mark.parametrize("splits", [3, 20])
+def test_shares_merge_by_their_weights(splits):
+    from pallas_kernels.attention.hopper import HIDDEN, merge_shares
+
+    rng = np.random.default_rng(0)
+    means, log_weights = rng.normal(size=(splits, 2, 5)), rng.normal(size=(splits, 2, 1))
+    log_weights[1] = HIDDEN  # an empty share
+    want = (means * 2**log_weights).sum(0) / (2**log_weights).sum(0)
+    np.testing.assert_allclose(merge_shares(*jax.device_put((means, log_weights))), want, rtol=1e-4)
 
 
 def test_float32_in_chunks_of_queries(monkeypatch):

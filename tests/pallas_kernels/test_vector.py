@@ -69,6 +69,7 @@ def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
         ("nested4-offset", (100, 2304), "norm", BF16),  # two uneven splits, and idle warpgroups
         ("nested6-group16", (64, 512), "silu", BF16),
         ("int4-group64-zeros", (64, 256), "gelu", np.float16),
+        ("nested-table", (64, 256), "sum", BF16),
     ],
 )
 def test_words(check, name, shape, recipe, dtype):

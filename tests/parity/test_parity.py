@@ -69,6 +69,16 @@ def through_cache(model, token_ids, prompt_lengths):
     return log_softmax(prefilled), log_softmax(decoded)
 
 
+def one_token_at_a_time(model, token_ids):
+    """Each row alone, from its first token on. A batch of one has kernels of its own."""
+    decode, pages = jax.jit(lambda model, *arguments: model.decode(*arguments)), -(-token_ids.shape[1] // PAGE_SIZE)
+    cache, page_table, logits = model.init_cache(pages), np.arange(pages, dtype=np.int32)[None], []
+    for (_, position), token in np.ndenumerate(token_ids):
+        row, cache = decode(model, token[None], np.int32([position + 1]), cache, page_table)
+        logits.append(row)
+    return log_softmax(np.concatenate(logits).reshape(*token_ids.shape, -1))
+
+
 def through_generate(llm, token_ids):
     """Greedy runs, each restarted from the reference's tokens where it leaves them."""
     batch, width = token_ids.shape
@@ -109,6 +119,8 @@ def test_logprobs(case, dtype, backend, on_hopper, record_property, pytestconfig
             assert_kernels_in_use(llm.summary())
         routes = {"model": through_model(llm.model, token_ids)}
         routes["prefill"], routes["decode"] = through_cache(llm.model, token_ids, prompt_lengths)
+        if on_hopper and backend != "xla" and dtype != "float32":
+            routes["alone"] = one_token_at_a_time(llm.model, token_ids)
         # The engine compiles its own steps, and knows nothing of schemes.
         if case["first_of_its_kind"]:
             routes["generate"] = through_generate(llm, token_ids)

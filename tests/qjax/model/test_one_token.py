@@ -26,7 +26,10 @@ CASES = {
 def checkpoint_of(case):
     """With norms and biases that matter."""
     shape, format, changes = CASES[case]
-    checkpoint, rng = random_checkpoint(dataclasses.replace(SHAPES[shape], **SMALL, **changes), format), np.random.default_rng(0)
+    checkpoint, rng = (
+        random_checkpoint(dataclasses.replace(SHAPES[shape], **SMALL, **changes), format),
+        np.random.default_rng(0),
+    )
     for name, tensor in checkpoint.tensors.items():
         if "norm" in name or name.endswith("bias"):
             values = rng.uniform(0.3, 1.7, tensor.read().shape).astype(np.float32)
@@ -34,26 +37,27 @@ def checkpoint_of(case):
     return checkpoint
 
 
-def logits(checkpoint, backend):
+def logits(checkpoint, backend, mapped):
     model, _ = build_model(checkpoint, ModelOptions(dtype="float16", backend=backend, attention_backend="xla"))
     assert one_token.gains_from(model.layers[0]) == (backend == "pallas")
     # The token also attends to a cached key and value of zeros.
-    inputs = np.array([7]), np.array([2]), model.init_cache(1), np.zeros((1, 1), np.int32)
-    return np.asarray(jax.jit(Decoder.decode)(model, *inputs)[0])
+    rest = np.array([2]), model.init_cache(1), np.zeros((1, 1), np.int32)
+    decode = jax.vmap(Decoder.decode, (None, 0, None, None, None)) if mapped else Decoder.decode
+    return np.asarray(jax.jit(decode)(model, np.array([[7], [9]] if mapped else [7]), *rest)[0])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_logits_match(case, on_hopper, monkeypatch):
+@pytest.mark.parametrize(("case", "mapped"), [*((case, False) for case in CASES), ("output norms", True)])
+def test_logits_match(case, mapped, on_hopper, monkeypatch):
     if not on_hopper and (jax.__version_info__ < (0, 12) or case == "experts"):
         pytest.skip("needs a Hopper GPU, or for dense layers the interpreter of jax 0.12")
     checkpoint, kernels = checkpoint_of(case), contextlib.nullcontext()
-    expected = logits(checkpoint, "xla")
+    expected = logits(checkpoint, "xla", mapped)
     if not on_hopper:
         from jax.experimental.pallas import mosaic_gpu as plgpu
 
         monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
         kernels = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
     with kernels:
-        found = logits(checkpoint, "pallas")
+        found = logits(checkpoint, "pallas", mapped)
     assert np.abs(found - expected).mean() < 3e-3 * np.abs(expected).mean()

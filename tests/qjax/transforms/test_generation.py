@@ -13,6 +13,7 @@ import pytest
 import qjax
 from pallas_kernels import backends
 from qjax.model import Decoder
+from qjax.transforms import generation
 
 PROMPTS = [[5, 17, 200, 31, 9, 77], [1, 44], [300, 301, 302, 303]]
 LENGTHS = np.array([len(prompt) for prompt in PROMPTS])
@@ -70,18 +71,23 @@ def test_a_row_with_logits_that_are_not_finite_ends_there(llm):
 
 
 @slow
-def test_the_loop_stops_once_every_row_has(llm, monkeypatch):
+@pytest.mark.parametrize(("between_checks", "max_tokens"), [(1, 300), (8, 301), (8, 2)])
+def test_the_loop_stops_once_every_row_has(llm, monkeypatch, between_checks, max_tokens):
     steps, decode = [], Decoder.decode
 
     def counted(*arguments):
         jax.debug.callback(lambda: steps.append(1))
         return decode(*arguments)
 
-    ends = np.asarray(greedy(llm.model).token_ids[:, 2])
+    whole = np.asarray(greedy(llm.model).token_ids)
     monkeypatch.setattr(Decoder, "decode", counted)
-    result = qjax.generate_tokens(llm.model, TOKENS, LENGTHS, KEY, max_tokens=300, eos_token_ids=ends)
+    monkeypatch.setattr(generation, "_steps_between_checks", lambda _: between_checks)
+    result = qjax.generate_tokens(llm.model, TOKENS, LENGTHS, KEY, max_tokens=max_tokens, eos_token_ids=whole[:, 2])
     jax.effects_barrier()
-    assert len(steps) + 1 == result.lengths.max() <= 3
+    assert 1 < result.lengths.max() <= min(3, max_tokens)
+    assert len(steps) == max(result.lengths.max() - 1, between_checks)
+    for row, length, expected in zip(result.token_ids.tolist(), result.lengths.tolist(), whole.tolist(), strict=True):
+        assert row == expected[:length] + [0] * (max_tokens - length)
 
 
 @slow
@@ -230,7 +236,7 @@ def test_an_export_for_cuda_holds_the_kernels(zoo, monkeypatch):
     model = qjax.load(zoo / "ct-w4a16-group128", dtype="bfloat16", backend="pallas").model
 
     def several(model, keys):
-        return jax.vmap(lambda key: serve(model, TOKENS, LENGTHS, key, 1.0))(keys)
+        return jax.vmap(lambda key: serve(model, TOKENS[:1], LENGTHS[:1], key, 1.0))(keys)
 
     exported, _ = qjax.export(several, model, np.stack([KEY, KEY]), platforms=["cuda"])
     text = jax.export.deserialize(exported.serialize()).mlir_module()
