@@ -20,6 +20,9 @@ from pallas_kernels.scheme import Scheme
 from pallas_kernels.vector import api as vector
 from pallas_kernels.vector.row import Row, sum_terms
 
+# A narrow matrix that 8-bit tensor cores would need padded by more than this is folded, and widened in registers.
+MOST_BYTE_PADDING = 1.08
+
 
 def quantized_matmul(
     x: Float[Array, "*batch K"],
@@ -55,7 +58,11 @@ def prepare(
     if isinstance(w.layout, WordLayout | FoldedLayout) or (isinstance(w.layout, ByteLayout) and w.layout.takes(inputs)):
         return w
     w = w.canonical()
-    return _arrange(w, ByteLayout.of(w, inputs) or (may_fold and FoldedLayout.of(w)) or WordLayout.of(w))
+    as_bytes, folded = ByteLayout.of(w, inputs), FoldedLayout.of(w) if may_fold else None
+    if as_bytes and folded:
+        padded, tight = (jax.eval_shape(layout.arrange, w).nbytes for layout in (as_bytes, folded))
+        as_bytes = as_bytes if padded <= MOST_BYTE_PADDING * tight else None
+    return _arrange(w, as_bytes or folded or WordLayout.of(w))
 
 
 @functools.partial(jax.jit, static_argnames="layout")

@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import backends, quantized_matmul
+from pallas_kernels import Scheme, backends, quantized_matmul
 from pallas_kernels.matmul.api import prepare
+from pallas_kernels.matmul.byte_layout import ByteLayout
 from pallas_kernels.matmul.folded_layout import FoldedLayout
+from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.rearrange import take_rows
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error
 from tests.pallas_kernels.test_matmul import TOLERANCE, activations
@@ -70,3 +72,14 @@ def test_real_widths_stay_packed(monkeypatch, name, width):
     monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
     w = random_weight(name, (1024, width))[0]
     assert jax.eval_shape(lambda w: prepare(w, BF16, None, "pallas"), w).nbytes <= 1.07 * w.nbytes
+
+
+@pytest.mark.parametrize(("width", "layout"), [(376, ByteLayout), (576, FoldedLayout), (896, ByteLayout)])
+def test_rounded_inputs_meet_bytes_unless_those_need_much_padding(monkeypatch, width, layout):
+    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+    w, inputs = (
+        random_weight("fp8-channel", (1024, width))[0],
+        InputQuantizer(Scheme(8, "float", "token", dynamic=True)),
+    )
+    prepared = jax.eval_shape(lambda w: prepare(w, BF16, inputs, "pallas"), w)
+    assert isinstance(prepared.layout, layout) and prepared.nbytes <= 1.08 * w.nbytes

@@ -95,9 +95,9 @@ ROUNDED_INPUTS = {
 }
 
 
-def rounding_case(case, rows, dtype):
+def rounding_case(case, rows, dtype, columns=376):
     name, quantizer = ROUNDED_INPUTS[case]
-    (w, matrix), x = random_weight(name, (200, 320)), activations(rows, 320, np.float32)
+    (w, matrix), x = random_weight(name, (200, columns)), activations(rows, columns, np.float32)
     x[:, 7] = np.abs(x[:, 7]) + 9  # a positive extreme clips to 127 whichever way its tie at 127.5 falls
     x = (x * np.linspace(0.2, 1, rows)[:, None]).astype(dtype)
     want = rounded(x, quantizer.scheme, quantizer.scale, quantizer.zero_point or 0) @ matrix.T
@@ -105,9 +105,9 @@ def rounding_case(case, rows, dtype):
     return x, w, quantizer, want
 
 
-@pytest.mark.parametrize("case", ROUNDED_INPUTS)
-def test_inputs_are_rounded_as_the_scheme_says(check, case):
-    x, w, quantizer, want = rounding_case(case, 3, np.float16)
+@pytest.mark.parametrize(("case", "columns"), [*((case, 376) for case in ROUNDED_INPUTS), ("fp8-group", 320)])
+def test_inputs_are_rounded_as_the_scheme_says(check, case, columns):
+    x, w, quantizer, want = rounding_case(case, 3, np.float16, columns)  # the narrower one is folded
 
     def verify(y):
         assert relative_error(y, want) < 2 * TOLERANCE["float16"]  # a tie in the inputs may fall either way
