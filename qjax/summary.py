@@ -166,7 +166,7 @@ class Summary:
 
     Attributes:
         weight_bytes: All parameters, as the device holds them.
-        attention: The backend for "prefill" and for "decode".
+        attention: The backend for "prefill", for "later chunks", which follow cached tokens, and for "decode".
         layers: Each linear layer, by its unfused Hugging Face path. Each expert has its own.
     """
 

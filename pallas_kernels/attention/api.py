@@ -1,5 +1,7 @@
 """The attention functions, and the choice of what runs them."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
@@ -11,8 +13,8 @@ from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 
 ATTENTION_BACKENDS = (*backends.BACKENDS, "cudnn")
 KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256)
-# The kernel reads the cache once for each query token, so longer runs of queries are better left to XLA.
-MOST_KERNEL_TOKENS = 8
+# The decode kernel reads the cache once for each query token, so longer runs of queries go to the kernel for chunks.
+MOST_DECODE_TOKENS = 8
 
 
 def choose_paged(
@@ -38,6 +40,11 @@ def choose_causal(backend: str, dtype: DTypeLike, head_size: int, soft_cap: floa
     if obstacle and backend == "cudnn":
         raise ValueError(f"attention_backend='cudnn' cannot run: {obstacle}. Use 'auto' or 'xla'.")
     return "xla" if obstacle or backend == "xla" else "cudnn"
+
+
+def choose_chunk(paged: str, causal: str) -> str:
+    """What attends to a chunk that follows cached tokens, given those two choices."""
+    return paged if paged == "pallas" else causal
 
 
 def paged_attention(
@@ -71,8 +78,10 @@ def paged_attention(
         raise ValueError(f"page_table {page_table.shape} and lengths {lengths.shape} must each have q's {batch} rows")
     scoring = Scoring.of(size, page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
     chosen, _ = choose_paged(backend, q.dtype, pages.format.dtype, size, soft_cap)
-    if chosen == "xla" or (backend == "auto" and tokens > MOST_KERNEL_TOKENS):
+    if chosen == "xla":
         return reference.paged_attention(q, pages, page_table, lengths, scoring)
+    if tokens > MOST_DECODE_TOKENS:
+        return _attend_chunk(chosen, q, pages, page_table, lengths, scoring, lengths[:, None] + jnp.arange(-tokens, 0))
     if chosen == "cudnn":
         decode = cudnn.decode_attention
     else:
@@ -96,9 +105,17 @@ def chunk_attention(
 ) -> Float[Array, "B T heads D"]:
     """Attention of a run of new tokens to their sequence's pages. A negative position marks padding."""
     scoring = Scoring.of(q.shape[-1], page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
-    on_cudnn = choose_causal(backend, q.dtype, q.shape[-1], soft_cap) == "cudnn"
-    attend = cudnn.chunk_attention if on_cudnn else reference.paged_attention
-    return attend(q, pages, page_table, lengths, scoring, positions)
+    paged, _ = choose_paged(backend, q.dtype, pages.format.dtype, q.shape[-1], soft_cap)
+    chosen = choose_chunk(paged, choose_causal(backend, q.dtype, q.shape[-1], soft_cap))
+    return _attend_chunk(chosen, q, pages, page_table, lengths, scoring, positions)
+
+
+def _attend_chunk(chosen: str, *arguments: Any) -> Float[Array, "B T heads D"]:
+    if chosen == "pallas":
+        from pallas_kernels.attention import hopper_chunk
+
+        return hopper_chunk.chunk_attention(*arguments)
+    return (cudnn.chunk_attention if chosen == "cudnn" else reference.paged_attention)(*arguments)
 
 
 def causal_attention(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32, UInt
 
-from pallas_kernels.attention.api import causal_attention, chunk_attention, paged_attention
+from pallas_kernels.attention.api import causal_attention, choose_chunk, chunk_attention, paged_attention
 from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
 from qjax.model.layers import Norm
 from qjax.model.projections import ColumnParallel, RowParallel
@@ -95,7 +95,8 @@ class Attention(nnx.Module):
             if x.shape[1] == 1:
                 mixed = paged_attention(q, *cached, **scoring, backend=self.decode_backend)
             else:
-                mixed = chunk_attention(q, *cached, context.positions, **scoring, backend=self.prefill_backend)
+                backend = choose_chunk(self.decode_backend, self.prefill_backend)
+                mixed = chunk_attention(q, *cached, context.positions, **scoring, backend=backend)
         else:
             k, v = self.kv_format.as_stored(k, v, x.dtype)
             mixed = causal_attention(q, k, v, key_mask=context.key_mask, **scoring, backend=self.prefill_backend)

@@ -12,7 +12,7 @@ from checkpoints_convert.checkpoint import Checkpoint
 from checkpoints_convert.peft import read_adapter
 from pallas_kernels import backends
 from pallas_kernels.attention import cudnn
-from pallas_kernels.attention.api import choose_causal, choose_paged
+from pallas_kernels.attention.api import choose_causal, choose_chunk, choose_paged
 from pallas_kernels.kv_pages import KVFormat
 from qjax.model.adapters import with_stored_adapter
 from qjax.model.attention import Attention
@@ -78,7 +78,11 @@ def build_model(
         kv_cache_dtype=next((name for name, fp8 in FP8_CACHES.items() if fp8 == cache_dtype), cache_dtype.name),
         k_scales=kv_scales[..., 0],
         v_scales=kv_scales[..., 1],
-        attention={"prefill": prefill_backend, "decode": decode_backend},
+        attention={
+            "prefill": prefill_backend,
+            "later chunks": choose_chunk(decode_backend, prefill_backend),
+            "decode": decode_backend,
+        },
         layers=load.layers,
         notes=tuple(_notes(model, options, decode_reason)),
     )

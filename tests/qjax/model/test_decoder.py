@@ -108,6 +108,17 @@ def test_the_decode_step_lowers_with_its_kernels(zoo, monkeypatch, name, kernel)
     assert "paged_attention" in text
 
 
+@pytest.mark.lowering
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+def test_a_later_chunk_lowers_with_the_kernel_that_the_summary_names(zoo, monkeypatch):
+    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+    options = ModelOptions(dtype="bfloat16", backend="xla", attention_backend="pallas")
+    (model, summary), one = build_model(load_checkpoint(zoo / "fp8-block"), options), np.ones(1, np.int32)
+    step = jax.jit(Decoder.prefill).trace(model, np.ones((1, 64), np.int32), one, model.init_cache(2), one[None], one)
+    assert "paged_chunk_attention" in step.lower(lowering_platforms=("cuda",)).as_text()
+    assert summary.attention["later chunks"] == "pallas"
+
+
 def test_an_old_jax_on_a_hopper_gpu_says_so(zoo, monkeypatch):
     monkeypatch.setattr(backends, "compute_capability", lambda: 9.0)
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
