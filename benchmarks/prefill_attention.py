@@ -20,7 +20,8 @@ from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 HEADS, KV_HEADS, SIZE, LAYERS = 32, 8, 128, 4
 
 
-def measure(cached: int, new: int, dtype: DTypeLike) -> None:
+def measure(cached: int, new: int, dtype: DTypeLike) -> float:
+    """Prints the figures, and gives the speed as a multiple of cuDNN's."""
     key, count = jax.random.key(0, impl="rbg"), (cached + new) // PAGE_SIZE
 
     @jax.jit
@@ -55,6 +56,7 @@ def measure(cached: int, new: int, dtype: DTypeLike) -> None:
         f"{new} after {cached}, {jnp.dtype(dtype).name}: {ours * 1e6:.0f} us, {rate:.0f} TFLOP/s, "
         f"{peer / ours:.2f} times cuDNN's speed"
     )
+    return peer / ours
 
 
 if __name__ == "__main__":

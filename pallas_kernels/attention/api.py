@@ -42,6 +42,11 @@ def choose_causal(backend: str, dtype: DTypeLike, head_size: int, soft_cap: floa
     return "xla" if obstacle or backend == "xla" else "cudnn"
 
 
+def choose_first_chunk(paged: str, causal: str) -> str:
+    """What attends to a prompt's first chunk as it is cached. The kernel takes what cuDNN cannot."""
+    return paged if paged == "pallas" and causal == "xla" else causal
+
+
 def choose_chunk(paged: str, causal: str) -> str:
     """What attends to a chunk that follows cached tokens, given those two choices."""
     return paged if paged == "pallas" else causal

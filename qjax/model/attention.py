@@ -7,7 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32, UInt
 
-from pallas_kernels.attention.api import causal_attention, choose_chunk, chunk_attention, paged_attention
+from pallas_kernels.attention.api import (
+    causal_attention,
+    choose_chunk,
+    choose_first_chunk,
+    chunk_attention,
+    paged_attention,
+)
 from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
 from qjax.model.layers import Norm
 from qjax.model.projections import ColumnParallel, RowParallel
@@ -90,6 +96,8 @@ class Attention(nnx.Module):
         if cache is not None and context.page_table is not None:
             pages = write_kv(KVPages(cache, self.kv_format), k, v, context.page_table, context.positions)
             cache = pages.rows
+            if context.lengths is None and choose_first_chunk(self.decode_backend, self.prefill_backend) == "pallas":
+                context = context._replace(lengths=context.positions.max(axis=1) + 1)
         if context.page_table is not None and context.lengths is not None:
             cached = pages, context.page_table, context.lengths
             if x.shape[1] == 1:

@@ -12,7 +12,7 @@ from checkpoints_convert.checkpoint import Checkpoint
 from checkpoints_convert.peft import read_adapter
 from pallas_kernels import backends
 from pallas_kernels.attention import cudnn
-from pallas_kernels.attention.api import choose_causal, choose_chunk, choose_paged
+from pallas_kernels.attention.api import choose_causal, choose_chunk, choose_first_chunk, choose_paged
 from pallas_kernels.kv_pages import KVFormat
 from qjax.model.adapters import with_stored_adapter
 from qjax.model.attention import Attention
@@ -79,7 +79,7 @@ def build_model(
         k_scales=kv_scales[..., 0],
         v_scales=kv_scales[..., 1],
         attention={
-            "prefill": prefill_backend,
+            "prefill": choose_first_chunk(decode_backend, prefill_backend),
             "later chunks": choose_chunk(decode_backend, prefill_backend),
             "decode": decode_backend,
         },
@@ -95,7 +95,9 @@ def _notes(model: Decoder, options: ModelOptions, decode_reason: str | None) -> 
         yield f"Decode attention is not on its kernel: {decode_reason}."
     if backends.compute_capability() and options.attention_backend != "xla":
         obstacle = cudnn.obstacle(model.dtype, config.head_dim, config.attention_soft_cap)
-        yield from [f"Prefill attention runs on XLA: {obstacle}."] if obstacle else []
+        yield from (
+            [f"Attention that reads no cache, as in llm.model(ids), runs on XLA: {obstacle}."] if obstacle else []
+        )
     if config.short_rope_context is not None and model.rope_frequencies != config.short_rope_frequencies:
         yield f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
 

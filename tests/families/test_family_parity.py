@@ -95,6 +95,14 @@ def test_chunks_and_decoding(build, compare, name):
     compare(name, "cache", through_the_cache(build(name), token_ids(name)))
 
 
+@pytest.mark.gpu
+def test_a_first_chunk_with_a_soft_cap(build, compare):
+    model, ids, prefill = build("gemma2"), token_ids("gemma2"), jax.jit(Decoder.prefill)
+    padded, cache, table = np.pad(ids, (0, -len(ids) % 64))[None], model.init_cache(4), np.array([[2, 0, 3, 1]])
+    rows = [prefill(model, padded, np.array([length + 1]), cache, table)[0] for length in range(len(ids))]
+    compare("gemma2", "prefill", np.concatenate(rows))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("name", ["gemma3-multimodal-w4a16", "gguf-qwen2-moe", "mixtral-fp8-static"])
