@@ -96,7 +96,7 @@ def _notes(model: Decoder, options: ModelOptions, decode_reason: str | None) -> 
     if backends.compute_capability() and options.attention_backend != "xla":
         obstacle = cudnn.obstacle(model.dtype, config.head_dim, config.attention_soft_cap)
         yield from (
-            [f"Attention that reads no cache, as in llm.model(ids), runs on XLA: {obstacle}."] if obstacle else []
+            [f"Attention with no cache, as in llm.model(ids), runs on XLA: {obstacle}."] if obstacle else []
         )
     if config.short_rope_context is not None and model.rope_frequencies != config.short_rope_frequencies:
         yield f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
