@@ -55,27 +55,32 @@ _PATHS = ModulePaths()
 _INNER_SCALES = (8, 16)
 # An e4m3 number is NaN only if all of its lower seven bits are set.
 _FINITE_FP8 = 0xFEFEFEFE
+# Random attention adds much the same vector to every token, so deep layers would send them all to the same experts.
+# Embeddings of this size outweigh that.
+_ROUTED_EMBEDDING_SIZE = 16
 
 
 def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
-    """Weights have mean 0 and variance about 1 / width, so activations keep their size and routers choose evenly."""
+    """Weights have mean 0 and variance about 1 / width, so activations keep their size. Routers choose evenly."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
     tensors, input_schemes, paths = {}, {}, family_paths(config)
     for seed, module in enumerate(expected_modules(config, paths)):
         path = module.path(paths)
         recipe = _RECIPES.get(format) if module.layer is not None and module.kind != "router" else None
+        is_routed = config.num_experts and module.name == paths.embed_tokens and not config.tie_word_embeddings
+        gain = _ROUTED_EMBEDDING_SIZE * math.sqrt(module.shape[-1]) if is_routed else 1.0
         if module.kind == "norm":
             weight = _constant(module.shape, 0 if config.norm_adds_one else 1)
         elif format in _GGUF_MIXES and module.kind != "router":
             kind = gguf_type(_GGUF_MIXES[format], module, config)
-            weight = StoredTensor(kind, functools.partial(_random_quantized, seed, module.shape, kind))
+            weight = StoredTensor(kind, functools.partial(_random_quantized, seed, module.shape, kind, gain))
         elif recipe is not None:
             weight = StoredTensor(format, functools.partial(_random_quantized, seed, module.shape, recipe))
             if recipe.inputs is not None:
                 input_schemes[path] = InputQuantizer(recipe.inputs)
         else:
-            weight = StoredTensor("bfloat16", functools.partial(_random_floats, seed, module.shape))
+            weight = StoredTensor("bfloat16", functools.partial(_random_floats, seed, module.shape, gain))
         tensors[f"{path}.weight"] = weight
         if config.model_type in ("qwen2", "qwen2_moe") and module.name in _PATHS.qkv:
             tensors[f"{path}.bias"] = _constant(module.shape[:1], 0)
@@ -114,10 +119,10 @@ def _key(seed: int) -> PRNGKeyArray:
     return jax.random.key(seed, impl="rbg")
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _random_floats(seed: int, shape: tuple[int, int]) -> BFloat16[Array, "N K"]:
+@functools.partial(jax.jit, static_argnames=("shape", "gain"))
+def _random_floats(seed: int, shape: tuple[int, int], gain: float) -> BFloat16[Array, "N K"]:
     steps = jax.random.bits(_key(seed), shape, jnp.uint8).astype(jnp.float32) - 127.5
-    return (steps / (256 * math.sqrt(shape[1] / 12))).astype(jnp.bfloat16)
+    return (steps / (256 / gain * math.sqrt(shape[1] / 12))).astype(jnp.bfloat16)
 
 
 def _one_row(columns: int, kind: str | _Recipe) -> QuantizedArray:
@@ -133,8 +138,8 @@ def _one_row(columns: int, kind: str | _Recipe) -> QuantizedArray:
     return row
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "kind"))
-def _random_quantized(seed: int, shape: tuple[int, int], kind: str | _Recipe) -> QuantizedArray:
+@functools.partial(jax.jit, static_argnames=("shape", "kind", "gain"))
+def _random_quantized(seed: int, shape: tuple[int, int], kind: str | _Recipe, gain: float = 1.0) -> QuantizedArray:
     row = _one_row(shape[1], kind)
     # One draw for all leaves, since each draw is slow to compile.
     widths = [plane.shape[1] for plane in row.planes] + [grid.values.shape[1] for grid in row.scale]
@@ -145,7 +150,7 @@ def _random_quantized(seed: int, shape: tuple[int, int], kind: str | _Recipe) ->
 
     values = row.encoding.values(jnp.arange(2**row.scheme.bits, dtype=jnp.uint32) & mask)
     inner_size = np.mean(_INNER_SCALES) ** (len(row.scale) - 1)
-    size = 1 / (values.std() * inner_size * math.sqrt(shape[1]))
+    size = gain / (values.std() * inner_size * math.sqrt(shape[1]))
 
     def draw(grid: Grid, from_byte: Callable[[Array], Array]) -> Grid:
         random_bytes = next(parts)[:: grid.block[0]] & 0xFF

@@ -95,9 +95,7 @@ def _notes(model: Decoder, options: ModelOptions, decode_reason: str | None) -> 
         yield f"Decode attention is not on its kernel: {decode_reason}."
     if backends.compute_capability() and options.attention_backend != "xla":
         obstacle = cudnn.obstacle(model.dtype, config.head_dim, config.attention_soft_cap)
-        yield from (
-            [f"Attention with no cache, as in llm.model(ids), runs on XLA: {obstacle}."] if obstacle else []
-        )
+        yield from ([f"Attention with no cache, as in llm.model(ids), runs on XLA: {obstacle}."] if obstacle else [])
     if config.short_rope_context is not None and model.rope_frequencies != config.short_rope_frequencies:
         yield f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
 

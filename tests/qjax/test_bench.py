@@ -5,13 +5,16 @@ import math
 import types
 
 import jax
+import numpy as np
 import pytest
 
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.modules import expected_modules
+from checkpoints_convert.synthetic import random_checkpoint
 from qjax import bench
 from qjax.bench import timing
 from qjax.engine.outputs import Completion, Timing
+from qjax.model import ModelOptions, build_model
 
 WORKLOAD = bench.Workload(batch_size=2, input_len=10, output_len=4, prefill_len=40, repeats=1)
 
@@ -101,3 +104,16 @@ def test_a_report_counts_the_bytes_of_a_step():
     assert report.weight_bytes < report.peak_bytes_after_decode <= report.peak_bytes_after_prefill
     assert f"{report.prefill_tokens_per_second:,.0f} tokens/s (40 tokens)" in str(report)
     assert bench.Report(**json.loads(report.to_json())) == report
+
+
+@pytest.mark.slow
+def test_random_weights_route_evenly_in_deep_layers():
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 2048}
+    sizes |= {"num_hidden_layers": 16, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    checkpoint = random_checkpoint(dataclasses.replace(bench.SHAPES["qwen3-30b-a3b"], **sizes), "bf16")
+    model, _ = build_model(checkpoint, ModelOptions(dtype="float32"))
+    last = model.layers[-1]
+    # Routing by the layer's input leaves out one attention's share, of sixteen.
+    scores = last.mlp.router(last.mlp_norm(model.hidden_states(np.arange(512)[None])[-2]))
+    counts = np.bincount(np.argsort(scores[0])[:, -2:].ravel(), minlength=16)
+    assert counts.max() < 2 * counts.mean() < 4 * counts.min()
