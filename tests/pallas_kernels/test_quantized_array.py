@@ -44,7 +44,7 @@ def test_prepare_is_reversible_to_the_bit(monkeypatch, name, inputs):
     (w, matrix), rows = random_weight(name, SHAPE), np.array([149, 0, 130])
     # Transposing bfloat16 crashes XLA's compiler for some CPUs, where only this test rearranges weights for a kernel.
     w = jax.tree.map(lambda leaf: leaf.astype(np.float32) if leaf.dtype == BF16 else leaf, w)
-    prepared = prepare(w, BF16, InputQuantizer.of(inputs), "pallas")
+    prepared = prepare(w, BF16, InputQuantizer.of(inputs), "pallas", may_fold=inputs is None)
     restored, taken = jax.jit(lambda w: (w.canonical(), take_rows(w, rows)))(prepared)
     assert prepared.layout is not None
     assert jax.tree.structure(restored) == jax.tree.structure(w)
