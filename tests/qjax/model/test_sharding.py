@@ -222,17 +222,21 @@ def test_a_device_holds_its_share_in_the_kernels_layouts(monkeypatch, shape, dev
 @pytest.mark.lowering
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 @pytest.mark.parametrize(
-    ("format", "kernel"), [("w4a16", "word_matmul"), pytest.param("fp8_block", "byte_matmul", marks=pytest.mark.slow)]
+    ("format", "batch", "kernel"),
+    [("w4a16", 1, "vector_matmul"), pytest.param("fp8_block", 2, "byte_matmul", marks=pytest.mark.slow)],
 )
-def test_the_70b_step_lowers_for_eight_cuda_devices(monkeypatch, format, kernel):
+def test_the_70b_step_lowers_for_eight_cuda_devices(monkeypatch, format, batch, kernel):
     monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
     config = dataclasses.replace(SHAPES["llama-3-70b"], num_hidden_layers=2)
-    model, one = abstract_model(config, format, tensor_parallel_size=8, backend="pallas"), np.ones(1, np.int32)
+    model, one = abstract_model(config, format, tensor_parallel_size=8, backend="pallas"), np.ones(batch, np.int32)
     model.layers = type(model.layers)([model.layers[0]] * 80)
-    step = jax.jit(Decoder.decode).trace(model, one, one, jax.eval_shape(lambda: model.init_cache(64)), one[None])
+    step = jax.jit(Decoder.decode).trace(model, one, one, jax.eval_shape(lambda: model.init_cache(64)), one[:, None])
     text = step.lower(lowering_platforms=("cuda",)).as_text()
     assert "mhlo.num_partitions = 8" in text
     assert kernel in text
     assert "paged_attention" in text
-    # Every layer calls one function. The other two are the embedding's sum and the logits' gather.
-    assert (text.count("stablehlo.all_reduce"), text.count("stablehlo.all_gather")) == (2 + 1, 1)
+    # Layers that are alike call one function. The others are the embedding's sum and the logits' gather.
+    sums = {each.partition("(")[0]: each.count("stablehlo.all_reduce") for each in text.split("func.func ")}
+    in_layers = [count for name, count in sums.items() if "run_layer" in name or "__call__" in name]
+    assert set(in_layers) == {2}
+    assert (sum(sums.values()) - sum(in_layers), text.count("stablehlo.all_gather")) == (1, 1)
