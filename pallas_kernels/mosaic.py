@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Shaped
@@ -32,12 +33,21 @@ def interpreting() -> bool:
     return mode.value is not None
 
 
+def swizzle(dtype: DTypeLike, row_bytes: int = 128) -> tuple[Any, Any]:
+    """Tiles of 8 rows of so many bytes, in which a row's number shuffles its pieces of 16."""
+    columns = row_bytes * 8 // jax.dtypes.itemsize_bits(dtype)
+    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
+
+
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     """Shared memory that tensor cores and `ldmatrix` can read without bank conflicts."""
-    bits = jax.dtypes.itemsize_bits(dtype)
-    swizzle = plgpu.find_swizzle(shape[-1] * bits)
-    transforms = plgpu.TilingTransform((8, swizzle * 8 // bits)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    row_bytes = plgpu.find_swizzle(shape[-1] * jax.dtypes.itemsize_bits(dtype))
+    return plgpu.SMEM(shape, dtype, transforms=swizzle(dtype, row_bytes))
+
+
+def address(ref: Any, place: Any, element_type: Any) -> Any:
+    """Inside `inline_mgpu`: a pointer to element `place` of a reference, taken as a flat array of that type."""
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [place], element_type)
 
 
 def zeros(shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Shaped[Array, "R C"]:

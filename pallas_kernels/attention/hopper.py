@@ -76,7 +76,7 @@ def _value_slots(shape: tuple[int, int, int], dtype: jnp.dtype, head_size: int) 
     """A copy's tiles must divide a cache row, and 128 bytes do not divide that of a head of 96 in fp8."""
     if 2 * head_size * dtype.itemsize % 128 == 0:
         return mosaic.swizzled(shape, dtype)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64)))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzle(dtype, 64))
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "splits", "stages"))

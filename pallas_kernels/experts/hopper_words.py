@@ -9,7 +9,6 @@ time. Its third warpgroup copies into a ring of slots. The other two widen 64 we
 them by the same activations.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +26,7 @@ from pallas_kernels.experts.dispatch import LARGEST_TILE
 from pallas_kernels.experts.stacks import Stacking, TileExperts
 from pallas_kernels.experts.tiling import narrow_plan, padded_tiles, sum_tiles
 from pallas_kernels.matmul import word_tile
-from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout
+from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout, without_row_scale
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.split_k import Plan
@@ -46,8 +45,8 @@ def grouped_word_matmul(
     assert isinstance(w.layout, WordLayout)
     (steps, stacked, _), experts = w.planes[0].shape, TileExperts(tile_experts, stacking)
     x, size = w.layout.to_positions(pad_to(x, (steps * STEP,))), len(x) // len(tile_experts)
-    row_scale = jnp.asarray(w.scale[0].values, jnp.float32) if w.scale[0].values.ndim == 1 else None
-    tiled = dataclasses.replace(w, scale=w.scale if row_scale is None else ())
+    tiled, row_scale = without_row_scale(w)
+    row_scale = None if row_scale is None else row_scale.astype(jnp.float32)
     fits = stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and tiled.nbytes <= MOST_STEP_BYTES * steps * stacked
     if size == LARGEST_TILE and fits:
         return tiled_product(x, tiled, row_scale, experts)

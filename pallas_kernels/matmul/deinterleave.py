@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import llvm, vector
 from jaxtyping import Array, Float
 
 from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES
-from pallas_kernels.mosaic import WGMMA, Ref, interpreting
+from pallas_kernels.mosaic import WGMMA, Ref, address, interpreting, swizzle
 
 
 def store_by_column(ref: Ref, tile: Float[Array, "64 256"]) -> None:
@@ -21,9 +21,8 @@ def store_by_column(ref: Ref, tile: Float[Array, "64 256"]) -> None:
     if interpreting():
         ref[...] = jnp.swapaxes(tile.reshape(len(tile), LANE_COLUMNS, LANES), 1, 2).reshape(tile.shape)
         return
-    swizzle = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle), WGMMA))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle(tile.dtype)), WGMMA))
     def store(_: Any, ref: Any, tile: Any) -> None:
         i32, eight = ir.IntegerType.get_signless(32), ir.VectorType.get((8,), tile.mlir_dtype)
         thread = mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=False)
@@ -34,7 +33,7 @@ def store_by_column(ref: Ref, tile: Float[Array, "64 256"]) -> None:
             first = ((warp * 2 + half) * 4 + quarter) * 64 + row * 8
             for piece in range(8):
                 place = (first + (row ^ piece)).registers.item()
-                target = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [place], eight)
+                target = address(ref, place, eight)
                 llvm.store(vector.from_elements(eight, own[8 * piece : 8 * piece + 8]), target)
 
     store(ref, tile)

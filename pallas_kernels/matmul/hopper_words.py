@@ -27,7 +27,7 @@ from pallas_kernels.matmul import word_tile
 from pallas_kernels.matmul.deinterleave import store_by_column
 from pallas_kernels.matmul.folded_layout import FoldedLayout, Folding
 from pallas_kernels.matmul.reference import widen_then_dot
-from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout
+from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout, without_row_scale
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.split_k import Plan, sum_splits
@@ -71,10 +71,10 @@ def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray) -> Float[A
 
 def _parts(w: QuantizedArray) -> tuple[QuantizedArray, Folding | None, Float[Array, " N"] | None]:
     """What the kernels read, how it is folded, and the scale that they leave out if it covers whole rows."""
-    row_scale = jnp.asarray(w.scale[0].values) if w.scale[0].values.ndim == 1 else None
+    tiled, row_scale = without_row_scale(w)
     if isinstance(w.layout, FoldedLayout):
         return w.layout.stack_of(w), w.layout.folding, row_scale
-    return dataclasses.replace(w, column_order=None, scale=w.scale if row_scale is None else ()), None, row_scale
+    return dataclasses.replace(tiled, column_order=None), None, row_scale
 
 
 def _extent(w: QuantizedArray, folding: Folding | None) -> tuple[int, int]:

@@ -19,7 +19,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int16, Int32, Shaped, UInt32
+from jaxtyping import Array, Float, Int16, Int32, Shaped, UInt32
 
 from pallas_kernels.arrays import AnyArray, ceil_div, pad_to, round_up
 from pallas_kernels.bit_planes import pack_planes, plane_fields, unpack_planes
@@ -126,6 +126,13 @@ def row_scale(w: QuantizedArray) -> Grid | None:
     if len(w.scale) != 1 or w.scale[0].values.shape[1] != 1 or w.offset:
         return None
     return Grid(w.scale[0].refine(w.shape, (1, w.shape[1])).values[:, 0], (1, w.shape[1]))
+
+
+def without_row_scale(w: QuantizedArray) -> tuple[QuantizedArray, Float[Array, " N"] | None]:
+    """What a kernel streams of a prepared matrix, and the scale that it leaves out if that covers whole rows."""
+    if w.scale[0].values.ndim > 1:
+        return w, None
+    return dataclasses.replace(w, scale=()), jnp.asarray(w.scale[0].values)
 
 
 def _columns(grid: Grid) -> int:

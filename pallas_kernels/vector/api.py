@@ -1,6 +1,5 @@
 """Whether a matrix suits the single-token kernel, and the call to it."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.matmul.byte_layout import ByteLayout
-from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout, row_scale
+from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout, row_scale, without_row_scale
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.vector.plan import chunk_for
@@ -59,11 +58,12 @@ def _matrix(w: QuantizedArray, inputs: InputQuantizer | None, dtype: Any) -> Any
 
     tiles: Tiles
     if inputs is None:
-        by_row = w.scale[0] if w.scale[0].values.ndim == 1 else None
-        tiles = WordTiles.of(w if by_row is None else dataclasses.replace(w, scale=()), dtype)
+        streamed, scale = without_row_scale(w)
+        tiles = WordTiles.of(streamed, dtype)
     else:
         stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
         by_row, rounding = row_scale(w), InputQuantizer(inputs.scheme, stored)
         tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, rounding)
+        scale = None if by_row is None else jnp.asarray(by_row.values)
     rows = round_up(w.shape[0], ROW_TILE)
-    return Matrix(tiles, None if by_row is None else pad_to(jnp.asarray(by_row.values), (rows,)), rows)
+    return Matrix(tiles, None if scale is None else pad_to(scale, (rows,)), rows)

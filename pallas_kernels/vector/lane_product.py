@@ -16,7 +16,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
-from pallas_kernels.mosaic import WGMMA, Ref, interpreting
+from pallas_kernels.mosaic import WGMMA, Ref, address, interpreting
 
 # The positions that one instruction multiplies.
 DEPTH = 16
@@ -75,7 +75,7 @@ def _lane_words(x: Any, lane: ir.Value) -> list[ir.Value]:
     """A lane's 32 activations, in pairs."""
     four = ir.VectorType.get((4,), lane.type)
     places = (arith.addi(arith.muli(lane, _integer(4)), _integer(index)) for index in range(4))
-    loads = [llvm.load(four, mgpu.utils.getelementptr(mgpu.utils.memref_ptr(x), [place], four)) for place in places]
+    loads = [llvm.load(four, address(x, place, four)) for place in places]
     return [llvm.extractelement(load, _integer(index)) for load in loads for index in range(4)]
 
 
@@ -102,9 +102,7 @@ def _in_order(x: Any) -> list[ir.Value]:
     lane, pair = _lane_and_pair()
     first = arith.addi(arith.muli(lane, _integer(16)), pair)
     places = (arith.addi(first, _integer(4 * index)) for index in range(4))
-    own = [
-        llvm.load(lane.type, mgpu.utils.getelementptr(mgpu.utils.memref_ptr(x), [place], lane.type)) for place in places
-    ]
+    own = [llvm.load(lane.type, address(x, place, lane.type)) for place in places]
     return [arith.select(_equal(lane, _integer(each)), word, _integer(0)) for each in range(LANES) for word in own]
 
 

@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 from jaxtyping import Array, Float, Int16, Int32
 
-from pallas_kernels.mosaic import WGMMA, Ref, interpreting
+from pallas_kernels.mosaic import WGMMA, Ref, address, interpreting
 
 # Each thread of a warp has a copy in a bank of its own, so that no two wait for each other.
 COPIES = 32
@@ -41,7 +41,7 @@ def look_up_pairs(words: Int16[Array, "64 64"], pairs: Ref, dtype: np.dtype) -> 
             for field, registers in enumerate(fields):
                 operands = [llvm.bitcast(i32, words.registers[index]), own_copy]
                 offset = llvm.inline_asm(i32, operands, _offset_code(field), "=r,r,r")
-                entry = llvm.load(i32, mgpu.utils.getelementptr(mgpu.utils.memref_ptr(pairs), [offset], i8))
+                entry = llvm.load(i32, address(pairs, offset, i8))
                 registers[index] = llvm.bitcast(two, entry)
         return [mgpu.FragmentedArray(_registers=each, _layout=words.layout, _is_signed=None) for each in fields]
 

@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float32, Int8, Int32, Shaped
 
-from pallas_kernels.mosaic import Ref, interpreting
+from pallas_kernels.mosaic import Ref, address, interpreting, swizzle
 from pallas_kernels.vector.plan import chunk_for
 
 WARPS, WARP_THREADS = 4, 32
@@ -88,9 +88,8 @@ def store_first_row(ref: Ref, bits: Int8[Array, " N"]) -> None:
         ref[...] = jnp.zeros(ref.shape, bits.dtype).at[0].set(bits).view(ref.dtype)
         return
     spread, column = layout(len(bits)), iota(len(bits))
-    swizzle = plgpu.TilingTransform((8, 128)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle), spread, spread))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle(bits.dtype)), spread, spread))
     def store(_: Any, ref: Any, places: Any, bits: Any) -> None:
         for place, value in zip(*_runs(places), *_runs(bits), strict=True):
             _store(ref, place, value)
@@ -105,7 +104,7 @@ def _runs(array: Any) -> list[list[ir.Value]]:
 
 
 def _store(ref: Any, place: ir.Value, value: ir.Value) -> None:
-    llvm.store(value, mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [place], value.type))
+    llvm.store(value, address(ref, place, value.type))
 
 
 def _total(own: Sequence[ir.Value], sharers: int, kind: Total) -> ir.Value:

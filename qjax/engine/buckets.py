@@ -14,7 +14,7 @@ PREFILL_ROWS, MIN_PREFILL_ROWS = 8, 5
 _WIDEST_SHARED_TABLE = 128
 SCORE_CHUNK = 256
 # Launching a model's kernels takes the host about as long as an accelerator takes to decode this many sequences.
-LARGEST_RUN_BATCH = 64
+_LARGEST_RUN_BATCH = 64
 
 
 class Shape(NamedTuple):
@@ -98,10 +98,14 @@ def worth_reusing(reusable: int, length: int, chunk_size: int) -> bool:
     return 2 * reusable >= first_chunk or first_chunk - reusable <= _LATER_CHUNKS[-1]
 
 
+def run_steps(rows: int, run_length: int) -> int:
+    """The most steps that one launch makes for a batch of this size."""
+    return run_length if rows <= _LARGEST_RUN_BATCH else 1
+
+
 def decode_shapes(rows: int, width: int, run_length: int) -> list[Shape]:
     """A single step, and then a run if this batch may have one."""
-    lengths = {1, run_length if rows <= LARGEST_RUN_BATCH else 1}
-    return [Shape("decode", rows, length, width) for length in sorted(lengths)]
+    return [Shape("decode", rows, length, width) for length in sorted({1, run_steps(rows, run_length)})]
 
 
 def all_shapes(max_num_seqs: int, chunk_size: int, max_model_len: int, run_length: int = 1) -> list[Shape]:

@@ -42,7 +42,7 @@ def _draw(
     num_tokens: int,
 ) -> tuple[Int32[Array, " B"], Int32[Array, " B"]]:
     tokens = sampling.draw(logits, temperature, keys, steps, num_tokens)
-    return jnp.where(greedy_tokens == sampling.NOT_FINITE, greedy_tokens, tokens), steps + 1
+    return sampling.unless_failed(tokens, greedy_tokens), steps + 1
 
 
 @functools.partial(jax.jit, donate_argnames="table")

@@ -108,13 +108,17 @@ def draw(
     return jax.lax.argmax(jnp.where(temperature[:, None] > 0, perturbed, logits), 1, jnp.int32)
 
 
+def unless_failed(drawn: Int32[Array, " B"], greedy_tokens: Int32[Array, " B"]) -> Int32[Array, " B"]:
+    """Only `greedy` notices logits that are not finite, so its verdict stands."""
+    return jnp.where(greedy_tokens == NOT_FINITE, greedy_tokens, drawn)
+
+
 def choose(logits: Float32[Array, "B V"], settings: Draws, num_tokens: int) -> Int32[Array, " B"]:
     """`greedy`, `truncate` and `draw` in one program, which skips the stages that no row needs."""
     likeliest = greedy(logits, num_tokens)
 
     def drawn(scores: Float32[Array, "B V"]) -> Int32[Array, " B"]:
-        tokens = draw(scores, settings.temperature, settings.keys, settings.steps, num_tokens)
-        return jnp.where(likeliest == NOT_FINITE, likeliest, tokens)
+        return unless_failed(draw(scores, settings.temperature, settings.keys, settings.steps, num_tokens), likeliest)
 
     stages = [
         lambda: likeliest,

@@ -224,8 +224,8 @@ class Scheduler:
 
     def _run(self, rows: list[Row], size: int) -> Work | None:
         """Several steps at once, if there are pages for them. Just after a prefill more prompts are likely to come."""
-        steps = self._capacity.run_length
-        if steps == 1 or size > buckets.LARGEST_RUN_BATCH or self._prefilled_since_decode:
+        steps = buckets.run_steps(size, self._capacity.run_length)
+        if steps == 1 or self._prefilled_since_decode:
             return None
         rows = [Row(slot, start, min(start + steps, slot.request.max_cached_length)) for slot, start, _ in rows]
         growing = [slot for slot, _, stop in rows if stop > len(slot.pages) * PAGE_SIZE]

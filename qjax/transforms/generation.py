@@ -170,7 +170,7 @@ def _choose(
     if settings.filters is not None:
         logits = sampling.truncate(logits, settings.temperature, settings.filters, num_tokens)
     drawn = sampling.draw(logits, settings.temperature, settings.keys, jnp.full(len(logits), index), num_tokens)
-    return jnp.where(greedy == sampling.NOT_FINITE, greedy, drawn)
+    return sampling.unless_failed(drawn, greedy)
 
 
 _compiled_generate = compiled(_generate, "max_tokens")
