@@ -11,6 +11,8 @@ from checkpoints_convert.checkpoint import GenerationDefaults
 from qjax.engine import checks
 
 DEFAULT_MAX_TOKENS = 256
+# Requests for up to this many log-probabilities share their programs.
+USUAL_TOP_LOGPROBS = 20
 
 RandomKey = tuple[int, int]
 

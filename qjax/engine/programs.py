@@ -15,7 +15,7 @@ from qjax.engine import buckets, hosts
 from qjax.engine.buckets import Shape
 from qjax.engine.capacity import Capacity
 from qjax.engine.compile_cache import persistent_compiles
-from qjax.engine.sampler import greedy_draws
+from qjax.engine.sampler import blank_report, greedy_draws
 from qjax.engine.steps import Steps, make_steps
 from qjax.model import Decoder
 from qjax.progress import notice, progress_bar
@@ -53,7 +53,7 @@ class Programs:
         """A step that was cut short may have consumed it. The next step makes another."""
         self._cache = None
 
-    def run(self, shape: Shape, *inputs: PyTree) -> list[Array]:
+    def run(self, shape: Shape, *inputs: PyTree) -> list[PyTree]:
         if shape.kind == "decode" and shape not in self._compiled:
             # Sampling settings decide between a step and a run, and must never wait for a compile.
             twins = buckets.decode_shapes(shape.rows, shape.width, self._capacity.run_length)
@@ -102,8 +102,10 @@ class Programs:
         inputs = hosts.put(inputs, self.model.placement)
         if shape.kind != "decode":
             return inputs
-        first = self.new_logits(shape.rows) if shape.length == 1 else greedy_draws(shape.rows, self.model.placement)
-        return [first, *inputs]
+        logits, device = self.new_logits(shape.rows), self.model.placement
+        if shape.length == 1:
+            return [logits, *inputs]
+        return [greedy_draws(logits, device), blank_report(shape.length, logits.shape, device), *inputs]
 
     def _current_cache(self) -> PyTree:
         if self._cache is None:

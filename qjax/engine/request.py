@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float32, Int32, UInt32
 
-from qjax.engine.options import RandomKey, Sampling
+from qjax.engine.options import USUAL_TOP_LOGPROBS, RandomKey, Sampling
 from qjax.engine.outputs import Completion, FinishReason, Piece, Timing
 from qjax.engine.text import TextStream
 
@@ -70,8 +70,8 @@ class Request:
 
     @property
     def samples_alone(self) -> bool:
-        """Whether a run of steps can choose its tokens, with no table of counts and no word from the host."""
-        return self.constraint is None and self.sampling.logprobs is None and not self.sampling.adjusts
+        """Whether a run of steps can choose its tokens with no word from the host, and report all that it asks for."""
+        return self.constraint is None and (self.sampling.logprobs or 0) <= USUAL_TOP_LOGPROBS
 
     def fail(self, reason: str, error_type: type[Exception] = RuntimeError) -> None:
         if not self.done:

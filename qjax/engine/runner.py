@@ -34,18 +34,19 @@ class Launch:
     def tokens(self) -> Iterator[tuple[Row, int, dict[int, float] | None]]:
         """Waits for the step, and yields each row with its token and, if it asked, its log-probabilities."""
         assert self._tokens is not None
-        tokens = self._tokens.tolist()
-        if self._tokens.ndim == 2:  # a run, as if its steps had come one by one
-            for (slot, start, stop), place in zip(self.work.rows, self._places, strict=True):
-                yield from ((Row(slot, at, at + 1), tokens[at - start][place], None) for at in range(start, stop))
-            return
-        chosen, top_ids, top = [array.tolist() for array in self._logprobs] if self._logprobs else ([], [], [])
-        for row, place in zip(self.work.rows, self._places, strict=True):
-            logprobs = None
-            if (num_top := row.slot.request.sampling.logprobs) is not None and row.gives_token:
-                logprobs = dict(zip(top_ids[place][:num_top], top[place][:num_top], strict=True))
-                logprobs.setdefault(tokens[place], chosen[place])
-            yield row, tokens[place], logprobs
+        is_run = self._tokens.ndim == 2
+        arrays = self._tokens, *(self._logprobs or ())
+        tokens, *report = (array.tolist() if is_run else [array.tolist()] for array in arrays)
+        for whole, place in zip(self.work.rows, self._places, strict=True):
+            slot, start, stop = whole
+            # A run is told as if its steps had come one by one.
+            for step, row in enumerate([Row(slot, at, at + 1) for at in range(start, stop)] if is_run else [whole]):
+                token, logprobs = tokens[step][place], None
+                if (num_top := slot.request.sampling.logprobs) is not None and row.gives_token:
+                    chosen, top_ids, top = (field[step][place] for field in report)
+                    logprobs = dict(zip(top_ids[:num_top], top[:num_top], strict=True))
+                    logprobs.setdefault(token, chosen)
+                yield row, token, logprobs
 
     def scores(self) -> list[np.ndarray]:
         """Waits for a scoring step, and gives the fields of `Logprobs` without their padding."""
@@ -157,9 +158,9 @@ class Runner:
         inputs = batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
         places = [batch.places[row.slot] for row in rows]
         if shape.length > 1:
-            chosen, batch.tokens, batch.lengths, steps = self.programs.run(shape, batch.sampler.for_a_run(), *inputs)
-            batch.sampler.ran(steps)
-            return Launch(work, places, chosen, None)
+            settings = batch.sampler.for_a_run(shape.length, spare=batch.logits)
+            chosen, report, batch.tokens, batch.lengths, steps = self.programs.run(shape, *settings, *inputs)
+            return Launch(work, places, chosen, batch.sampler.ran(chosen, report, steps))
         batch.logits, tokens, batch.lengths = self.programs.run(shape, batch.logits, *inputs)
         batch.tokens, logprobs = batch.sampler(batch.logits, tokens)
         return Launch(work, places, batch.tokens, logprobs)
@@ -203,7 +204,8 @@ class Runner:
     def _compile_sampling(self, size: int) -> None:
         if size not in self._sampled_sizes:  # not for the whole process: JAX compiles anew under other settings
             with self.programs.compiling_once(f"sampling, batch {size}"):
-                compile_stages((size, self.model.config.vocab_size), self._num_tokens, self._placement)
+                run_length = buckets.run_steps(size, self._capacity.run_length)
+                compile_stages((size, self.model.config.vocab_size), run_length, self._num_tokens, self._placement)
             self._sampled_sizes.add(size)
 
     def _put(self, arrays: Any) -> Any:

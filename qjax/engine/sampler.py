@@ -13,15 +13,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from qjax.engine import buckets, hosts, sampling
 from qjax.engine.hosts import Placement
-from qjax.engine.options import Sampling
+from qjax.engine.options import USUAL_TOP_LOGPROBS, Sampling
 from qjax.engine.request import Request
+from qjax.engine.run_sampling import Draws
 
-# Requests for up to this many log-probabilities share one program.
-_USUAL_TOP_LOGPROBS = 20
 _ENTRIES_PER_UPLOAD = 8192
 _PLAIN_GREEDY = Request(prompt_token_ids=[], max_tokens=1)
 
@@ -71,6 +70,7 @@ class Sampler:
         self._constrained = {row: request for row, request in enumerate(requests) if request.constraint is not None}
         self._draws = self._adjusts or bool(self._constrained) or any(row.temperature > 0 for row in settings)
         self._num_top = max((row.logprobs for row in settings if row.logprobs is not None), default=None)
+        self._report: sampling.Logprobs | None = None
 
         if self._adjusts:
             self._counts = self._table([_token_counts(request) for request in requests], sampling.UNSEEN)
@@ -107,22 +107,30 @@ class Sampler:
             self._counts = _count(self._counts, tokens)
         return tokens, None if self._num_top is None else read_logprobs(logits, tokens, self._num_top)
 
-    def for_a_run(self) -> sampling.Draws:
-        """Every request must be one that `samples_alone`. Tell `ran` the steps that come back."""
-        if not self._draws:
-            return self._run_settings
-        return self._run_settings._replace(temperature=self._temperature, keys=self._keys, steps=self._steps)
+    def for_a_run(self, length: int, spare: Float32[Array, "B V"]) -> tuple[Draws, sampling.Logprobs]:
+        """A run's settings and report. Every request must be one that `samples_alone`. Tell `ran` what comes back."""
+        settings, yes = greedy_draws(spare, self._device), _flag(True, self._device)
+        if self._adjusts:
+            settings = settings._replace(adjusts=yes, penalties=self._penalties, counts=self._counts)
+        if self._truncates:
+            settings = settings._replace(truncates=yes, filters=self._filters)
+        if self._draws:
+            settings = settings._replace(draws=yes, temperature=self._temperature, keys=self._keys, steps=self._steps)
+        if self._num_top is not None:
+            settings = settings._replace(reports=yes)
+        return settings, self._report or blank_report(length, self._shape, self._device)
 
-    def ran(self, steps: Int32[Array, " B"]) -> None:
+    def ran(
+        self, chosen: Int32[Array, "steps B"], report: sampling.Logprobs, steps: Int32[Array, " B"]
+    ) -> sampling.Logprobs | None:
+        """Gives the report away if a row asked for it. If not, the next run takes it again."""
         self._steps = steps
-
-    @functools.cached_property
-    def _run_settings(self) -> sampling.Draws:
-        plain = greedy_draws(self._shape[0], self._device)
-        truncates, draws = hosts.put([np.array(self._truncates), np.array(self._draws)], self._device)
-        return plain._replace(
-            truncates=truncates, draws=draws, filters=self._filters if self._truncates else plain.filters
-        )
+        if self._adjusts:
+            self._counts = _count(self._counts, chosen)
+        if self._num_top is not None:
+            return report
+        self._report = report
+        return None
 
     def _allowed(self) -> UInt32[Array, "B words"]:
         allowed = _everything_allowed(self._shape)
@@ -154,27 +162,46 @@ class Sampler:
         return table
 
 
-@functools.cache
-def greedy_draws(rows: int, device: Placement) -> sampling.Draws:
-    no, keys = hosts.put([np.array(False), np.zeros((rows, 2), np.uint32)], device)
-    integers, floats = hosts.put([np.zeros(rows, np.int32), np.zeros(rows, np.float32)], device)
-    return sampling.Draws(no, no, sampling.Filters(integers, floats, floats), floats, keys, integers)
+def greedy_draws(spare: Float32[Array, "B V"], device: Placement) -> Draws:
+    """Settings with no stage on. Their tables are never read, so any `spare` array of that shape does for both."""
+    no, (keys, integers, floats) = _flag(False, device), _zeros(len(spare), device)
+    penalties, filters = sampling.Penalties(floats, floats, floats, spare), sampling.Filters(integers, floats, floats)
+    return Draws(no, no, no, no, penalties, spare, filters, floats, keys, integers)
+
+
+def blank_report(length: int, shape: tuple[int, ...], device: Placement) -> sampling.Logprobs:
+    """Room for the log-probabilities of a run whose steps have logits of this `shape`."""
+    top = length, shape[0], min(USUAL_TOP_LOGPROBS, shape[1])
+    arrays = np.zeros(top[:2], np.float32), np.zeros(top, np.int32), np.zeros(top, np.float32)
+    return sampling.Logprobs(*hosts.put(arrays, device))
 
 
 def read_logprobs(logits: Float32[Array, "B V"], tokens: Int32[Array, " B"], num_top: int | None) -> sampling.Logprobs:
     """With at least `num_top` of the likeliest tokens. None skips the search for them."""
     if num_top is not None:
-        num_top = _USUAL_TOP_LOGPROBS if num_top <= _USUAL_TOP_LOGPROBS else buckets.power_of_two(num_top)
+        num_top = USUAL_TOP_LOGPROBS if num_top <= USUAL_TOP_LOGPROBS else buckets.power_of_two(num_top)
     return _logprobs(logits, tokens, min(num_top or 0, logits.shape[1]))
 
 
-def compile_stages(shape: tuple[int, int], num_tokens: int, device: Placement) -> None:
+def compile_stages(shape: tuple[int, int], run_length: int, num_tokens: int, device: Placement) -> None:
     """Runs every stage once for logits of this shape, so that no later choice of settings has to wait for a compile."""
     everything = Sampling(temperature=1.0, top_k=1, logit_bias={0: 1.0}, logprobs=0)
     sampler = Sampler([Request(prompt_token_ids=[0], max_tokens=1, sampling=everything)], shape, num_tokens, device)
     logits = jnp.full(shape, 0.0, jnp.float32, device=device)
     sampler(logits, hosts.put(np.zeros(shape[0], np.int32), device))
     _restrict(logits, hosts.put(_everything_allowed(shape), device))
+    if run_length > 1:
+        _count(logits, hosts.put(np.zeros((run_length, shape[0]), np.int32), device))
+
+
+@functools.cache
+def _flag(value: bool, device: Placement) -> Bool[Array, ""]:
+    return hosts.put(np.array(value), device)
+
+
+@functools.cache
+def _zeros(rows: int, device: Placement) -> tuple[UInt32[Array, "B 2"], Int32[Array, " B"], Float32[Array, " B"]]:
+    return hosts.put((np.zeros((rows, 2), np.uint32), np.zeros(rows, np.int32), np.zeros(rows, np.float32)), device)
 
 
 def _everything_allowed(shape: tuple[int, int]) -> UInt32[np.ndarray, "B words"]:

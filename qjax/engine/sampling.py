@@ -1,10 +1,11 @@
 """The arithmetic of choosing tokens. Every setting is an array with an entry for each row, and nothing is sorted."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int32, UInt32
+from jaxtyping import Array, Float32, Int32, UInt32
 
 # Stands in for the token of a row whose logits are not all finite.
 NOT_FINITE = -1
@@ -25,21 +26,10 @@ class Filters(NamedTuple):
     min_p: Float32[Array, " B"]
 
 
-class Draws(NamedTuple):
-    """What a run of steps needs to sample by itself. The two flags say whether any row needs that stage."""
-
-    truncates: Bool[Array, ""]
-    draws: Bool[Array, ""]
-    filters: Filters
-    temperature: Float32[Array, " B"]
-    keys: UInt32[Array, "B 2"]
-    steps: Int32[Array, " B"]
-
-
 class Logprobs(NamedTuple):
-    chosen: Float32[Array, " B"]
-    top_ids: Int32[Array, "B K"]
-    top: Float32[Array, "B K"]
+    chosen: Float32[Array, "*steps B"]
+    top_ids: Int32[Array, "*steps B K"]
+    top: Float32[Array, "*steps B K"]
 
 
 def greedy(logits: Float32[Array, "B V"], num_tokens: int) -> Int32[Array, " B"]:
@@ -60,9 +50,9 @@ def penalize(
     return jnp.nan_to_num(logits)
 
 
-def count(counts: Float32[Array, "B V"], tokens: Int32[Array, " B"]) -> Float32[Array, "B V"]:
-    rows = jnp.arange(len(tokens))
-    return counts.at[rows, tokens].set(jnp.maximum(counts[rows, tokens], 0) + 1)
+def count(counts: Float32[Array, "B V"], tokens: Int32[Array, "*steps B"]) -> Float32[Array, "B V"]:
+    entries = jnp.arange(len(counts)), tokens
+    return counts.at[entries].max(0).at[entries].add(1)
 
 
 def restrict(logits: Float32[Array, "B V"], allowed: UInt32[Array, "B words"]) -> Float32[Array, "B V"]:
@@ -113,24 +103,14 @@ def unless_failed(drawn: Int32[Array, " B"], greedy_tokens: Int32[Array, " B"]) 
     return jnp.where(greedy_tokens == NOT_FINITE, greedy_tokens, drawn)
 
 
-def choose(logits: Float32[Array, "B V"], settings: Draws, num_tokens: int) -> Int32[Array, " B"]:
-    """`greedy`, `truncate` and `draw` in one program, which skips the stages that no row needs."""
-    likeliest = greedy(logits, num_tokens)
-
-    def drawn(scores: Float32[Array, "B V"]) -> Int32[Array, " B"]:
-        return unless_failed(draw(scores, settings.temperature, settings.keys, settings.steps, num_tokens), likeliest)
-
-    stages = [
-        lambda: likeliest,
-        lambda: drawn(logits),
-        lambda: drawn(truncate(logits, settings.temperature, settings.filters, num_tokens)),
-    ]
-    return jax.lax.switch(settings.draws * (1 + settings.truncates), stages)
-
-
-def logprobs(logits: Float32[Array, "B V"], tokens: Int32[Array, " B"], num_top: int) -> Logprobs:
+def logprobs(
+    logits: Float32[Array, "B V"],
+    tokens: Int32[Array, " B"],
+    num_top: int,
+    top_k: Callable[[Array, int], tuple[Array, Array]] = jax.lax.top_k,
+) -> Logprobs:
     everything = jax.nn.log_softmax(logits)
-    top, top_ids = jax.lax.top_k(everything, num_top)
+    top, top_ids = top_k(everything, num_top)
     return Logprobs(everything[jnp.arange(len(tokens)), tokens], top_ids, top)
 
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32, PyTree
 
 from pallas_kernels.backends import compiler_options
-from qjax.engine.sampling import Draws, choose, greedy
+from qjax.engine.run_sampling import PENDING, Draws, choose, with_step
+from qjax.engine.sampling import Logprobs, greedy
 from qjax.model import Decoder
 
 
@@ -55,24 +56,27 @@ def make_steps(structure: Any, num_tokens: int, run_length: int, *, eager: bool)
         weights: list[Array],
         cache: PyTree,
         settings: Draws,
+        report: Logprobs,
         tokens: Int32[Array, " B"],
         lengths: Int32[Array, " B"],
         max_lengths: Int32[Array, " B"],
         page_table: Int32[Array, "B W"],
-    ) -> tuple[PyTree, Int32[Array, "steps B"], Int32[Array, " B"], Int32[Array, " B"], Int32[Array, " B"]]:
-        """Several steps that sample by themselves. Gives all their tokens, the last, and the new lengths and steps."""
+    ) -> tuple[PyTree, Int32[Array, "steps B"], Logprobs, Int32[Array, " B"], Int32[Array, " B"], Int32[Array, " B"]]:
+        """Several steps that sample by themselves.
+
+        Gives all their tokens, the `report`, the last tokens, and the new lengths and steps. The report is filled in
+        place, so it costs nothing when no row asks for it.
+        """
         model = jax.tree.unflatten(structure, weights)
 
         def step(index: Int32[Array, ""], state: Any) -> Any:
-            cache, chosen, tokens, lengths, steps = state
+            cache, chosen, report, tokens, lengths, steps = state
             logits, cache = _decode(model, tokens, lengths, cache, page_table)
-            tokens = choose(logits, settings._replace(steps=steps), num_tokens)
-            # XLA would make an update by index a copy on a stream of its own, outside the graph.
-            chosen = jnp.where(jnp.arange(run_length)[:, None] == index, tokens, chosen)
-            return cache, chosen, tokens, _advanced(lengths, max_lengths), steps + 1
+            tokens, report = choose(logits, settings._replace(steps=steps), index, chosen, report, num_tokens)
+            return cache, with_step(chosen, index, tokens), report, tokens, _advanced(lengths, max_lengths), steps + 1
 
-        nothing = jnp.zeros((run_length, len(tokens)), jnp.int32)
-        return jax.lax.fori_loop(0, run_length, step, (cache, nothing, tokens, lengths, settings.steps))
+        nothing = jnp.full((run_length, len(tokens)), PENDING, jnp.int32)
+        return jax.lax.fori_loop(0, run_length, step, (cache, nothing, report, tokens, lengths, settings.steps))
 
     def score(
         weights: list[Array],
@@ -89,7 +93,7 @@ def make_steps(structure: Any, num_tokens: int, run_length: int, *, eager: bool)
         return Steps(prefill, decode, run, score)
     compiled = functools.partial(jax.jit, donate_argnames="cache", compiler_options=compiler_options())
     in_place = compiled(decode, donate_argnames=("cache", "old_logits"), keep_unused=True)
-    return Steps(compiled(prefill), in_place, compiled(run), compiled(score))
+    return Steps(compiled(prefill), in_place, compiled(run, donate_argnames=("cache", "report")), compiled(score))
 
 
 def _decode(

@@ -1,40 +1,100 @@
 """Runs of several decode steps in one launch, which accelerators use."""
 
 import dataclasses
+import itertools
+import math
 
+import jax
+import numpy as np
 import pytest
 
+from qjax.engine import run_sampling
 from qjax.engine.engine import Engine
 from qjax.engine.options import Sampling
 from qjax.engine.request import Request
 
+# The bias leaves three tokens to choose from, so they repeat within a run and every count matters.
+FEW = {40: 30.0, 41: 30.0, 42: 30.0}
 SETTINGS = [
-    [Sampling(), Sampling()],
-    [Sampling(temperature=1.5), Sampling()],
-    [Sampling(temperature=2.0, top_k=9, top_p=0.9), Sampling(temperature=1.0)],
-    [Sampling(temperature=1.5), Sampling(temperature=1.0, logprobs=2)],  # runs begin once the second has ended
+    Sampling(),
+    Sampling(logprobs=0),
+    Sampling(temperature=1.5),
+    Sampling(temperature=2.0, top_k=9, top_p=0.9),
+    Sampling(repetition_penalty=0.2),
+    Sampling(logit_bias=FEW, frequency_penalty=2.0, logprobs=20),
+    Sampling(temperature=1.0, min_p=0.1, logit_bias=FEW, repetition_penalty=1.1, presence_penalty=3.0, logprobs=2),
 ]
 
 
-def test_runs_give_the_tokens_of_single_steps_and_no_setting_compiles(llm, compiles):
-    def tokens(engine, settings):
-        requests = [
-            Request(prompt_token_ids=list(range(5, 5 + length)), max_tokens=count, sampling=each, key=(length, 1))
-            for length, count, each in zip((58, 9), (16, 7), settings, strict=True)
-        ]
-        return [completion.token_ids for completion in engine.complete(requests)]
+@pytest.fixture(scope="module")
+def engines(llm):
+    """One that makes single steps and one that makes runs. Two sequences of over 64 tokens do not fit together."""
+    capacity = dataclasses.replace(llm.engine.capacity, num_pages=3, max_model_len=128)
+    return [Engine(llm.model, dataclasses.replace(capacity, run_length=n), llm.model.num_tokens) for n in (1, 4)]
 
-    single, running = (
-        Engine(llm.model, dataclasses.replace(llm.engine.capacity, run_length=steps), llm.model.num_tokens)
-        for steps in (1, 4)
-    )
-    expected, launched, launch = [tokens(single, settings) for settings in SETTINGS], [], running.runner.launch
-    assert len({str(each) for each in expected}) == len(SETTINGS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running.runner, "launch", lambda work: launched.append(work.shape) or launch(work))
-        for index, settings in enumerate(SETTINGS):
-            launched.clear()
-            assert tokens(running, settings) == expected[index]
-            assert any(shape.kind == "decode" and shape.length == 4 for shape in launched)
-            assert index == 0 or not compiles
-            compiles.clear()
+
+@pytest.fixture
+def compare(engines, monkeypatch):
+    """Checks that both engines complete two requests alike. Gives the tokens, and the steps in each decode launch."""
+    single, running = engines
+    shapes, launch = [], running.runner.launch
+    monkeypatch.setattr(running.runner, "launch", lambda work: shapes.append(work.shape) or launch(work))
+
+    def compare(settings, lengths=(58, 9), max_tokens=(16, 7), **fields):
+        def complete(engine):
+            return engine.complete([
+                Request(prompt_token_ids=[*range(5, 5 + n)], max_tokens=count, sampling=each, key=(n, 1), **fields)
+                for n, count, each in zip(lengths, max_tokens, settings, strict=True)
+            ])  # fmt: skip
+
+        shapes.clear()
+        completions = complete(running)
+        for found, expected in zip(completions, complete(single), strict=True):
+            assert (found.token_ids, found.finish_reason) == (expected.token_ids, expected.finish_reason)
+            for own, other in zip(found.logprobs or [], expected.logprobs or [], strict=True):
+                # XLA rounds the two programs differently in the last bit.
+                assert list(own) == list(other)
+                assert own == pytest.approx(other, abs=1e-5)
+        return [each.token_ids for each in completions], [shape.length for shape in shapes if shape.kind == "decode"]
+
+    return compare
+
+
+def test_every_mix_of_settings_gives_what_single_steps_give_and_compiles_nothing(compare, compiles):
+    compare([Sampling(), Sampling()])
+    compiles.clear()
+    answers = set()
+    for settings in itertools.combinations_with_replacement(SETTINGS, 2):
+        tokens, launches = compare(settings)
+        assert launches == [1, 4, 4, 4, 1, 1]
+        answers.add(str(tokens))
+    assert len(answers) == math.comb(len(SETTINGS), 2)  # Only the first two settings choose alike.
+    assert not compiles
+
+
+def test_runs_begin_once_a_request_for_many_logprobs_has_ended(compare):
+    _, launches = compare([SETTINGS[-2], Sampling(logprobs=21)])
+    assert launches == [1] * 6 + [4, 4, 1]
+
+
+def test_a_row_may_stop_in_the_middle_of_a_run(compare):
+    settings = [SETTINGS[-2], Sampling(temperature=5.0, presence_penalty=9.0, logprobs=1)]
+    (_, unstopped), _ = compare(settings)
+    (first, second), _ = compare(settings, end_token_ids=frozenset({unstopped[3]}))
+    assert (len(first), len(second)) == (16, 4)
+
+
+def test_counts_and_draws_outlast_a_preemption(compare, engines):
+    _, launches = compare(SETTINGS[-2:], lengths=(58, 55), max_tokens=(24, 24))
+    assert launches.count(4) > 4
+    assert all(engine.stats().preemptions for engine in engines)
+
+
+@pytest.mark.parametrize(("size", "k"), [(7, 7), (50, 20), (5003, 20)])
+def test_top_k_is_that_of_a_stable_sort(size, k):
+    rng = np.random.default_rng(0)
+    distinct, rising, lone = rng.normal(size=size), np.arange(size), np.where(np.arange(size) == 5, 0, -np.inf)
+    values = np.array([distinct, distinct.round(), rising, -rising, lone], np.float32)
+    top, ids = jax.jit(run_sampling.top_k, static_argnums=1)(values, k)
+    np.testing.assert_array_equal(ids, np.argsort(-values, kind="stable")[:, :k])
+    np.testing.assert_array_equal(top, np.take_along_axis(values, np.asarray(ids), axis=1))

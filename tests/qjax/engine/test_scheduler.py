@@ -53,17 +53,19 @@ class ToyPrograms:
         self.cache = np.full(self.num_pages * 64, NAN)
 
     def new_logits(self, rows):
-        return None
+        return np.zeros((rows, VOCAB), np.float32)
 
     def run(self, shape, *inputs):
         self.shapes.append(shape)
-        tokens, lengths, *rest = map(np.asarray, inputs[shape.kind == "decode" :])
+        tokens, lengths, *rest = map(np.asarray, inputs[-4:])
         if shape.kind == "decode":
             (max_lengths, table), chosen = rest, []
             for _ in range(shape.length):
                 chosen.append(tokens := self.extend(tokens[:, None], lengths - 1, lengths, table))
                 lengths = np.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
-            outputs = [np.stack(chosen).view(OnDevice), tokens, lengths, None][: 4 if shape.length > 1 else 3]
+            outputs = [inputs[0], tokens, lengths]
+            if shape.length > 1:
+                outputs = [np.stack(chosen).view(OnDevice), inputs[1], tokens, lengths, None]
         else:
             table, starts = rest if shape.kind == "continue" else (*rest, 0 * lengths)
             outputs = [None, self.extend(tokens, starts, starts + lengths, table)]
