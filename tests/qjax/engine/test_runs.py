@@ -13,7 +13,6 @@ from qjax.engine.engine import Engine
 from qjax.engine.options import Sampling
 from qjax.engine.request import Request
 
-# The bias leaves three tokens to choose from, so they repeat within a run and every count matters.
 FEW = {40: 30.0, 41: 30.0, 42: 30.0}
 SETTINGS = [
     Sampling(),
@@ -21,7 +20,8 @@ SETTINGS = [
     Sampling(temperature=1.5),
     Sampling(temperature=2.0, top_k=9, top_p=0.9),
     Sampling(repetition_penalty=0.2),
-    Sampling(logit_bias=FEW, frequency_penalty=2.0, logprobs=20),
+    # Token 40 leads until it has come four times, two of them in the same run.
+    Sampling(logit_bias={40: 470.0, 41: 400.0}, frequency_penalty=20.0, logprobs=20),
     Sampling(temperature=1.0, min_p=0.1, logit_bias=FEW, repetition_penalty=1.1, presence_penalty=3.0, logprobs=2),
 ]
 
