@@ -1,11 +1,15 @@
 """Small helpers for arrays. They keep a host array on the host and a device array on its device."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float, Float32
 
 AnyArray = jax.Array | np.ndarray
 
@@ -42,3 +46,21 @@ def pad_to(array: Any, shape: tuple[int, ...], value: float = 0) -> Any:
         return array
     widths = [(0, new - old) for old, new in zip(array.shape, target, strict=True)]
     return namespace(array).pad(array, widths, constant_values=np.asarray(value, array.dtype))
+
+
+def sum_terms(terms: Float[Array, "terms *shape"]) -> Float32[Array, "*shape"]:
+    """Written as additions, which XLA folds into whatever comes next."""
+    return functools.reduce(operator.add, terms.astype(jnp.float32))
+
+
+def mapped_as(fused: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`fused`, which under `jax.vmap` gives way to `plain`. They must give the same results."""
+    mapped = custom_vmap(fused)
+
+    @mapped.def_vmap
+    def _(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, list(batched))
+        results = jax.vmap(lambda own: plain(*own), [axes])(list(arguments))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mapped

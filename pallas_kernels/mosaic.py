@@ -1,7 +1,9 @@
 """Pieces that the Hopper kernels share. Importing this needs jax 0.11.2 or later."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ Ref = Any
 
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
+# Of a block's 227 kB, less what barriers and the alignment of a few buffers take.
+SHARED_BYTES = 219 * 1024
 
 
 def multiprocessors() -> int:
@@ -43,6 +47,10 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
     """Shared memory that tensor cores and `ldmatrix` can read without bank conflicts."""
     row_bytes = plgpu.find_swizzle(shape[-1] * jax.dtypes.itemsize_bits(dtype))
     return plgpu.SMEM(shape, dtype, transforms=swizzle(dtype, row_bytes))
+
+
+def bytes_of(buffers: Any) -> int:
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(buffers))
 
 
 def address(ref: Any, place: Any, element_type: Any) -> Any:
@@ -73,6 +81,42 @@ def multiply(lhs: Any, rhs: Ref) -> Shaped[Array, "R C"]:
     return pl.run_scoped(run, plgpu.ACC((lhs.shape[0], rhs.shape[1]), total))
 
 
+class Turns(NamedTuple):
+    """Warpgroup `role` of one or two `takers` of turns at the tensor cores. Each has a barrier.
+
+    Left alone, two fall into step, and both do their other work while the tensor cores idle.
+    """
+
+    barriers: Ref
+    role: Any
+    takers: int
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """Within this, each must `wait` and `hand_on` equally often."""
+        if self.takers > 1:
+            pl.when(self.role == 1)(lambda: plgpu.barrier_arrive(self.barriers.at[0]))
+        yield
+        if self.takers > 1:
+            pl.when(self.role == 0)(lambda: plgpu.barrier_wait(self.barriers.at[0]))
+
+    def wait(self) -> None:
+        """Call it before making a fresh accumulator, or ptxas spends 32 instructions on clearing that."""
+        if self.takers > 1:
+            plgpu.barrier_wait(self.barriers.at[self.role])
+
+    def hand_on(self) -> None:
+        if self.takers > 1:
+            plgpu.barrier_arrive(self.barriers.at[1 - self.role])
+
+
+def meet(barrier: Ref) -> None:
+    """Waits for the block's other warpgroups, and for what they have stored in shared memory."""
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
 def divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | float) -> Float32[Array, "..."]:
     """A GPU's quotient may be off by two roundings, which decides ties. Its fused multiply-add finds the remainder."""
     quotient = a / b
@@ -92,11 +136,12 @@ def stream(
     stages: int,
     fetch: Callable[[Any, Any], None],
     consume: Callable[[Any, Any, Any], Any],
-    carry: Any,
+    start: Callable[[], Any] = lambda: None,
 ) -> Any:
     """Fold `consume(step, slot, carry)` over `count` steps, with the next `stages` already on their way.
 
     `fetch(step, slot)` starts the copies that arrive on `ready.at[slot]`. `consume` waits for its own wgmmas.
+    `start` makes the first carry, while the first copies travel.
     """
 
     def fetch_if_any(index: Any, slot: Any) -> None:
@@ -112,7 +157,7 @@ def stream(
         fetch_if_any(index + stages, slot)
         return carry
 
-    return lax.fori_loop(0, count, advance, carry)
+    return lax.fori_loop(0, count, advance, start())
 
 
 def store(ref: Ref, values: Shaped[Array, "..."]) -> None:

@@ -1,5 +1,6 @@
 """The attention functions, and the choice of what runs them."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,9 +8,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels import backends
+from pallas_kernels.arrays import mapped_as
 from pallas_kernels.attention import cudnn, reference
+from pallas_kernels.attention.heads import Heads
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
+from pallas_kernels.kv_pages import PAGE_SIZE, KVPages, write_kv
 
 ATTENTION_BACKENDS = (*backends.BACKENDS, "cudnn")
 KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256)
@@ -94,6 +97,35 @@ def paged_attention(
     # Each query token is a sequence of its own, which ends at that token.
     ends = jnp.maximum(lengths[:, None] + jnp.arange(1 - tokens, 1), 0).reshape(-1) if tokens > 1 else lengths
     return decode(q.reshape(-1, heads, size), pages, page_table.repeat(tokens, axis=0), ends, scoring).reshape(q.shape)
+
+
+def decode_step(
+    heads: Heads,
+    pages: KVPages,
+    page_table: Int32[Array, "B W"],
+    lengths: Int32[Array, " B"],
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    backend: str = "auto",
+) -> tuple[Float[Array, "B 1 heads D"], KVPages]:
+    """Caches one new token of each sequence, which `lengths` counts, and attends from it. On Hopper, in one kernel."""
+
+    def in_turn(heads: Heads, pages: KVPages, page_table: Array, lengths: Array) -> tuple[Array, KVPages]:
+        q, k, v = heads.value()
+        pages = write_kv(pages, k, v, page_table, lengths[:, None] - 1)
+        options: dict[str, Any] = {"scale": scale, "window": window, "soft_cap": soft_cap, "backend": backend}
+        return paged_attention(q, pages, page_table, lengths, **options), pages
+
+    chosen, _ = choose_paged(backend, heads.dtype, pages.format.dtype, heads.size, soft_cap)
+    if chosen != "pallas" or (heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size):
+        return in_turn(heads, pages, page_table, lengths)
+    from pallas_kernels.attention import hopper
+
+    scoring = Scoring.of(heads.size, page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
+    # A kernel that writes in place cannot be mapped.
+    return mapped_as(functools.partial(hopper.decode_step, scoring=scoring), in_turn)(heads, pages, page_table, lengths)
 
 
 def chunk_attention(

@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels import backends
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.block_fp8 import reference
-from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
+from pallas_kernels.block_fp8.reference import BLOCK, BlockScales, OuterScales
 from pallas_kernels.grid import Grid
 from pallas_kernels.quantizers import round_blocks
 from pallas_kernels.scheme import Scheme
 
-MOST_NARROW_ROWS = 128
+MOST_NARROW_ROWS = 32
 KERNEL_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 _round_blocks = jax.jit(round_blocks, static_argnums=(1, 2))
@@ -87,18 +87,20 @@ def kernel_matmul(
     m, columns = len(a), len(b)
     n, k = round_up(columns, BLOCK), round_up(b.shape[1], BLOCK)
     a, b = pad_to(a, (m, k)), pad_to(b, (n, k))
-    column_scale = None
+    outer, scales = OuterScales(), None
     if b_scales.values.shape[1] == 1:
-        column_scale = pad_to(b_scales.refine((n, k), (1, k)).values[:, 0].astype(jnp.float32), (n,))
-        b_scales = Grid(jnp.ones((1, 1), jnp.float32), (n, k))
-    scales = BlockScales.of(a_scales, b_scales, m, n, k)
-    if m > MOST_NARROW_ROWS:
-        return wide_matmul(a, b, scales, column_scale, out_dtype)[:, :columns]
-    if column_scale is not None and a_scales.values.shape[1] == 1:
-        y = narrow_matmul(a, b, None) * a_scales.values
+        is_single = b_scales.values.size == 1
+        column_scale = b_scales.values[0] if is_single else pad_to(b_scales.refine((n, k), (1, k)).values[:, 0], (n,))
+        outer, b_scales = OuterScales(columns=jnp.asarray(column_scale)), Grid(jnp.ones((1, 1), jnp.float32), (n, k))
+    if outer.columns is not None and a_scales.values.shape[1] == 1:
+        outer = outer._replace(rows=jnp.asarray(a_scales.values[:, 0], jnp.float32))
     else:
-        y = narrow_matmul(a, b, scales)
-    return (y if column_scale is None else y * column_scale)[:, :columns].astype(out_dtype)
+        scales = BlockScales.of(a_scales, b_scales, m, n, k)
+    if m > MOST_NARROW_ROWS:
+        return wide_matmul(a, b, scales, outer, out_dtype)[:, :columns]
+    y = narrow_matmul(a, b, scales, out_dtype if outer.columns is None else jnp.float32)
+    y = y if outer.rows is None else y * outer.rows[:, None]
+    return (y if outer.columns is None else y * outer.columns)[:, :columns].astype(out_dtype)
 
 
 def _block_scheme(block_size: Sequence[int]) -> Scheme:

@@ -7,6 +7,7 @@ with less than float32 precision, so every 128 columns get a fresh accumulator, 
 With a stack of experts, each tile of tokens takes its weight rows from its own expert, and an idle one reads none.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Shaped
 
 from pallas_kernels import mosaic
@@ -29,17 +31,22 @@ def step_width(width: int) -> int:
     return 2 * BLOCK if width % (2 * BLOCK) == 0 else BLOCK
 
 
-def narrow_matmul(a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: BlockScales | None) -> Shaped[Array, "M N"]:
-    """`a @ b.T` in float32, or exactly in int32 for int8. N and K are multiples of 128."""
+def narrow_matmul(
+    a: Shaped[Array, "M K"], b: Shaped[Array, "N K"], scales: BlockScales | None, out_dtype: DTypeLike
+) -> Shaped[Array, "M N"]:
+    """`a @ b.T`, summed in float32, or exactly for int8. N and K are multiples of 128."""
     (tokens, width), rows = a.shape, len(b)
     step = step_width(width)
     plan = Plan.of(tokens, rows, width // step)
+    if plan.splits == 2 and rows // WEIGHT_ROWS > mosaic.multiprocessors():  # a third stage spares the launch that adds
+        plan = dataclasses.replace(plan, splits=1, stages=3)
     if scales is not None:
         scales = scales._replace(a=pad_to(scales.a.T, (plan.padded_tokens,)))  # a thread loads two tokens' at once
-    return sum_splits(streamed_product(pad_to(a, (plan.padded_tokens, width)), b, scales, plan, step), tokens, rows)
+    padded, dtype = pad_to(a, (plan.padded_tokens, width)), out_dtype if plan.splits == 1 else None
+    return sum_splits(streamed_product(padded, b, scales, plan, step, out_dtype=dtype), tokens, rows).astype(out_dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "step_width"))
+@functools.partial(jax.jit, static_argnames=("plan", "step_width", "out_dtype"))
 def streamed_product(
     a: Shaped[Array, "M K"],
     b: Shaped[Array, "N K"],
@@ -47,6 +54,7 @@ def streamed_product(
     plan: Plan,
     step_width: int,
     experts: TileExperts | None = None,
+    out_dtype: DTypeLike | None = None,
 ) -> Shaped[Array, "splits M N"]:
     steps, blocks = a.shape[1] // step_width, step_width // BLOCK
     outputs = len(b) if experts is None else experts.stacking.outputs
@@ -90,12 +98,12 @@ def streamed_product(
         first, count = mosaic.share(steps, part, plan.splits)
         count = count if e_gmem is None else jnp.where(e_gmem.is_busy(tile), count, 0)
         start = mosaic.zeros((WEIGHT_ROWS, plan.tokens), sum_dtype), load_scales(first)
-        total, _ = mosaic.stream(first, count, ready, plan.stages, fetch, consume, start)
-        mosaic.store(out_gmem.at[part, my_tokens, my_outputs].T, mosaic.transposed(total))
+        total, _ = mosaic.stream(first, count, ready, plan.stages, fetch, consume, lambda: start)
+        mosaic.store(out_gmem.at[part, my_tokens, my_outputs].T, mosaic.transposed(total.astype(out_gmem.dtype)))
 
     return plgpu.kernel(
         byte_matmul,
-        out_type=jax.ShapeDtypeStruct((plan.splits, len(a), outputs), sum_dtype),
+        out_type=jax.ShapeDtypeStruct((plan.splits, len(a), outputs), out_dtype or sum_dtype),
         scratch_types=[
             mosaic.swizzled((plan.stages, blocks, plan.tokens, BLOCK), a.dtype),
             mosaic.swizzled((plan.stages, blocks, WEIGHT_ROWS, BLOCK), b.dtype),

@@ -27,6 +27,13 @@ class BlockScales(NamedTuple):
         return cls(jnp.asarray(product((a,), (m, k), (1, BLOCK))), jnp.asarray(product((b,), (n, k), (BLOCK, BLOCK))))
 
 
+class OuterScales(NamedTuple):
+    """Those that cover all of K, and so multiply the result. A single number stands for all columns."""
+
+    rows: Float32[Array, " M"] | None = None
+    columns: Float[Array, " N"] | None = None
+
+
 @functools.partial(jax.jit, static_argnames="out_dtype")
 def block_matmul(
     a: Float[Array, "M K"], b: Float[Array, "N K"], a_scales: Grid, b_scales: Grid, out_dtype: DTypeLike

@@ -6,7 +6,8 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.arrays import pad_to
 from pallas_kernels.block_fp8 import hopper_narrow, hopper_wide
-from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
+from pallas_kernels.block_fp8.reference import BLOCK, BlockScales, OuterScales
+from pallas_kernels.block_fp8.tiling import Tiling
 from pallas_kernels.experts.stacks import Stacking, TileExperts
 from pallas_kernels.experts.tiling import narrow_plan, padded_tiles, sum_tiles
 from pallas_kernels.grid import Grid, product
@@ -30,8 +31,8 @@ def grouped_byte_matmul(
         w_grid = Grid(jnp.ones((1, 1), jnp.float32), (stacked, width))
     scales = BlockScales.of(Grid(x.scale, (1, group_size)), w_grid, rows, stacked, width) if w.encoding.fp8 else None
     if scales is not None and rows == tiles * BLOCK:
-        tiling = hopper_wide.Tiling.of_experts(stacking.rows, out_dtype)
-        return hopper_wide.tiled_product(a, codes, scales, row_scale, out_dtype, tiling, experts)
+        tiling = Tiling.of_experts(stacking.rows, width, out_dtype)
+        return hopper_wide.tiled_product(a, codes, scales, OuterScales(columns=row_scale), out_dtype, tiling, experts)
 
     step = hopper_narrow.step_width(width)
     plan = narrow_plan(rows // tiles, tiles, stacking.outputs, width // step)

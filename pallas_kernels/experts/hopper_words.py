@@ -78,7 +78,7 @@ def streamed_product(
                 plgpu.wgmma(total, word_tile.values(w_gmem, w_smem, slot, x.dtype), x_smem.at[slot].T)
                 plgpu.wgmma_wait(0)
 
-            mosaic.stream(first, count, ready, plan.stages, fetch, consume, None)
+            mosaic.stream(first, count, ready, plan.stages, fetch, consume)
             return total[...]
 
         total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels import backends
+from pallas_kernels.arrays import sum_terms
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.byte_layout import ByteLayout
 from pallas_kernels.matmul.folded_layout import FoldedLayout
@@ -18,7 +19,7 @@ from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.quantizers import InputQuantizer, RowCut
 from pallas_kernels.scheme import Scheme
 from pallas_kernels.vector import api as vector
-from pallas_kernels.vector.row import Row, sum_terms
+from pallas_kernels.vector.row import Row
 
 # A narrow matrix that 8-bit tensor cores would need padded by more than this is folded, and widened in registers.
 MOST_BYTE_PADDING = 1.08

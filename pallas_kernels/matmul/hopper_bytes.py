@@ -10,15 +10,16 @@ from pallas_kernels.block_fp8.hopper_narrow import narrow_matmul
 from pallas_kernels.grid import Grid, product
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.quantizers import Rounded
+from pallas_kernels.split_k import MOST_TOKENS
 
 
 def byte_matmul(x: Rounded, group_size: int, w: QuantizedArray, out_dtype: DTypeLike) -> Float[Array, "M N"]:
     codes, rows = jnp.asarray(w.planes[0]), w.shape[0]
-    if w.encoding.fp8:
+    if w.encoding.fp8 or (x.zero_point is None and len(x.codes) > MOST_NARROW_ROWS):
         return kernel_matmul(x.codes, codes, Grid(x.scale, (1, group_size)), w.scale[0], out_dtype)[:, :rows]
     padded = pad_to(x.codes, codes.shape[1:])
-    if len(padded) <= MOST_NARROW_ROWS:
-        sums = narrow_matmul(padded, codes, None)[:, :rows]
+    if len(padded) <= MOST_TOKENS:
+        sums = narrow_matmul(padded, codes, None, jnp.int32)[:, :rows]
     else:
         sums = jnp.einsum("mk,nk->mn", padded, codes, preferred_element_type=jnp.int32)[:, :rows]
     if x.zero_point is not None:

@@ -3,7 +3,7 @@
 Few rows: a block is one warpgroup, with 64 weight rows and a share of K. It streams its own tiles and
 the matching activations into shared memory, widens each tile in registers and gives it to wgmma as the
 wide operand, so that the tokens are the narrow one and a batch of one wastes little. Several blocks
-share a multiprocessor and hide each other's waits.
+share a multiprocessor and hide each other's waits. From 65 rows on, `hopper_band` takes over.
 
 Many rows, and the backward pass: each block widens one tile and writes it out, and cuBLAS multiplies.
 """
@@ -23,11 +23,11 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to
-from pallas_kernels.matmul import word_tile
+from pallas_kernels.matmul import hopper_band, word_tile
 from pallas_kernels.matmul.deinterleave import store_by_column
 from pallas_kernels.matmul.folded_layout import FoldedLayout, Folding
 from pallas_kernels.matmul.reference import widen_then_dot
-from pallas_kernels.matmul.word_layout import ROW_TILE, STEP, WordLayout, without_row_scale
+from pallas_kernels.matmul.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout, without_row_scale
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.quantized_array import QuantizedArray
 from pallas_kernels.split_k import Plan, sum_splits
@@ -42,9 +42,15 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike)
     if folding is None:
         x = pad_to(x, (steps * STEP,))
     if len(x) <= MOST_STREAMED_ROWS:
-        x = tiled.layout.to_positions(x if folding is None else folding.spread(x))
-        plan = Plan.of(len(x), rows, steps)
-        partial = streamed_product(pad_to(x, (plan.padded_tokens, x.shape[1])), tiled, plan, folding)
+        x = x if folding is None else folding.spread(x)
+        x = _interleaved(x) if tiled.layout.interleaved else x
+        in_bands = folding is None and len(x) >= hopper_band.FEWEST_TOKENS
+        plan = hopper_band.band_plan(len(x), tiled) if in_bands else Plan.of(len(x), rows, steps)
+        padded, is_final = pad_to(x, (plan.padded_tokens, x.shape[1])), plan.splits == 1 and row_scale is None
+        if in_bands:
+            partial = hopper_band.band_product(padded, tiled, plan, out_dtype if is_final else jnp.float32)
+        else:
+            partial = streamed_product(padded, tiled, plan, folding)
         y = sum_splits(partial, len(x), w.shape[0])
     else:
         widen = functools.partial(_matrix, folding=folding, dtype=x.dtype)
@@ -67,6 +73,13 @@ def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray) -> Float[A
     else:
         x = widen_then_dot(y, tiled, widen, dtype, transposed=True)
     return x if w.column_order is None else x[:, jnp.argsort(w.column_order)]
+
+
+def _interleaved(x: Float[Array, "M K"]) -> Float[Array, "M K"]:
+    """`WordLayout.to_positions` as a gather, which XLA fuses with whatever made `x`. A transpose is its own launch."""
+    position = jnp.arange(x.shape[1])
+    column = (position & -STEP) + (position & LANES - 1) * LANE_COLUMNS + lax.div(position & STEP - 1, LANES)
+    return x.at[:, column].get(mode="promise_in_bounds")
 
 
 def _parts(w: QuantizedArray) -> tuple[QuantizedArray, Folding | None, Float[Array, " N"] | None]:
@@ -115,7 +128,7 @@ def streamed_product(
                 plgpu.wgmma(total, word_tile.values(w_gmem, w_smem, slot, x.dtype), x_smem.at[slot].T)
                 plgpu.wgmma_wait(0)
 
-            mosaic.stream(*mosaic.share(steps, part, plan.splits), ready, plan.stages, fetch, consume, None)
+            mosaic.stream(*mosaic.share(steps, part, plan.splits), ready, plan.stages, fetch, consume)
             return total[...]
 
         total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))

@@ -54,6 +54,7 @@ def vector_matmul(
 def _matrix(w: QuantizedArray, inputs: InputQuantizer | None, dtype: Any) -> Any:
     from pallas_kernels.vector.hopper import Matrix, Tiles
     from pallas_kernels.vector.hopper_bytes import ByteTiles
+    from pallas_kernels.vector.hopper_row import for_kernel
     from pallas_kernels.vector.hopper_words import WordTiles
 
     tiles: Tiles
@@ -61,9 +62,10 @@ def _matrix(w: QuantizedArray, inputs: InputQuantizer | None, dtype: Any) -> Any
         streamed, scale = without_row_scale(w)
         tiles = WordTiles.of(streamed, dtype)
     else:
-        stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
-        by_row, rounding = row_scale(w), InputQuantizer(inputs.scheme, stored)
-        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, rounding)
+        by_row = row_scale(w)
+        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, for_kernel(inputs))
         scale = None if by_row is None else jnp.asarray(by_row.values)
     rows = round_up(w.shape[0], ROW_TILE)
+    if scale is not None and len(w.scale) == 1 and w.scale[0].values.size == 1:
+        return Matrix(tiles, jnp.reshape(w.scale[0].values, 1), rows)  # spreading it would be a launch
     return Matrix(tiles, None if scale is None else pad_to(scale, (rows,)), rows)

@@ -9,7 +9,6 @@ each other's and to the residual.
 import dataclasses
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -34,14 +33,11 @@ from pallas_kernels.vector.row import Row, Terms
 Tiles = WordTiles | ByteTiles
 Cursor = tuple[Any, Any]  # a tile and a step
 
-# Of a block's 227 kB, less what barriers and alignment take.
-SHARED_BYTES = 219 * 1024
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """What is streamed, and the scale that multiplies the result if it covers whole rows."""
+    """What is streamed, and the scale that multiplies the result if it covers whole rows, or is one for all."""
 
     tiles: Tiles
     row_scale: Float[Array, " rows"] | None
@@ -50,8 +46,7 @@ class Matrix:
 
 def plan_for(row: Row, matrices: Sequence[Matrix]) -> Plan:
     def fits(plan: Plan) -> bool:
-        needs = (jax.tree.leaves(_buffers(row, matrix.tiles, plan)) for matrix in matrices)
-        return all(sum(math.prod(each.shape) * each.dtype.itemsize for each in own) <= SHARED_BYTES for own in needs)
+        return all(mosaic.bytes_of(_buffers(row, matrix.tiles, plan)) <= mosaic.SHARED_BYTES for matrix in matrices)
 
     tiles = [matrix.rows // ROW_TILE for matrix in matrices]
     return next(filter(fits, Plan.choices(tiles, row.width // STEP, mosaic.multiprocessors())))
@@ -149,11 +144,11 @@ def _run_block(
         return w.look_ahead(jnp.minimum(cursor[0], all_tiles - 1), jnp.minimum(cursor[1], all_steps - 1))
 
     def meet(which: int) -> None:
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(meetings.at[which])
-        plgpu.barrier_wait(meetings.at[which])
+        mosaic.meet(meetings.at[which])
 
     def rows_of(ref: Ref, tile: Any) -> Float32[Array, " 64"]:
+        if ref.shape == (1,):
+            return ref[0].astype(jnp.float32)
         own = ref.at[pl.ds(jnp.minimum(tile, all_tiles - 1) * ROW_TILE, ROW_TILE)]
         return plgpu.load(own, layout=mosaic.PER_ROW, optimized=False).astype(jnp.float32)
 
@@ -172,7 +167,7 @@ def _run_block(
 
     w.set_up(buffers, group)
     own_spans = spans if _reads_all(row, w) else spans._replace(first=block_step * STEP)
-    x, peak = hopper_row.work_out(row, own_spans, group, pool, lambda: meet(0), finds_peak=w.needs_peak)
+    x, peak, _ = hopper_row.work_out(row, own_spans, group, pool, lambda: meet(0), finds_peak=w.needs_peak)
     encoded, own_numbers, number_places = w.encode(x, peak)
     mosaic.store(x_smem.at[pl.ds(group * spans.size, spans.size)], lax.bitcast_convert_type(encoded, x_smem.dtype))
     threads.scatter(numbers.at[pl.ds(group * numbers_each, numbers_each)], number_places, own_numbers)

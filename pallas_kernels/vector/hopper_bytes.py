@@ -20,8 +20,8 @@ from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.grid import Grid
 from pallas_kernels.matmul.word_layout import LANES, ROW_TILE, STEP
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.quantizers import SMALLEST_RANGE, InputQuantizer
-from pallas_kernels.vector import threads
+from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels.vector import hopper_row, threads
 
 BLOCKS = STEP // BLOCK
 
@@ -45,7 +45,7 @@ class ByteTiles:
 
     @property
     def needs_peak(self) -> bool:
-        return self.inputs.scheme.dynamic and self.inputs.scheme.group_size is None
+        return hopper_row.needs_peak(self.inputs)
 
     def buffers(self, slots: int) -> list[Ref]:
         return [mosaic.swizzled((slots, *shape), self.dtype) for shape in ((BLOCKS, ROW_TILE, BLOCK), (LANES, STEP))]
@@ -69,19 +69,7 @@ class ByteTiles:
 
     def encode(self, x: Float32[Array, " span"], peak: Float32[Array, ""] | None) -> tuple[Array, Array, Array]:
         """What the tensor cores get, each element's number, and that number's place among the span's."""
-        scheme, (low, high) = self.inputs.scheme, self.inputs.scheme.code_range
-        if self.inputs.scale is not None:
-            scale: Any = self.inputs.scale[0]
-        else:
-            largest = threads.group_totals(jnp.abs(x), BLOCK, "max") if peak is None else peak
-            scale = mosaic.divide(jnp.maximum(largest, SMALLEST_RANGE), (high - low) / 2)
-        scale = plgpu.layout_cast(jnp.broadcast_to(scale, x.shape), threads.layout(len(x)))
-        codes = mosaic.divide(x, scale)
-        if scheme.type == "int":
-            codes = jnp.clip(jnp.round(codes), low, high).astype(jnp.int32)
-        else:
-            codes = jnp.clip(codes, low, high)
-        return codes.astype(self.dtype), scale, threads.iota(len(x)) >> 7
+        return *hopper_row.to_codes(x, peak, self.inputs), threads.iota(len(x)) >> 7
 
     def product(
         self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: tuple[Array, ...], release: Callable[[], None]

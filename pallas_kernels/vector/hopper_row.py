@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float32
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32, Shaped
 
+from pallas_kernels import mosaic
 from pallas_kernels.arrays import ceil_div, round_up
+from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.quantizers import SMALLEST_RANGE, InputQuantizer
 from pallas_kernels.vector import threads
 from pallas_kernels.vector.plan import WARPGROUPS, chunk_for
 from pallas_kernels.vector.row import Row
@@ -41,8 +45,8 @@ class Spans(NamedTuple):
 
 def work_out(
     row: Row, spans: Spans, group: Any, pool: Ref, meet: Callable[[], None], *, finds_peak: bool
-) -> tuple[Float32[Array, " span"], Float32[Array, ""] | None]:
-    """Warpgroup `group`'s span, rounded to the row's dtype, and if asked the row's largest magnitude.
+) -> tuple[Float32[Array, " span"], Float32[Array, ""] | None, Float32[Array, " span"]]:
+    """Warpgroup `group`'s span, rounded to the row's dtype; if asked, the row's largest magnitude; and the span's sum.
 
     The leaves of `row` are references. `meet` waits for the block's other warpgroups.
     """
@@ -52,7 +56,8 @@ def work_out(
         return threads.load(ref.at[pl.ds(start + shift, spans.size)]).astype(jnp.float32)
 
     def total(shift: int) -> Float32[Array, " span"]:
-        return functools.reduce(operator.add, (read(terms.at[term], shift) for term in range(terms.shape[0])))
+        refs = [terms.at[term] for term in range(terms.shape[0])] + ([] if row.residual is None else [row.residual])
+        return functools.reduce(operator.add, (read(ref, shift) for ref in refs))
 
     def pooled(kind: int, combine: Callable[[Any, Any], Any]) -> Float32[Array, ""]:
         return functools.reduce(combine, (pool[kind, warp] for warp in range(POOL_SHAPE[1])))
@@ -60,7 +65,8 @@ def work_out(
     def rounded(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
         return (x if row.gain is None else x * factor).astype(row.dtype).astype(jnp.float32)
 
-    x, own_warps = total(0), pl.ds(group * threads.WARPS, threads.WARPS)
+    x = summed = total(0)
+    own_warps = pl.ds(group * threads.WARPS, threads.WARPS)
     if row.gate is not None:
         x = row.gate(x) * total(row.width)
     if row.gain is not None:
@@ -75,4 +81,33 @@ def work_out(
         meet()
     if row.gain is not None:
         factor = lax.rsqrt(pooled(0, operator.add) * (1 / row.width) + row.eps)
-    return rounded(x), rounded(pooled(1, jnp.maximum)) if finds_peak else None
+    return rounded(x), rounded(pooled(1, jnp.maximum)) if finds_peak else None, summed
+
+
+def for_kernel(inputs: InputQuantizer) -> InputQuantizer:
+    """With any stored scale as a vector, since a kernel takes no scalars."""
+    stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
+    return InputQuantizer(inputs.scheme, stored)
+
+
+def needs_peak(inputs: InputQuantizer) -> bool:
+    return inputs.scheme.dynamic and inputs.scheme.group_size is None
+
+
+def to_codes(
+    x: Float32[Array, " span"], peak: Float32[Array, ""] | None, inputs: InputQuantizer
+) -> tuple[Shaped[Array, " span"], Float32[Array, " span"]]:
+    """Each element's code and scale. The leaves of `inputs` are references."""
+    scheme, (low, high) = inputs.scheme, inputs.scheme.code_range
+    if inputs.scale is not None:
+        scale: Any = inputs.scale[0]
+    else:
+        largest = threads.group_totals(jnp.abs(x), BLOCK, "max") if peak is None else peak
+        scale = mosaic.divide(jnp.maximum(largest, SMALLEST_RANGE), (high - low) / 2)
+    scale = plgpu.layout_cast(jnp.broadcast_to(scale, x.shape), threads.layout(len(x)))
+    codes = mosaic.divide(x, scale)
+    if scheme.type == "int":
+        codes = jnp.clip(jnp.round(codes), low, high).astype(jnp.int32)
+    else:
+        codes = jnp.clip(codes, low, high)
+    return codes.astype(scheme.dtype), scale

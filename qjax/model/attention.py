@@ -1,9 +1,10 @@
 """Self-attention, with or without a cache."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32, UInt
 
@@ -12,12 +13,12 @@ from pallas_kernels.attention.api import (
     choose_chunk,
     choose_first_chunk,
     chunk_attention,
-    paged_attention,
+    decode_step,
 )
+from pallas_kernels.attention.heads import Heads, Rotation
 from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages, write_kv
 from qjax.model.layers import Norm
 from qjax.model.projections import ColumnParallel, RowParallel
-from qjax.model.rotary import Rotation, rotate
 
 LayerCache = UInt[Array, "pages kv_heads PAGE_SIZE 2D"]
 
@@ -55,6 +56,8 @@ class Attention(nnx.Module):
         prefill_backend: str,
         decode_backend: str,
     ) -> None:
+        if q_norm is not None and not q_norm.is_rms:
+            raise ValueError("queries and keys can only have an RMS norm, with no bias")
         self.qkv = qkv
         self.out = out
         self.q_norm = nnx.data(q_norm)
@@ -72,40 +75,37 @@ class Attention(nnx.Module):
         shape = (num_pages, self.kv_heads, PAGE_SIZE, 2 * self.head_size)
         return jax.ShapeDtypeStruct(shape, self.kv_format.bits_dtype)
 
-    @jax.named_scope("attention")
-    def __call__(
-        self, x: Float[Array, "B T width"], context: Context, cache: LayerCache | None
-    ) -> tuple[Float[Array, "B T width"], LayerCache | None]:
-        mixed, cache = self.mix(self.qkv(x), context, cache)
-        return self.out(mixed), cache
-
     def mix(
-        self, x: Float[Array, "B T qkv"], context: Context, cache: LayerCache | None
+        self, terms: Float[Array, "terms B T qkv"], dtype: np.dtype, context: Context, cache: LayerCache | None
     ) -> tuple[Float[Array, "B T mixed"], LayerCache | None]:
-        """All that lies between the two projections."""
-        heads = x.reshape(*x.shape[:2], -1, self.head_size)
-        q, k, v = jnp.split(heads, [heads.shape[2] - 2 * self.kv_heads, heads.shape[2] - self.kv_heads], axis=2)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        rotation = context.window_rotation if self.window and context.window_rotation else context.rotation
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        q = q.astype(x.dtype)
+        """All that lies between the two projections. The first one's result is the sum of `terms`, in `dtype`."""
+        heads, (batch, tokens) = self._heads(terms, dtype, context), terms.shape[1:3]
         scoring: dict[str, Any] = {"scale": self.scale, "window": self.window, "soft_cap": self.soft_cap}
-
-        if cache is not None and context.page_table is not None:
-            pages = write_kv(KVPages(cache, self.kv_format), k, v, context.page_table, context.positions)
+        table, lengths, positions = context.page_table, context.lengths, context.positions
+        if cache is not None and table is not None:
+            pages = KVPages(cache, self.kv_format)
+            if tokens == 1 and lengths is not None:
+                mixed, pages = decode_step(heads, pages, table, lengths, **scoring, backend=self.decode_backend)
+                return mixed.reshape(batch, tokens, -1), pages.rows
+            if lengths is None and choose_first_chunk(self.decode_backend, self.prefill_backend) == "pallas":
+                lengths = positions.max(axis=1) + 1
+        q, k, v = heads.value()
+        if cache is not None and table is not None:
+            pages = write_kv(pages, k, v, table, positions)
             cache = pages.rows
-            if context.lengths is None and choose_first_chunk(self.decode_backend, self.prefill_backend) == "pallas":
-                context = context._replace(lengths=context.positions.max(axis=1) + 1)
-        if context.page_table is not None and context.lengths is not None:
-            cached = pages, context.page_table, context.lengths
-            if x.shape[1] == 1:
-                mixed = paged_attention(q, *cached, **scoring, backend=self.decode_backend)
-            else:
-                backend = choose_chunk(self.decode_backend, self.prefill_backend)
-                mixed = chunk_attention(q, *cached, context.positions, **scoring, backend=backend)
+        if table is not None and lengths is not None:
+            backend = choose_chunk(self.decode_backend, self.prefill_backend)
+            mixed = chunk_attention(q, pages, table, lengths, positions, **scoring, backend=backend)
         else:
-            k, v = self.kv_format.as_stored(k, v, x.dtype)
+            k, v = self.kv_format.as_stored(k, v, dtype)
             mixed = causal_attention(q, k, v, key_mask=context.key_mask, **scoring, backend=self.prefill_backend)
-        return mixed.reshape(*x.shape[:2], -1), cache
+        return mixed.reshape(batch, tokens, -1), cache
+
+    def _heads(self, terms: Float[Array, "terms B T qkv"], dtype: np.dtype, context: Context) -> Heads:
+        rotation = context.window_rotation if self.window and context.window_rotation else context.rotation
+        terms = terms.reshape(*terms.shape[:3], -1, self.head_size)
+        heads = Heads(terms, terms.shape[3] - 2 * self.kv_heads, self.kv_heads, np.dtype(dtype), rotation)
+        if (q_norm := self.q_norm) is None or self.k_norm is None:
+            return heads
+        gains = q_norm.weight, self.k_norm.weight
+        return dataclasses.replace(heads, gains=gains, eps=q_norm.eps, adds_one=q_norm.adds_one)

@@ -13,8 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32, Shaped
 
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.model_config import ModelConfig
-from pallas_kernels.vector.row import sum_terms
-from qjax.model import one_token
+from qjax.model import many_tokens, one_token
 from qjax.model.attention import Context, LayerCache
 from qjax.model.decoder_layer import DecoderLayer
 from qjax.model.layers import Norm, look_up
@@ -128,8 +127,8 @@ class Decoder(nnx.Module):
         index = jnp.arange(token_ids.shape[1])
         positions = jnp.where(index < lengths[:, None], index if starts is None else starts[:, None] + index, -1)
         context = Context(positions, page_table=page_table, lengths=None if starts is None else starts + lengths)
-        (*_, hidden), cache = self._run(token_ids, context, cache)
-        return self.logits(hidden[jnp.arange(len(hidden)), lengths - 1]), cache
+        (*_, hidden), cache = self._run(token_ids, context, cache, wanted=lengths - 1)
+        return self.logits(hidden[:, 0]), cache
 
     @on_each_device(cuts_batch=False)
     def decode(
@@ -229,9 +228,14 @@ class Decoder(nnx.Module):
         return hidden if self.project_out is None else self.project_out(hidden.astype(self.dtype))
 
     def _run(
-        self, token_ids: Int32[Array, "B T"], context: Context, cache: Cache | None, remat: bool = False
+        self,
+        token_ids: Int32[Array, "B T"],
+        context: Context,
+        cache: Cache | None,
+        remat: bool = False,
+        wanted: Int32[Array, " B"] | None = None,
     ) -> tuple[list[Float32[Array, "B T width"]], Cache]:
-        """The embeddings and every layer's output, on one device."""
+        """The embeddings and every layer's output, on one device. The last is only for the token `wanted`, if any."""
         config = self.config
         table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
         x = look_up(table, token_ids, config.vocab_size, self.axis_name)
@@ -249,14 +253,18 @@ class Decoder(nnx.Module):
             )
         if config.window_rope_frequencies is not None:
             context = context._replace(window_rotation=rotation(config.window_rope_frequencies, context.positions))
-        outputs, updated, run_layer = [x], [], _rerun_layer if remat else _run_layer
-        # A pass with no cache may be differentiated, which the layers for one token cannot be.
-        is_one_token = cache is not None and token_ids.size == 1 and any(map(one_token.gains_from, self.layers))
-        if is_one_token:
-            x, run_layer = one_token.as_terms(x), one_token.run_layer
-        for index, layer in enumerate(self.layers):
-            x, pages = run_layer(layer, x, context, None if cache is None else cache[index])
-            outputs.append(sum_terms(x)[None, None] if is_one_token else x)
+        # A pass with no cache may be differentiated, which the fused layers cannot be.
+        form: Any = one_token if token_ids.size == 1 else many_tokens
+        is_fused = cache is not None and any(map(form.gains_from, self.layers))
+        run_layer = form.run_layer if is_fused else _rerun_layer if remat else _run_layer
+        outputs, updated, stream = [x], [], form.as_stream(x, self.layers[0]) if is_fused else x
+        for layer, pages in zip(self.layers, cache or [None] * len(self.layers), strict=True):
+            if wanted is not None and len(outputs) == len(self.layers):
+                x, pages = _run_layer(layer, x, context, pages, wanted)
+            else:
+                stream, pages = run_layer(layer, stream, context, pages)
+                x = form.total(stream) if is_fused else stream
+            outputs.append(x)
             updated.append(pages)
         return outputs, tuple(updated)
 

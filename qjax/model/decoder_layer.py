@@ -1,8 +1,10 @@
 """One layer of the decoder."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float32, Int32
 
 from qjax.model.attention import Attention, Context, LayerCache
 from qjax.model.experts import Experts
@@ -32,13 +34,22 @@ class DecoderLayer(nnx.Module):
         self.dtype = dtype
 
     def __call__(
-        self, x: Float32[Array, "B T width"], context: Context, cache: LayerCache | None
+        self,
+        x: Float32[Array, "B T width"],
+        context: Context,
+        cache: LayerCache | None,
+        wanted: Int32[Array, " B"] | None = None,
     ) -> tuple[Float32[Array, "B T width"], LayerCache | None]:
+        """If only one token of each row is `wanted`, the others go no further than attention."""
+        with jax.named_scope("attention"):
+            qkv = self.attention.qkv((self.attention_norm(x) if self.pre_norm else x).astype(self.dtype))
+            mixed, cache = self.attention.mix(qkv[None], qkv.dtype, context, cache)
+            if wanted is not None:
+                x, mixed = (each[jnp.arange(len(x)), wanted][:, None] for each in (x, mixed))
+            attended = self.attention.out(mixed)
         if not self.pre_norm:
-            attended, cache = self.attention(x.astype(self.dtype), context, cache)
             x = self.attention_norm(x + attended)
             return self.mlp_norm(x + self.mlp(x.astype(self.dtype))), cache
-        attended, cache = self.attention(self.attention_norm(x).astype(self.dtype), context, cache)
         x += attended if self.attention_out_norm is None else self.attention_out_norm(attended)
         change = self.mlp(self.mlp_norm(x).astype(self.dtype))
         return x + (change if self.mlp_out_norm is None else self.mlp_out_norm(change)), cache

@@ -20,6 +20,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
+# Those that a kernel can compute.
+KERNEL_GATES = ("silu", "gelu_tanh")
 
 
 def look_up(table: Weight, ids: Int32[Array, "B T"], size: int, axis_name: str | None) -> Float32[Array, "B T width"]:
@@ -57,6 +59,10 @@ class Norm(nnx.Module):
         self.eps = eps
         self.centred = centred
         self.adds_one = adds_one
+
+    @property
+    def is_rms(self) -> bool:
+        return not self.centred and self.bias is None
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float32[Array, "*batch width"]:
         x = x.astype(jnp.float32)

@@ -44,6 +44,10 @@ class Projections(nnx.Module):
         self.shapes = tuple(shapes.items())
         self.adapters: tuple[Adapter | None, ...] = nnx.data((None,) * len(shapes))
 
+    @property
+    def is_adapted(self) -> bool:
+        return any(adapter is not None for adapter in self.adapters)
+
 
 def projections_in(tree: Any) -> list[Projections]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Projections))
@@ -67,7 +71,7 @@ class ColumnParallel(Projections):
         self.rows = nnx.data(rows)
 
     def __call__(self, x: Float[Array, "*batch K"], *, out_dtype: DTypeLike | None = None) -> Float[Array, "*batch N"]:
-        if all(adapter is None for adapter in self.adapters):
+        if not self.is_adapted:
             return jnp.concatenate([part(x, out_dtype=out_dtype) for part in self.parts], axis=-1)
         changes = []
         for index, (adapter, (_, (size, _))) in enumerate(zip(self.adapters, self.shapes, strict=True)):
@@ -110,7 +114,7 @@ class RowParallel(Projections):
     @property
     def is_plain(self) -> bool:
         """Whether the result is just that of `linear`."""
-        return self.bias is None and self.axis_name is None and self.adapters[0] is None
+        return self.bias is None and self.axis_name is None and not self.is_adapted
 
     def __call__(self, x: Float[Array, "*batch K"]) -> Float[Array, "*batch N"]:
         y = self._own_product(x, x.dtype if self.is_plain else jnp.float32)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import per_block_cast_to_fp8, per_token_group_quant_fp8, w8a8_block_fp8_matmul
+from tests.pallas_kernels.conftest import lowers
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
 
 BOUND = 0.001
@@ -63,10 +64,23 @@ def test_product(check, m, n, k, dtype):
     check(functools.partial(w8a8_block_fp8_matmul, out_dtype=dtype), operands, verify)
 
 
-def test_wide_tiles_then_half_tiles(check, monkeypatch):
-    if jax.__version_info__ >= (0, 11, 2):
-        monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 4)
-    operands = random_operands(256, 768, 384)
+@lowers
+@pytest.mark.parametrize(
+    ("m", "n", "k", "multiprocessors", "tile"),
+    [
+        (40, 128, 2048, 1, (64, 128, 1)),
+        (100, 384, 1280, 132, (128, 64, 1)),
+        (256, 768, 384, 4, (128, 256, 1)),  # then half tiles
+        pytest.param(64, 128, 3072, 4, (64, 128, 4), marks=pytest.mark.slow),
+        pytest.param(256, 128, 3584, 4, (128, 128, 2), marks=pytest.mark.slow),
+    ],
+)
+def test_each_shape_of_tile(check, monkeypatch, m, n, k, multiprocessors, tile):
+    from pallas_kernels.block_fp8.tiling import Tiling
+
+    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: multiprocessors)
+    tiling, operands = Tiling.of(m, n, k, BF16), random_operands(m, n, k)
+    assert (tiling.rows, tiling.columns, tiling.splits) == tile
 
     def verify(y):
         assert relative_error(y, expected(*operands)) < BOUND

@@ -7,6 +7,7 @@ import pytest
 
 from pallas_kernels import Scheme, backends, quantize, quantized_matmul
 from pallas_kernels.quantizers import InputQuantizer
+from tests.pallas_kernels.conftest import execute, lowers
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
 # The weights, their scales and the result are each rounded to the activations' type once: up to an epsilon in all.
@@ -42,12 +43,26 @@ def test_float16_activations(check, name):
     [
         ("int4-group128", 1, 130, 2304),  # split along K, unevenly
         ("int4-group128", 150, 64, 512),  # two tiles of tokens
+        ("int4-channel", 70, 130, 2304),  # a band and a half, split along K
         ("int4-channel", 300, 70, 300),  # widened first
         ("nested6-group16", 300, 70, 512),
     ],
 )
 def test_row_counts(check, name, m, n, k):
     check_product(check, name, m, n, k, BF16)
+
+
+@lowers
+@pytest.mark.parametrize("name", ["nested4-offset", "int8-group32"])
+def test_a_band_refills_its_activations(check, monkeypatch, name):
+    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 1)
+    check_product(check, name, 128, 128, 1280, BF16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_in_bands(name):
+    check_product(functools.partial(execute, "pallas"), name, 100, 200, 2048, BF16)
 
 
 @pytest.mark.gpu
@@ -115,7 +130,7 @@ def test_inputs_are_rounded_as_the_scheme_says(check, case, columns):
     check(functools.partial(quantized_matmul, inputs=quantizer), (x, w), verify)
 
 
-@pytest.mark.parametrize("case", ["fp8-tensor-is-per-token", "fp8-group"])
+@pytest.mark.parametrize("case", ["fp8-tensor-is-per-token", "fp8-static-clips", "fp8-group", "int8-token"])
 def test_many_rounded_rows(check, case):
     x, w, quantizer, want = rounding_case(case, 140, np.float16)
 

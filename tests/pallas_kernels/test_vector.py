@@ -1,5 +1,6 @@
 """The single-token matmul, with the steps that it takes over from its neighbours."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -9,11 +10,13 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Scheme
+from pallas_kernels.arrays import sum_terms
 from pallas_kernels.matmul.api import matmul, prepare
+from pallas_kernels.matmul.rows import rounds_rows, rows_matmul
 from pallas_kernels.quantizers import InputQuantizer
 from pallas_kernels.vector import api
 from pallas_kernels.vector.plan import Plan
-from pallas_kernels.vector.row import Row, sum_terms
+from pallas_kernels.vector.row import Row
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
 INPUTS = {
@@ -103,6 +106,45 @@ def test_matrices_of_different_formats_share_a_launch(check):
     check(multiply, (row, weights), verify)
 
 
+def check_rows(check, name, tokens, shape, recipe):
+    """Each token has the terms of the first, turned round. A norm's first term is its residual."""
+    (w, matrix), inputs, (row, x) = random_weight(name, shape), INPUTS[name], random_row(recipe, shape[1], BF16)
+    turned = np.arange(shape[1]) - np.arange(tokens)[:, None]
+    terms = row.terms.reshape(2, -1, shape[1])[..., turned].swapaxes(1, 2).reshape(2, tokens, -1)
+    rows, x = dataclasses.replace(row, terms=terms), x[turned]
+    if row.gain is not None:
+        gain = row.gain.astype(np.float64) + row.adds_one
+        x = (terms.sum(0) * gain / np.sqrt(np.mean(terms.sum(0) ** 2.0, -1, keepdims=True) + row.eps)).astype(BF16)
+        rows = dataclasses.replace(row, terms=terms[1:], residual=terms[0])
+    want = rounded(x.astype(np.float64), inputs.scheme, inputs.scale) @ matrix.T
+
+    def multiply(rows, w, inputs, backend):
+        w = prepare(w, rows.dtype, inputs, backend)
+        if backend == "xla":
+            return matmul(rows.value(), w, inputs, out_dtype=jnp.float32), rows.total()
+        assert rounds_rows(w, inputs)
+        return rows_matmul(rows, w, inputs, jnp.float32)
+
+    def verify(result):
+        assert relative_error(result[0], want) < 2e-3
+        np.testing.assert_array_equal(result[1], terms.sum(0))
+
+    check(multiply, (rows, w, inputs), verify)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("fp8-channel", "norm"),
+        ("fp8-block", "silu"),
+        pytest.param("int8-channel", "gelu", marks=pytest.mark.slow),
+        pytest.param("fp8-tensor", "norm+1", marks=pytest.mark.slow),
+    ],
+)
+def test_many_rows_are_rounded_in_one_kernel(check, name, recipe):
+    check_rows(check, name, 3, (128, 2048), recipe)
+
+
 def on_hopper(operation, arguments, verify):
     verify(jax.jit(functools.partial(operation, backend="pallas"))(*arguments))
 
@@ -127,3 +169,18 @@ def test_every_format(name):
 )
 def test_real_shapes(name, shape, recipe, rounds):
     check_product(on_hopper, name, shape, recipe, rounds=rounds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "tokens", "shape", "recipe"),
+    [
+        ("fp8-channel", 200, (1000, 14336), "silu"),
+        ("fp8-tensor", 40, (900, 768), "norm"),
+        ("fp8-block", 70, (900, 3584), "norm"),
+        ("int8-channel", 150, (1000, 8960), "sum"),
+        ("fp8-channel", 2, (128, 28672), "gelu"),
+    ],
+)
+def test_many_rows_at_real_shapes(name, tokens, shape, recipe):
+    check_rows(on_hopper, name, tokens, shape, recipe)

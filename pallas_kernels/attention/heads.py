@@ -1,0 +1,68 @@
+"""New tokens' queries, keys and values, as a recipe that the decode kernel follows while its pages are on their way."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.arrays import sum_terms
+
+
+class Rotation(NamedTuple):
+    """Of a head's first 2n elements, element i pairs with element i + n. The first n sines are negated."""
+
+    cosines: Float32[Array, "B T 1 rotated"]
+    sines: Float32[Array, "B T 1 rotated"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Heads:
+    """The sum of `terms`, rounded to `dtype`: `query_heads` queries, then `kv_heads` keys and as many values.
+
+    Attributes:
+        gains: Ask for an RMS norm of each query and each key. It multiplies by these, or with `adds_one` by 1 + these.
+        rotation: Turns the queries and keys, after any norm.
+    """
+
+    terms: Float[Array, "terms B T all_heads D"]
+    query_heads: int = dataclasses.field(metadata={"static": True})
+    kv_heads: int = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    rotation: Rotation | None = None
+    gains: tuple[Float[Array, " D"], Float[Array, " D"]] | None = None
+    eps: float = dataclasses.field(default=0.0, metadata={"static": True})
+    adds_one: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        return self.terms.shape[4]
+
+    def value(
+        self,
+    ) -> tuple[Float[Array, "B T heads D"], Float[Array, "B T kv_heads D"], Float[Array, "B T kv_heads D"]]:
+        """The definition, in XLA. Keys are left for the cache to round."""
+        x = self.terms[0] if len(self.terms) == 1 else sum_terms(self.terms)
+        q, k, v = jnp.split(x.astype(self.dtype), [self.query_heads, self.query_heads + self.kv_heads], axis=2)
+        if self.gains is not None:
+            q, k = map(self._normed, (q, k), self.gains)
+        if self.rotation is not None:
+            q, k = _rotated(q, self.rotation), _rotated(k, self.rotation)
+        return q.astype(self.dtype), k, v
+
+    def _normed(self, x: Float[Array, "*batch D"], gain: Float[Array, " D"]) -> Float32[Array, "*batch D"]:
+        x, gain = x.astype(jnp.float32), gain.astype(jnp.float32)
+        return x * (
+            jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * (1 + gain if self.adds_one else gain)
+        )
+
+
+def _rotated(x: Float[Array, "B T heads D"], by: Rotation) -> Float32[Array, "B T heads D"]:
+    size = by.cosines.shape[-1]
+    if size < x.shape[-1]:
+        return jnp.concatenate([_rotated(x[..., :size], by), x[..., size:].astype(jnp.float32)], axis=-1)
+    partners = x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)
+    return x * by.cosines + partners * by.sines

@@ -1,0 +1,78 @@
+"""Many tokens' `Row`s, rounded to 8 bits, on Hopper.
+
+A block is four warpgroups and takes one token, whose row they work out as the single-token kernel does. Each stores its
+span of the codes, and of the sum if there is a residual. So the row is read once, and not for each reduction.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32
+
+from pallas_kernels import mosaic
+from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.mosaic import Ref
+from pallas_kernels.quantizers import InputQuantizer, Rounded
+from pallas_kernels.vector import hopper_row, threads
+from pallas_kernels.vector.plan import WARPGROUPS
+from pallas_kernels.vector.row import Row
+
+
+@jax.jit
+def round_rows(rows: Row, inputs: InputQuantizer) -> tuple[Rounded, Float32[Array, "M K"] | None]:
+    """`inputs.round(rows.value())`, and `rows.total()` if they have a residual. `inputs` is `hopper_row.for_kernel`."""
+    shape, spans = (rows.terms.shape[1], rows.width), hopper_row.Spans.over(rows.width, rows.width)
+    in_groups = inputs.scheme.group_size is not None
+
+    def round_rows(rows: Any, inputs: InputQuantizer, codes_gmem: Ref, scales_gmem: Ref, *refs: Ref) -> None:
+        *total_gmem, pool, numbers, meeting = refs
+        token, group = lax.axis_index("token"), lax.axis_index("group")
+        residual, span = (
+            None if rows.residual is None else rows.residual.at[token],
+            pl.ds(spans.start(group), spans.size),
+        )
+        row = dataclasses.replace(rows, terms=rows.terms.at[:, token], residual=residual)
+        finds_peak = hopper_row.needs_peak(inputs)
+        x, peak, total = hopper_row.work_out(
+            row, spans, group, pool, lambda: mosaic.meet(meeting), finds_peak=finds_peak
+        )
+        codes, scale = hopper_row.to_codes(x, peak, inputs)
+        mosaic.store(codes_gmem.at[token, span], codes)
+        for ref in total_gmem:
+            mosaic.store(ref.at[token, span], total)
+        threads.scatter(numbers.at[group], threads.iota(spans.size) >> 7, scale)
+        plgpu.commit_smem()
+        if in_groups:
+            for index in range(spans.size // BLOCK):
+                scales_gmem[token, lax.div(spans.start(group), BLOCK) + index] = numbers[group, index]
+        else:
+
+            @pl.when(group == 0)
+            def _() -> None:
+                scales_gmem[token, 0] = numbers[0, 0]
+
+    codes, scales, *total = plgpu.kernel(
+        round_rows,
+        out_type=[
+            jax.ShapeDtypeStruct(shape, inputs.scheme.dtype),
+            jax.ShapeDtypeStruct((shape[0], shape[1] // BLOCK if in_groups else 1), jnp.float32),
+            *([] if rows.residual is None else [jax.ShapeDtypeStruct(shape, jnp.float32)]),
+        ],
+        scratch_types=[
+            plgpu.SMEM(hopper_row.POOL_SHAPE, jnp.float32),
+            plgpu.SMEM((WARPGROUPS, spans.size // BLOCK), jnp.float32),
+            plgpu.Barrier(num_arrivals=WARPGROUPS),
+        ],
+        grid=shape[:1],
+        grid_names=("token",),
+        num_threads=WARPGROUPS,
+        thread_name="group",
+        # The meeting and commits order shared memory. Spans that overlap store the same values.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )(rows, inputs)
+    return Rounded(codes, scales, None), next(iter(total), None)

@@ -1,0 +1,89 @@
+"""The fused layers, for a single token and for many, give the results of the ordinary ones, on XLA."""
+
+import contextlib
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.synthetic import random_checkpoint
+from pallas_kernels import backends
+from qjax.bench.shapes import SHAPES
+from qjax.model import Decoder, ModelOptions, build_model, many_tokens, one_token
+
+SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 64, "head_dim": 64}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1, "rope_frequencies": (0.5,) * 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+CASES = {
+    "biases": ("qwen2.5-7b", "q4_k_m", {}),
+    "output norms": ("gemma-3-12b", "w4a16", {"window_rope_frequencies": (0.3,) * 32}),
+    "experts": ("qwen3-30b-a3b", "q8_0", EXPERTS),
+}
+
+
+def checkpoint_of(case, format=None):
+    """With norms and biases that matter."""
+    shape, usual, changes = CASES[case]
+    checkpoint, rng = (
+        random_checkpoint(dataclasses.replace(SHAPES[shape], **SMALL, **changes), format or usual),
+        np.random.default_rng(0),
+    )
+    for name, tensor in checkpoint.tensors.items():
+        if "norm" in name or name.endswith("bias"):
+            values = rng.uniform(0.3, 1.7, tensor.read().shape).astype(np.float32)
+            checkpoint.tensors[name] = StoredTensor("float32", lambda values=values: values)
+    return checkpoint
+
+
+def one_token_logits(model, mapped):
+    # The token also attends to a cached key and value of zeros.
+    rest = np.array([2]), model.init_cache(1), np.zeros((1, 1), np.int32)
+    decode = jax.vmap(Decoder.decode, (None, 0, None, None, None)) if mapped else Decoder.decode
+    return jax.jit(decode)(model, np.array([[7], [9]] if mapped else [7]), *rest)[0]
+
+
+def many_token_states(model, mapped):
+    rest = np.array([3]), model.init_cache(1), np.zeros((1, 1), np.int32)
+    extend = jax.vmap(Decoder.extend, (None, 0, None, None, None)) if mapped else Decoder.extend
+    return jax.jit(extend)(model, np.array([[[7, 1, 2]], [[9, 3, 4]]] if mapped else [[7, 1, 2]]), *rest)[0]
+
+
+@pytest.fixture
+def gap(on_hopper, monkeypatch):
+    """Between the kernels' results and XLA's, relative to their size."""
+
+    def measure(case, format, form, logits):
+        if not on_hopper and (jax.__version_info__ < (0, 12) or case == "experts"):
+            pytest.skip("needs a Hopper GPU, or for dense layers the interpreter of jax 0.12")
+        checkpoint, kernels = checkpoint_of(case, format), contextlib.nullcontext()
+
+        def on(backend):
+            model, _ = build_model(checkpoint, ModelOptions(dtype="float16", backend=backend, attention_backend="xla"))
+            assert form.gains_from(model.layers[0]) == (backend == "pallas")
+            return np.asarray(logits(model))
+
+        expected = on("xla")
+        if not on_hopper:
+            from jax.experimental.pallas import mosaic_gpu as plgpu
+
+            monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+            kernels = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
+        with kernels:
+            return np.abs(on("pallas") - expected).mean() / np.abs(expected).mean()
+
+    return measure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "mapped"), [*((case, False) for case in CASES), ("output norms", True)])
+def test_one_token(case, mapped, gap):
+    assert gap(case, None, one_token, lambda model: one_token_logits(model, mapped)) < 3e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "mapped"), [*((case, False) for case in CASES), ("biases", True)])
+def test_many_tokens(case, mapped, gap):
+    """An input that rounds the other way moves by up to 1/254 of its row's largest."""
+    assert gap(case, "w8a8", many_tokens, lambda model: many_token_states(model, mapped)) < 2e-2
