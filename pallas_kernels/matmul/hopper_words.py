@@ -5,7 +5,7 @@ the matching activations into shared memory, widens each tile in registers and g
 wide operand, so that the tokens are the narrow one and a batch of one wastes little. Several blocks
 share a multiprocessor and hide each other's waits. From 65 rows on, `hopper_band` takes over.
 
-Many rows, and the backward pass: each block widens one tile and writes it out, and cuBLAS multiplies.
+Thousands of rows, and the backward pass: each block widens one tile and writes it out, and cuBLAS multiplies.
 """
 
 import dataclasses
@@ -41,10 +41,10 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike)
     steps, rows = _extent(tiled, folding)
     if folding is None:
         x = pad_to(x, (steps * STEP,))
-    if len(x) <= MOST_STREAMED_ROWS:
+    in_bands = folding is None and hopper_band.suits(len(x), tiled)
+    if in_bands or len(x) <= MOST_STREAMED_ROWS:
         x = x if folding is None else folding.spread(x)
         x = _interleaved(x) if tiled.layout.interleaved else x
-        in_bands = folding is None and len(x) >= hopper_band.FEWEST_TOKENS
         plan = hopper_band.band_plan(len(x), tiled) if in_bands else Plan.of(len(x), rows, steps)
         padded, is_final = pad_to(x, (plan.padded_tokens, x.shape[1])), plan.splits == 1 and row_scale is None
         if in_bands:

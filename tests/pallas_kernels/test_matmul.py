@@ -44,8 +44,9 @@ def test_float16_activations(check, name):
         ("int4-group128", 1, 130, 2304),  # split along K, unevenly
         ("int4-group128", 150, 64, 512),  # two tiles of tokens
         ("int4-channel", 70, 130, 2304),  # a band and a half, split along K
-        ("int4-channel", 300, 70, 300),  # widened first
         ("nested6-group16", 300, 70, 512),
+        ("int4-channel", 2050, 70, 300),  # widened first
+        ("nested6-group16", 2050, 70, 512),
     ],
 )
 def test_row_counts(check, name, m, n, k):
@@ -59,10 +60,17 @@ def test_a_band_refills_its_activations(check, monkeypatch, name):
     check_product(check, name, 128, 128, 1280, BF16)
 
 
+@lowers
+def test_a_block_does_several_jobs_of_many_tokens(check, monkeypatch):
+    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 1)
+    check_product(check, "nested4-offset", 300, 192, 512, BF16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_in_bands(name):
-    check_product(functools.partial(execute, "pallas"), name, 100, 200, 2048, BF16)
+    m, n = (100, 200) if FORMATS.index(name) % 3 == 0 else (1000, 4200)
+    check_product(functools.partial(execute, "pallas"), name, m, n, 1024, BF16)
 
 
 @pytest.mark.gpu
