@@ -241,4 +241,4 @@ def test_an_export_for_cuda_holds_the_kernels(zoo, monkeypatch):
     exported, _ = qjax.export(several, model, np.stack([KEY, KEY]), platforms=["cuda"])
     text = jax.export.deserialize(exported.serialize()).mlir_module()
     assert "word_matmul" in text
-    assert "paged_attention" in text
+    assert "attend_shares" in text  # which launches the decode kernel; a mapped kernel loses its own name
