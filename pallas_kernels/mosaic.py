@@ -119,8 +119,10 @@ def meet(barrier: Ref) -> None:
 
 def divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | float) -> Float32[Array, "..."]:
     """A GPU's quotient may be off by two roundings, which decides ties. Its fused multiply-add finds the remainder."""
+    if interpreting():
+        return a / lax.optimization_barrier(jnp.asarray(b, jnp.float32))  # or XLA uses a constant's reciprocal
     quotient = a / b
-    return quotient if interpreting() else quotient + (a - quotient * b) / b
+    return quotient + (a - quotient * b) / b
 
 
 def share(total: Any, part: Any, parts: int) -> tuple[Any, Any]:

@@ -143,7 +143,8 @@ def test_gradients_match_finite_differences(name, devices):
 def kernels_in(config, format, monkeypatch):
     """The kernels' names in a decode step and in a prefill of six layers or fewer."""
     monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    layers = 1 if len(config.windowed_layers) in (0, config.num_hidden_layers) else 6
+    # A prefill's last layer finishes only one token, so it cannot be the only one.
+    layers = 2 if len(config.windowed_layers) in (0, config.num_hidden_layers) else 6
     model = abstract_model(dataclasses.replace(config, num_hidden_layers=layers), format, backend="pallas")
     cache = jax.eval_shape(lambda model: model.init_cache(128), model)
     one, table, prompt = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((1,), (1, 128), (1, 2048)))

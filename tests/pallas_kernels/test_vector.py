@@ -145,6 +145,12 @@ def test_many_rows_are_rounded_in_one_kernel(check, name, recipe):
     check_rows(check, name, 3, (128, 2048), recipe)
 
 
+@pytest.mark.slow
+def test_ties_in_many_rows_fall_as_defined(check):
+    """A scale that is off by its last bit sends enough of these the other way to show."""
+    check_rows(check, "fp8-block", 2, (128, 6144), "norm")
+
+
 def on_hopper(operation, arguments, verify):
     verify(jax.jit(functools.partial(operation, backend="pallas"))(*arguments))
 
