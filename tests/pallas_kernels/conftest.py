@@ -41,7 +41,7 @@ WAYS = {
     params=[
         "xla",
         pytest.param("lowered", marks=[pytest.mark.lowering, lowers]),
-        pytest.param("interpreted", marks=interprets),
+        pytest.param("interpreted", marks=[pytest.mark.slow, interprets]),
         pytest.param("hopper", marks=pytest.mark.gpu),
     ]
 )
