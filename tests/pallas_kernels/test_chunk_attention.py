@@ -127,7 +127,7 @@ def test_real_shapes(cached, new, cache_dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (600, 1), (1, 64), (70, 64)])
-def test_no_drift_over_64k_fp8_keys(batch, tokens):
+def test_no_drift_over_64k_fp8_keys(batch, tokens, record_property):
     """Even weights and positive values show a sum that loses small terms. Large batches leave the pages unsplit."""
     rng, length = np.random.default_rng(0), 2**16
     k, v = rng.standard_normal((1, length, 1, 128), np.float32), rng.uniform(0.5, 1.5, (1, length, 1, 128))
@@ -136,4 +136,6 @@ def test_no_drift_over_64k_fp8_keys(batch, tokens):
     attend = jax.jit(functools.partial(paged_attention, backend="pallas"))
     got = attend(q.repeat(batch, axis=0), pages, table.repeat(batch, axis=0), np.full(batch, length))
     want = attention(q[0], k[0], v[0], np.arange(length - tokens, length))
-    np.testing.assert_allclose(np.asarray(got, np.float32), np.broadcast_to(want, got.shape), rtol=1e-2)
+    error = float(np.abs(np.asarray(got, np.float32) / want - 1).max())
+    record_property("gap", (f"64k fp8 keys, {batch} x {tokens} queries", "relative", error, 1e-2))
+    assert error < 1e-2
