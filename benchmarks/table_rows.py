@@ -114,6 +114,7 @@ _ROWS = [
     _decode("q8_0", "GGUF Q8_0", _llama_cpp(232), 265, 330),
     _decode("w4a16", "W4A16", Peer("SGLang", 255, PUBLISHED), 370, 535),
     _decode("fp8", "fp8", _NIM, 270, 330),
+    Row("fp8_block/decode", "Decode, batch 1, fp8 blocks", _DECODE, _NIM, floor=270, goal=330),
     _decode("w8a8", "W8A8", _NIM, 270, 330),
     _decode("bf16", "bf16", Peer("vLLM", 155, PUBLISHED), 165, 185, rival="transformers/decode"),
     _batch(8, 1_963, 2_500, 4_000),
