@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from pathlib import Path
 
 import jax
@@ -10,12 +11,15 @@ import pytest
 
 import qjax
 from checkpoints_convert import load_checkpoint
+from checkpoints_convert.saved.config import LATER_FIELDS
 from qjax.model import Decoder, ModelOptions, build_model
 from tests.families import tiny_models
 
 DATA = Path(__file__).parent / "data"
 NAMES = [*tiny_models.CASES, *(f"gguf-{name}" for name in tiny_models.GGUF_CASES)]
 CHUNK = 48
+VERSION_2 = Path(__file__).parents[1] / "data" / "saved-v2"
+VERSION_2_NAMES = ["gemma3", "gguf-gemma2", "mixtral-fp8-static", "phi4-short-w4a16", "qwen2-moe"]
 
 
 def source(name, folder):
@@ -121,3 +125,16 @@ def test_the_engine(tmp_path, dtype):
     chosen = np.array([[max(step.values()) for step in output.logprobs] for output in outputs])
     assert np.abs(chosen[:, 0] - reference["top_logprobs"][lengths - 1, 0]).mean() < reference[dtype]
     assert np.abs(chosen[1] - scored).mean() < reference[dtype]  # these were decoded beside the others
+
+
+@pytest.mark.parametrize("name", VERSION_2_NAMES)
+def test_folders_saved_in_version_2(compare, dtype, name):
+    case = tiny_models.CASES.get(name)
+    with qjax.load(VERSION_2 / name, dtype=dtype, max_model_len=case and case.max_model_len, max_num_seqs=1) as llm:
+        compare(name, "saved", jax.jit(Decoder.__call__)(llm.model, token_ids(name)[None])[0])
+
+
+def test_those_folders_use_every_key_that_version_2_added():
+    manifests = [json.loads((VERSION_2 / name / "qjax.json").read_text()) for name in VERSION_2_NAMES]
+    assert {manifest["version"] for manifest in manifests} == {2}
+    assert set(LATER_FIELDS) - {key for manifest in manifests for key in manifest["config"]} == set()
