@@ -4,8 +4,8 @@ A block is one warpgroup, with one sequence, one head of the cache and a share o
 streams into shared memory itself. Everything is transposed (scores are K q^T, the output is V^T p), so a
 page's 64 tokens are wgmma's wide side and the few query heads that share them its narrow one. fp8 pages
 are widened to float16, keys in registers and values through shared memory, so tensor cores never sum in
-fp8. When there are too few sequences to fill the card, their pages are split among blocks, and XLA
-weighs the partial results together. With a window, only the pages that reach into it are shared out.
+fp8. When there are too few sequences to fill the card, their pages are split among blocks, and
+`hopper_merge` joins the results. With a window, only the pages that reach into it are shared out.
 
 Given `Heads` in place of queries, each block works out its own while its first pages travel. The block with a
 sequence's last page also attends to the new token, and writes it into that page in place.
@@ -14,7 +14,6 @@ sequence's last page also attends to the new token, and writes it into that page
 import dataclasses
 import functools
 import math
-import operator
 from typing import Any
 
 import jax
@@ -28,13 +27,14 @@ from pallas_kernels import mosaic
 from pallas_kernels.arrays import pad_to, round_up
 from pallas_kernels.attention import hopper_heads
 from pallas_kernels.attention.heads import Heads
+from pallas_kernels.attention.hopper_merge import FEW_SPLITS, SPLIT_MULTIPLE, merge_decoded
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 from pallas_kernels.mosaic import WGMMA, Ref, along_columns
 
 HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
 STAGES = 2
-FEW_SPLITS, MOST_SPLITS = 16, 64
+MOST_SPLITS = 64
 # More than a few splits take longer to merge, so each must have this many pages.
 PAGES_OF_A_LONG_SPLIT = 8
 
@@ -51,7 +51,7 @@ def decode_attention(
     grouped = q.reshape(batch, pages.kv_heads, -1, size).astype(_operand_dtype(q.dtype, pages))
     grouped = pad_to(grouped, (round_up(heads // pages.kv_heads, 8), size))
     means, log_weights, _ = attend_shares(grouped, pages, page_table, lengths, scoring)
-    return _merged(means, log_weights, heads, size).astype(q.dtype)
+    return merge_decoded(means, log_weights, heads, size, q.dtype)
 
 
 def decode_step(
@@ -61,7 +61,7 @@ def decode_step(
     last_read = heads.query_heads + -(heads.query_heads // heads.kv_heads) % 8  # each group is read in eights
     heads = dataclasses.replace(heads, terms=pad_to(heads.terms, (max(last_read, heads.terms.shape[3]), heads.size)))
     means, log_weights, pages = attend_shares(heads, pages, page_table, lengths, scoring)
-    return _merged(means, log_weights, heads.query_heads, heads.size)[:, None].astype(heads.dtype), pages
+    return merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)[:, None], pages
 
 
 def _operand_dtype(dtype: jnp.dtype, pages: KVPages) -> jnp.dtype:
@@ -69,30 +69,12 @@ def _operand_dtype(dtype: jnp.dtype, pages: KVPages) -> jnp.dtype:
 
 
 def _splits(pages: KVPages, page_table: Int32[Array, "B W"], scoring: Scoring) -> int:
-    most_pages = scoring.most_pages(page_table.shape[1])
+    most_pages, streams = scoring.most_pages(page_table.shape[1]), len(page_table) * pages.kv_heads
+    # Three blocks to a multiprocessor read long shares a fifth faster than four. Two or fewer are split once more.
+    filling = max(3 * mosaic.multiprocessors() // streams, 2 if streams <= 2 * mosaic.multiprocessors() else 1)
     worthwhile = min(max(FEW_SPLITS, most_pages // PAGES_OF_A_LONG_SPLIT), MOST_SPLITS)
-    return max(1, min(4 * mosaic.multiprocessors() // (len(page_table) * pages.kv_heads), most_pages, worthwhile))
-
-
-def _merged(
-    means: Float32[Array, "splits B kv_heads G value_size"],
-    log_weights: Float32[Array, "splits B kv_heads G"],
-    heads: int,
-    size: int,
-) -> Float32[Array, "B heads D"]:
-    group = heads // means.shape[2]
-    return merge_shares(means[..., :group, -size:], log_weights[..., :group, None]).reshape(-1, heads, size)
-
-
-def merge_shares(
-    means: Float32[Array, "splits *heads D"], log_weights: Float32[Array, "splits *heads 1"]
-) -> Float32[Array, "*heads D"]:
-    """A few are written element by element, which XLA makes one launch, where reductions are three."""
-    if len(means) > FEW_SPLITS:
-        return (means * jax.nn.softmax(log_weights * math.log(2), axis=0)).sum(0)
-    peak = functools.reduce(jnp.maximum, log_weights)
-    weights = [jnp.exp2(each - peak) for each in log_weights]
-    return functools.reduce(operator.add, map(operator.mul, means, weights)) / functools.reduce(operator.add, weights)
+    splits = max(1, min(filling, most_pages, worthwhile))
+    return splits if splits <= FEW_SPLITS else splits - splits % SPLIT_MULTIPLE
 
 
 def _in_bits(products: Float32[Array, "64 G"], k_scale: Any, scoring: Scoring) -> Float32[Array, "64 G"]:

@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import mosaic
 from pallas_kernels.arrays import ceil_div, pad_to, round_up
-from pallas_kernels.attention.hopper import merge_shares
+from pallas_kernels.attention.hopper_merge import merge_shares
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref, along_rows

@@ -77,6 +77,22 @@ def test_more_pages_than_splits_and_stages(check):
     check(paged_attention, arguments, lambda got: assert_close(got, want))
 
 
+@pytest.mark.parametrize(
+    ("heads", "size", "dtype", "cache_dtype", "lengths"),
+    [
+        (3, 128, BF16, E4M3, [1700, 0]),
+        pytest.param(2, 32, np.float16, np.float16, [6300], marks=pytest.mark.slow),
+        pytest.param(9, 64, BF16, BF16, [70], marks=pytest.mark.slow),
+        pytest.param(1, 96, BF16, E4M3, [300], marks=pytest.mark.slow),
+        pytest.param(2, 256, BF16, BF16, [300], marks=pytest.mark.slow),
+    ],
+)
+def test_a_wide_table_has_many_splits(check, heads, size, dtype, cache_dtype, lengths):
+    (q, pages, table, lengths), want = case(lengths, heads, 1, size, dtype, cache_dtype)
+    table = np.pad(table, ((0, 0), (0, 200 - table.shape[1])))
+    check(paged_attention, (q, pages, table, lengths), lambda got: assert_close(got, want))
+
+
 def test_several_queries_are_causal(check):
     arguments, want = case([3, 66], 2, 1, 64, BF16, BF16, tokens=3)
     check(paged_attention, arguments, lambda got: assert_close(got, want))
@@ -170,7 +186,8 @@ def test_real_shapes(backend, cache_dtype, lengths):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 @pytest.mark.parametrize("splits", [3, 20])
 def test_shares_merge_by_their_weights(splits):
-    from pallas_kernels.attention.hopper import HIDDEN, merge_shares
+    from pallas_kernels.attention.hopper import HIDDEN
+    from pallas_kernels.attention.hopper_merge import merge_shares
 
     rng = np.random.default_rng(0)
     means, log_weights = rng.normal(size=(splits, 2, 5)), rng.normal(size=(splits, 2, 1))
