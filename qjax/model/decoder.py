@@ -28,6 +28,8 @@ Cache = tuple[LayerCache, ...]
 # Layers that are alike are then traced and lowered once.
 _run_layer = jax.jit(DecoderLayer.__call__)
 _rerun_layer = jax.checkpoint(_run_layer)
+# Reading the weights is most of what so few cost. Dropping some in the last layer would only add kernels to compile.
+_FEW_TOKENS = 128
 
 
 class Decoder(nnx.Module):
@@ -127,8 +129,9 @@ class Decoder(nnx.Module):
         index = jnp.arange(token_ids.shape[1])
         positions = jnp.where(index < lengths[:, None], index if starts is None else starts[:, None] + index, -1)
         context = Context(positions, page_table=page_table, lengths=None if starts is None else starts + lengths)
-        (*_, hidden), cache = self._run(token_ids, context, cache, wanted=lengths - 1)
-        return self.logits(hidden[:, 0]), cache
+        wanted = lengths - 1 if token_ids.size > _FEW_TOKENS else None
+        (*_, hidden), cache = self._run(token_ids, context, cache, wanted=wanted)
+        return self.logits(hidden[jnp.arange(len(hidden)), lengths - 1 if wanted is None else 0]), cache
 
     @on_each_device(cuts_batch=False)
     def decode(

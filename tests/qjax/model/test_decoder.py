@@ -35,6 +35,14 @@ def test_rotary_positions_are_relative(zoo):
     assert abs(forward(model, TOKENS, None, np.arange(12) * 2) - forward(model, TOKENS)).max() > 0.1
 
 
+@pytest.mark.parametrize("width", [64, 128])
+def test_short_and_long_prefills_give_each_rows_last_logits(zoo, width):
+    model, lengths = build(zoo / "ct-w4a16-group128"), np.array([12, 5])
+    tokens, table = np.pad(TOKENS, ((0, 0), (0, width - 12))), np.arange(4).reshape(2, 2)
+    logits, _ = jax.jit(Decoder.prefill)(model, tokens, lengths, model.init_cache(4), table)
+    np.testing.assert_allclose(logits, forward(model, TOKENS)[[0, 1], lengths - 1], atol=1e-4)
+
+
 def test_bad_token_ids(zoo):
     model = build(zoo / "base-opt")
     for ids, message in [([1, 2], "shape"), ([[1.0]], "integers"), ([[1, 9999]], "9999 is outside"), ([[-1]], "-1 is")]:
