@@ -129,9 +129,8 @@ class Decoder(nnx.Module):
         index = jnp.arange(token_ids.shape[1])
         positions = jnp.where(index < lengths[:, None], index if starts is None else starts[:, None] + index, -1)
         context = Context(positions, page_table=page_table, lengths=None if starts is None else starts + lengths)
-        wanted = lengths - 1 if token_ids.size > _FEW_TOKENS else None
-        (*_, hidden), cache = self._run(token_ids, context, cache, wanted=wanted)
-        return self.logits(hidden[jnp.arange(len(hidden)), lengths - 1 if wanted is None else 0]), cache
+        (*_, hidden), cache = self._run(token_ids, context, cache, wanted=lengths - 1)
+        return self.logits(hidden[:, 0]), cache
 
     @on_each_device(cuts_batch=False)
     def decode(
@@ -262,11 +261,13 @@ class Decoder(nnx.Module):
         run_layer = form.run_layer if is_fused else _rerun_layer if remat else _run_layer
         outputs, updated, stream = [x], [], form.as_stream(x, self.layers[0]) if is_fused else x
         for layer, pages in zip(self.layers, cache or [None] * len(self.layers), strict=True):
-            if wanted is not None and len(outputs) == len(self.layers):
-                x, pages = _run_layer(layer, x, context, pages, wanted)
+            only = wanted if len(outputs) == len(self.layers) else None
+            if only is not None and token_ids.size > _FEW_TOKENS:
+                x, pages = _run_layer(layer, x, context, pages, only)
             else:
                 stream, pages = run_layer(layer, stream, context, pages)
                 x = form.total(stream) if is_fused else stream
+                x = x if only is None else x[jnp.arange(len(x)), only][:, None]
             outputs.append(x)
             updated.append(pages)
         return outputs, tuple(updated)
