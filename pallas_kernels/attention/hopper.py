@@ -70,7 +70,8 @@ def _operand_dtype(dtype: jnp.dtype, pages: KVPages) -> jnp.dtype:
 
 def _splits(pages: KVPages, page_table: Int32[Array, "B W"], scoring: Scoring) -> int:
     most_pages, streams = scoring.most_pages(page_table.shape[1]), len(page_table) * pages.kv_heads
-    # Three blocks to a multiprocessor read long shares a fifth faster than four. Two or fewer are split once more.
+    # Three blocks to a multiprocessor read long shares a fifth faster than four.
+    # But a batch that is too large for that is still split in two, as long as four hold it.
     filling = max(3 * mosaic.multiprocessors() // streams, 2 if streams <= 2 * mosaic.multiprocessors() else 1)
     worthwhile = min(max(FEW_SPLITS, most_pages // PAGES_OF_A_LONG_SPLIT), MOST_SPLITS)
     splits = max(1, min(filling, most_pages, worthwhile))

@@ -20,7 +20,7 @@ from pallas_kernels.mosaic import Ref, along_columns, along_rows
 
 FEW_SPLITS = 16
 SPLIT_MULTIPLE = 8  # the rows of a tile in `hopper_heads.layout`
-_WARPS = 4
+_SCRATCH_BYTES = 4 * 256 * 4  # for each warp, the widest head in float32
 
 
 def merge_shares(
@@ -54,14 +54,13 @@ def merge_decoded(
         shares = plgpu.load(means_gmem.at[:, b, h, g, value_size - size :], layout=layout, optimized=False)
         logs = along_rows(plgpu.load(log_weights_gmem.at[:, b, h, g], layout=layout.reduce(1), optimized=False), size)
         weights = jnp.exp2(logs - along_columns(logs.max(axis=0), splits))
-        mosaic.store(
-            out_gmem.at[b, h * group + g], ((shares * weights).sum(axis=0) / weights.sum(axis=0)).astype(dtype)
-        )
+        out = out_gmem.at[b, h * group + g]
+        mosaic.store(out, ((shares * weights).sum(axis=0) / weights.sum(axis=0)).astype(dtype))
 
     return plgpu.kernel(
         merge_splits,
         out_type=jax.ShapeDtypeStruct((batch, heads, size), dtype),
         grid=(batch, kv_heads, group),
         grid_names=("sequence", "head", "query"),
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=_WARPS * max(size, 256) * 4),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=_SCRATCH_BYTES),
     )(means, log_weights)

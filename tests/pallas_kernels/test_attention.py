@@ -93,6 +93,15 @@ def test_a_wide_table_has_many_splits(check, heads, size, dtype, cache_dtype, le
     check(paged_attention, (q, pages, table, lengths), lambda got: assert_close(got, want))
 
 
+def test_many_splits_under_vmap(check):
+    (q, pages, table, lengths), want = case([300], 2, 1, 64, BF16, BF16)
+
+    def mapped(q, *rest, backend):
+        return jax.vmap(lambda own: paged_attention(own, *rest, backend=backend))(jnp.stack([q * 0, q]))[1]
+
+    check(mapped, (q, pages, np.pad(table, ((0, 0), (0, 195))), lengths), lambda got: assert_close(got, want))
+
+
 def test_several_queries_are_causal(check):
     arguments, want = case([3, 66], 2, 1, 64, BF16, BF16, tokens=3)
     check(paged_attention, arguments, lambda got: assert_close(got, want))

@@ -230,11 +230,12 @@ def test_the_70b_step_lowers_for_eight_cuda_devices(monkeypatch, format, batch, 
     config = dataclasses.replace(SHAPES["llama-3-70b"], num_hidden_layers=2)
     model, one = abstract_model(config, format, tensor_parallel_size=8, backend="pallas"), np.ones(batch, np.int32)
     model.layers = type(model.layers)([model.layers[0]] * 80)
-    step = jax.jit(Decoder.decode).trace(model, one, one, jax.eval_shape(lambda: model.init_cache(64)), one[:, None])
+    cache, table = jax.eval_shape(lambda: model.init_cache(512)), np.zeros((batch, 512), np.int32)
+    step = jax.jit(Decoder.decode).trace(model, one, one, cache, table)
     text = step.lower(lowering_platforms=("cuda",)).as_text()
     assert "mhlo.num_partitions = 8" in text
     assert kernel in text
-    assert "paged_attention" in text
+    assert "paged_attention" in text and "merge_splits" in text
     # Layers that are alike call one function. The others are the embedding's sum and the logits' gather.
     sums = {each.partition("(")[0]: each.count("stablehlo.all_reduce") for each in text.split("func.func ")}
     in_layers = [count for name, count in sums.items() if "run_layer" in name or "__call__" in name]
