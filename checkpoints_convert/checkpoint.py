@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32
 
+from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.model_config import ModelConfig
 from pallas_kernels import QuantizedArray
 from pallas_kernels.experts.stacks import each_expert
@@ -46,18 +47,6 @@ class KVScales:
 
     k: Float32[np.ndarray, "layers kv_heads"]
     v: Float32[np.ndarray, "layers kv_heads"]
-
-
-@dataclasses.dataclass(frozen=True)
-class GenerationDefaults:
-    """The checkpoint's end tokens, and its sampling settings: None where it has none."""
-
-    eos_token_ids: tuple[int, ...] = ()
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

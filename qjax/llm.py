@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
-from checkpoints_convert.checkpoint import GenerationDefaults
+from checkpoints_convert.generation import GenerationDefaults
 from qjax import prompts, saving, scoring
 from qjax.chat.messages import Tool
 from qjax.chat.reply import ReplyParser, parse_reply

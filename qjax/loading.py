@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from checkpoints_convert import load_checkpoint, load_tokenizer
-from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults
+from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.kv_scales import read_kv_scales_file
 from qjax.engine import checks
 from qjax.engine.compile_cache import persistent_compiles
@@ -35,6 +36,7 @@ class _EngineOptions:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     kv_cache_bytes: int | None = None
+    enable_prefix_caching: bool = True
     generation_config: Literal["auto"] | None = "auto"
     enforce_eager: bool = False
     progress: bool | None = None
@@ -48,6 +50,7 @@ class _EngineOptions:
         self.kv_cache_bytes = checks.optional_integer("kv_cache_bytes", self.kv_cache_bytes, minimum=1)
         if self.generation_config not in ("auto", None):
             raise checks.refusal("generation_config", "'auto' or None", self.generation_config)
+        self.enable_prefix_caching = checks.flag("enable_prefix_caching", self.enable_prefix_caching)
         self.enforce_eager = checks.flag("enforce_eager", self.enforce_eager)
         self.progress = None if self.progress is None else checks.flag("progress", self.progress)
 
@@ -64,6 +67,7 @@ def load(
     max_model_len: int | None = None,
     max_num_seqs: int | None = None,
     kv_cache_bytes: int | None = None,
+    enable_prefix_caching: bool = True,
     tensor_parallel_size: int = 1,
     mesh: Mesh | None = None,
     adapter: Source | None = None,
@@ -86,6 +90,7 @@ def load(
         max_model_len: The most tokens in a prompt and its completion. By default the model's own, or what fits.
         max_num_seqs: The most sequences that run at once.
         kv_cache_bytes: The size of the KV cache, on each device.
+        enable_prefix_caching: Whether a request may reuse the cached start of an earlier one.
         tensor_parallel_size: The devices among which each layer is shared.
         mesh: Your own devices instead. Layers are shared along its axis "model", and batches along "data".
         adapter: A LoRA adapter in PEFT's format: a folder or a Hub id.
@@ -171,6 +176,7 @@ def _build(
     with persistent_compiles(), progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
         model, summary = build_model(checkpoint, model_options, advance, max_model_len=options.max_model_len)
     capacity = plan_cache(model, wanted, checkpoint, model_options)
+    capacity = dataclasses.replace(capacity, reuses_prefixes=options.enable_prefix_caching)
     defaults = checkpoint.generation
     if options.generation_config is None:
         defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from checkpoints_convert.checkpoint import GenerationDefaults
+from checkpoints_convert.generation import GenerationDefaults
 from qjax import grammar, prompts
 from qjax.chat import markers
 from qjax.chat.template import ChatPrompt, ChatRenderer

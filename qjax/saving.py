@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, KVScales
+from checkpoints_convert.checkpoint import Checkpoint, KVScales
+from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.saved.folder import check_destination
 from checkpoints_convert.saved.reader import SavedCheckpoint
 from checkpoints_convert.saved.writer import write_checkpoint

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Int
 
 from checkpoints_convert import row_ranges
-from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, ModulePaths, StoredTensor
+from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import GEMMA_PATHS, MIXTRAL_PATHS, family_paths
+from checkpoints_convert.generation import read_gguf_generation
 from checkpoints_convert.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.gguf.config import read_config
 from checkpoints_convert.gguf.container import Header, map_tensors, read_header
@@ -66,7 +67,7 @@ def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
     paths = family_paths(config)
     tensors = dict(entry for module in expected_modules(config, paths) for entry in _take_module(pool, module, config))
     pool.check_all_used()
-    return Checkpoint(config, tensors, paths, generation=GenerationDefaults(end_token_ids(metadata)))
+    return Checkpoint(config, tensors, paths, generation=read_gguf_generation(metadata, end_token_ids(metadata)))
 
 
 def _check_part(header: Header, number: int, count: int) -> None:

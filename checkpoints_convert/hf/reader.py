@@ -6,9 +6,9 @@ import numpy as np
 
 from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.files import read_json
+from checkpoints_convert.generation import read_generation_defaults
 from checkpoints_convert.hf.config import Architecture, read_architecture
 from checkpoints_convert.hf.formats import choose_format
-from checkpoints_convert.hf.generation import read_generation_defaults
 from checkpoints_convert.hf.matrices import MatrixReader
 from checkpoints_convert.hf.shards import read_tensors
 from checkpoints_convert.hf.tensor_names import VISION_TENSORS, renamed

@@ -1,11 +1,11 @@
-"""The model's config, module names, cache scales and generation defaults, to and from the manifest."""
+"""The model's config, module names and cache scales, to and from the manifest."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.checkpoint import GenerationDefaults, KVScales, ModulePaths
+from checkpoints_convert.checkpoint import KVScales, ModulePaths
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import check_experts, check_heads
 from checkpoints_convert.settings import Settings, is_integer, is_number
@@ -162,34 +162,6 @@ def read_kv_scales(entry: Settings, config: ModelConfig) -> KVScales | None:
         return np.array(entry.checked(key, accepts, f"{layers} lists of {heads} positive numbers"), np.float32)
 
     return KVScales(table("k"), table("v")) if entry else None
-
-
-def write_generation(defaults: GenerationDefaults) -> dict[str, Any]:
-    return {
-        "eos_token_ids": defaults.eos_token_ids,
-        "temperature": defaults.temperature,
-        "top_k": defaults.top_k,
-        "top_p": defaults.top_p,
-        "min_p": defaults.min_p,
-        "repetition_penalty": defaults.repetition_penalty,
-    }
-
-
-def read_generation(entry: Settings) -> GenerationDefaults:
-    def number(key: str) -> float | None:
-        return entry.checked(key, is_number, "a number", None)
-
-    def are_ids(value: Any) -> bool:
-        return isinstance(value, list) and all(map(_is_index, value))
-
-    return GenerationDefaults(
-        eos_token_ids=tuple(entry.checked("eos_token_ids", are_ids, "a list of token ids")),
-        temperature=number("temperature"),
-        top_k=entry.checked("top_k", is_integer, "an integer", None),
-        top_p=number("top_p"),
-        min_p=number("min_p"),
-        repetition_penalty=number("repetition_penalty"),
-    )
 
 
 def _is_index(value: Any) -> bool:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
 from checkpoints_convert.errors import CheckpointError, some_of
+from checkpoints_convert.generation import read_generation
 from checkpoints_convert.hf import tokenizer as hf_tokenizer
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import expected_modules
 from checkpoints_convert.repository import Repository
 from checkpoints_convert.saved.arrays import ArrayReader, fetch_shards
-from checkpoints_convert.saved.config import read_config, read_generation, read_kv_scales, read_paths
+from checkpoints_convert.saved.config import read_config, read_kv_scales, read_paths
 from checkpoints_convert.saved.folder import MANIFEST, open_data, read_manifest
 from checkpoints_convert.saved.schemes import read_inputs
 from checkpoints_convert.saved.tensors import FLOAT_DTYPES, read_tensor

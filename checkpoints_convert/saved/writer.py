@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from checkpoints_convert.generation import write_generation
 from checkpoints_convert.repository import open_folder
 from checkpoints_convert.saved.arrays import ArrayWriter
 from checkpoints_convert.saved.config import (
     needed_version,
     write_config,
-    write_generation,
     write_kv_scales,
     write_paths,
 )

@@ -25,6 +25,7 @@ class Capacity:
     max_num_seqs: int
     chunk_size: int = HOST_CHUNK_SIZE
     run_length: int = 1
+    reuses_prefixes: bool = True
 
 
 def plan_capacity(

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from checkpoints_convert.checkpoint import GenerationDefaults
+from checkpoints_convert.generation import GenerationDefaults
 from qjax.engine import checks
 
 DEFAULT_MAX_TOKENS = 256

@@ -2,15 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from pallas_kernels.kv_pages import PAGE_SIZE
 
 # The serial number of the page before, and this page's tokens. A dict compares keys in full, and serial numbers
-# never repeat, so equal keys mean equal prefixes even when hashes collide.
-_Key = tuple[int, tuple[int, ...]]
-_NO_PAGE_BEFORE = -1
+# never repeat, so equal keys mean equal prefixes even when hashes collide. A first page has its scope, in a tuple.
+_Key = tuple[Hashable, tuple[int, ...]]
 
 
 class _Published(NamedTuple):
@@ -40,9 +39,10 @@ class PagePool:
     def is_held(self, page: int) -> bool:
         return self._holders[page] > 0
 
-    def find(self, token_ids: Sequence[int]) -> list[int]:
+    def find(self, token_ids: Sequence[int], scope: Hashable = None) -> list[int]:
         """The pages that hold the longest known prefix of `token_ids`."""
-        pages, serial = [], _NO_PAGE_BEFORE
+        pages = []
+        serial: Hashable = (scope,)
         for index in range(len(token_ids) // PAGE_SIZE):
             if (found := self._published.get(_key(serial, token_ids, index))) is None:
                 break
@@ -65,9 +65,9 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def publish(self, token_ids: Sequence[int], pages: Sequence[int]) -> None:
+    def publish(self, token_ids: Sequence[int], pages: Sequence[int], scope: Hashable = None) -> None:
         """Offers the full ones of `pages`, which hold `token_ids` and will not be written again."""
-        serial = _NO_PAGE_BEFORE
+        serial: Hashable = (scope,)
         for index in range(len(token_ids) // PAGE_SIZE):
             key, page = _key(serial, token_ids, index), pages[index]
             if key not in self._published:
@@ -88,5 +88,5 @@ class PagePool:
                 self._empty.append(page)
 
 
-def _key(serial_before: int, token_ids: Sequence[int], index: int) -> _Key:
+def _key(serial_before: Hashable, token_ids: Sequence[int], index: int) -> _Key:
     return serial_before, tuple(token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])

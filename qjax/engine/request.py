@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +30,7 @@ class Request:
     Attributes:
         max_tokens: Already cut to what the context leaves.
         text: None if there is no tokenizer.
+        prefix_scope: Only requests with equal scopes reuse each other's pages.
         on_end: Called in the step in which it finishes or fails.
         cancelled: Set from any thread. The engine drops the request at its next step.
         failure: Why the engine gave it up, if it did, as a sentence.
@@ -43,6 +44,7 @@ class Request:
     end_token_ids: frozenset[int] = frozenset()
     text: TextStream | None = None
     constraint: Constraint | None = None
+    prefix_scope: Hashable = None
     on_end: Callable[["Request"], object] | None = None
 
     cancelled: bool = False

@@ -114,7 +114,7 @@ class Scheduler:
         slot = row.slot
         slot.confirmed = row.stop
         if row.stop <= len(slot.prefix):
-            self.pool.publish(slot.prefix[: row.stop], slot.pages)
+            self.pool.publish(slot.prefix[: row.stop], slot.pages, slot.request.prefix_scope)
 
     def release_done(self) -> None:
         """Takes back the places and pages of requests that have ended.
@@ -154,10 +154,10 @@ class Scheduler:
         prefix, reused = request.prompt_token_ids + request.token_ids, []
         if isinstance(request, ScoringRequest):
             del prefix[-1]
-        else:
+        elif self._capacity.reuses_prefixes:
             # The last token is always computed, for its logits.
-            reused = self.pool.find(prefix[:-1])
-            if self._is_on_its_way(prefix, len(reused)):
+            reused = self.pool.find(prefix[:-1], request.prefix_scope)
+            if self._is_on_its_way(request, prefix, len(reused)):
                 return None
             if not buckets.worth_reusing(len(reused) * PAGE_SIZE, len(prefix), self._capacity.chunk_size):
                 reused = []
@@ -174,11 +174,12 @@ class Scheduler:
         pages = reused + [self.pool.take() for _ in range(fresh)]
         return Slot(request, prefix, pages, self._arrivals, launched=cached, confirmed=cached)
 
-    def _is_on_its_way(self, prefix: list[int], page: int) -> bool:
+    def _is_on_its_way(self, request: Request, prefix: list[int], page: int) -> bool:
         """Whether a running request is about to offer this page of `prefix`, as the first of `n` samples is."""
         start, stop = page * PAGE_SIZE, (page + 1) * PAGE_SIZE
         return stop < len(prefix) and any(
             slot.confirmed < stop
+            and slot.request.prefix_scope == request.prefix_scope
             and slot.prefix[start:stop] == prefix[start:stop]
             and slot.prefix[:start] == prefix[:start]
             and not isinstance(slot.request, ScoringRequest)
@@ -244,7 +245,8 @@ class Scheduler:
 
     def _release(self, slot: Slot) -> None:
         request = slot.request
-        self.pool.publish((request.prompt_token_ids + request.token_ids)[: slot.confirmed], slot.pages)
+        confirmed = (request.prompt_token_ids + request.token_ids)[: slot.confirmed]
+        self.pool.publish(confirmed, slot.pages, request.prefix_scope)
         self.pool.release(slot.pages)
         self.running.remove(slot)
         slot.pages = []

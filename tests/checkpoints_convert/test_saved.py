@@ -15,7 +15,8 @@ import pytest
 
 import qjax
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
-from checkpoints_convert.checkpoint import GenerationDefaults, ModulePaths, Sparsity
+from checkpoints_convert.checkpoint import ModulePaths, Sparsity
+from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.saved.config import LATER_FIELDS, LATER_MODULE_PAIRS, LATER_MODULES
 from pallas_kernels import QuantizedArray, Scheme

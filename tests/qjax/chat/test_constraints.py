@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from checkpoints_convert.checkpoint import GenerationDefaults
+from checkpoints_convert.generation import GenerationDefaults
 from qjax.chat.reply import parse_reply
 from qjax.chat.template import ChatPrompt
 from qjax.grammar import ToolChoice

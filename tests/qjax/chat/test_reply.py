@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoints_convert.checkpoint import GenerationDefaults
+from checkpoints_convert.generation import GenerationDefaults
 from qjax.chat.reply import ReplyParser, parse_reply
 from qjax.chat.template import ChatPrompt
 from qjax.engine.outputs import Completion, Piece
