@@ -10,6 +10,7 @@ from jaxtyping import Float32
 
 from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.ownership import owned
 from pallas_kernels import QuantizedArray
 from pallas_kernels.experts.stacks import each_expert
 from pallas_kernels.quantizers import InputQuantizer
@@ -39,6 +40,10 @@ class StoredTensor:
     sparsity: Sparsity | None = None
     nbytes: int | None = None
     outline: Callable[[], np.ndarray | QuantizedArray] | None = None
+
+    def detached(self) -> "StoredTensor":
+        """With a `read` that never gives a view of a file."""
+        return dataclasses.replace(self, read=lambda: owned(self.read()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +98,9 @@ class Checkpoint:
     """A model's config and parameters under unfused Hugging Face names. Names and shapes are already checked.
 
     Attributes:
-        tensors: Each parameter by its full name, such as "model.layers.0.mlp.up_proj.weight", read on demand.
-            A tied model has no "lm_head.weight". A layer's experts are stacked, as "mlp.experts.up_proj.weight".
+        tensors: Each parameter by its full name, such as "model.layers.0.mlp.up_proj.weight", read on demand into
+            memory of its own. A tied model has no "lm_head.weight". A layer's experts are stacked, as
+            "mlp.experts.up_proj.weight".
         input_schemes: For each linear layer that rounds its input, by its path, how it does so. A stack has a stored
             scale for each expert.
         kv_scales: The cache scales that the checkpoint stores, if any.
@@ -106,6 +112,10 @@ class Checkpoint:
     input_schemes: Mapping[str, InputQuantizer] = dataclasses.field(default_factory=dict, repr=False)
     kv_scales: KVScales | None = None
     generation: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
+
+    def __post_init__(self) -> None:
+        # Readers cut, stack and convert views of their files. Only what is still a view after that is copied.
+        object.__setattr__(self, "tensors", {name: tensor.detached() for name, tensor in self.tensors.items()})
 
     @functools.cached_property
     def params(self) -> dict[str, Any]:

@@ -116,11 +116,3 @@ def test_modelopt(fp8, in_side_file):
 def test_a_skip_list_entry_that_is_only_a_prefix(fp8):
     fp8.config["quantization_config"]["modules_to_not_convert"] = ["model.layers.0.mlp.down", "mlp.down"]
     assert fp8.load().tensors[f"{DOWN}.weight"].source == "fp8"
-
-
-def test_aligned_codes_are_not_copied(fp8):
-    up = "model.layers.0.mlp.up_proj"
-    fp8.tensors[f"{up}.weight"] = fp8.tensors[f"{up}.weight"].astype("float8_e4m3fn")
-    fp8.tensors[f"{up}.weight_scale"] = np.array(1, np.float32)
-    tensor = fp8.load().tensors[f"{up}.weight"]
-    assert np.shares_memory(tensor.read().planes[0], tensor.read().planes[0])

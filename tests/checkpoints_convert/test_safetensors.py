@@ -34,8 +34,6 @@ def test_tensors_keep_their_values_and_type(llama):
     assert_holds(checkpoint, llama.tensors)
     assert checkpoint.config.dtype == checkpoint.tensors[f"{UP}.weight"].source == "bfloat16"
     assert checkpoint.kv_scales is None and not checkpoint.input_schemes
-    weight = checkpoint.params["model"]["layers"]["1"]["mlp"]["up_proj"]["weight"]
-    assert np.shares_memory(weight, checkpoint.tensors[f"{UP}.weight"].read())
 
 
 def test_a_weight_and_its_scale_may_be_in_different_shards(llama):
