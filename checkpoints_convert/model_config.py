@@ -39,9 +39,12 @@ class ModelConfig:
 
     # Multiplies the cosines and sines.
     rope_magnitude: float = 1.0
-    # longrope's other frequencies, for a model that is limited to `short_rope_context` tokens.
+    # longrope's two sets, of which `rope_frequencies` is one. The short one serves up to `short_rope_context` tokens.
     short_rope_frequencies: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    long_rope_frequencies: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     short_rope_context: int | None = None
+    # The longest context that scaled RoPE reaches on request, if that is beyond `max_position_embeddings`.
+    extended_context: int | None = None
     # What the windowed layers rotate by, with a magnitude of 1, if they differ from the rest.
     window_rope_frequencies: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
 
@@ -69,13 +72,33 @@ class ModelConfig:
     shared_expert_intermediate_size: int = 0
     dense_layers: tuple[int, ...] = ()
 
+    @property
+    def longest_context(self) -> int:
+        return self.extended_context or self.max_position_embeddings
+
     def has_experts(self, layer: int) -> bool:
         return self.num_experts > 0 and layer not in self.dense_layers
 
     def window_of(self, layer: int) -> int | None:
         return self.sliding_window if layer in self.windowed_layers else None
 
+    def for_context(self, length: int | None) -> "ModelConfig":
+        """As set up for sequences of `length` tokens, by default for its own context. No later choice is lost.
+
+        longrope's set is chosen here, once, so that no result depends on a request's length or on how it is cut up.
+        """
+        length, longest = length or self.max_position_embeddings, self.longest_context
+        if self.short_rope_context is not None and length <= self.short_rope_context:
+            context, frequencies = min(self.short_rope_context, longest), self.short_rope_frequencies
+        else:
+            context = self.max_position_embeddings if length <= self.max_position_embeddings else longest
+            frequencies = self.long_rope_frequencies or self.rope_frequencies
+        return dataclasses.replace(
+            self,
+            max_position_embeddings=context,
+            extended_context=longest if longest > context else None,
+            rope_frequencies=frequencies,
+        )
+
     def rope_frequencies_for(self, max_model_len: int | None) -> tuple[float, ...] | None:
-        """Chosen once for a model, so that no result depends on a request's length or on how it is cut up."""
-        is_short = (max_model_len or self.max_position_embeddings) <= (self.short_rope_context or 0)
-        return self.short_rope_frequencies if is_short else self.rope_frequencies
+        return self.for_context(max_model_len).rope_frequencies

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float64
 
 Frequencies = Float64[np.ndarray, " pairs"]
+MOST_POSITIONS = 2**31 - 1
 
 
 def base_frequencies(head_dim: int, theta: float) -> Frequencies:
@@ -61,5 +62,12 @@ def fields(
         "rope_frequencies": tuple(frequencies.tolist()),
         "rope_magnitude": float(magnitude),
         "short_rope_frequencies": None if short is None else tuple(short.tolist()),
+        "long_rope_frequencies": None if short is None else tuple(frequencies.tolist()),
         "short_rope_context": short_context,
     }
+
+
+def extension(reach: float, context: int) -> dict[str, Any]:
+    """The field for a scaling that reaches so many positions, in a model whose stated context may be shorter."""
+    reach = int(min(reach, MOST_POSITIONS))
+    return {"extended_context": reach if reach > context else None}

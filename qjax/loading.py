@@ -86,8 +86,9 @@ def load(
         dtype: Of the activations: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU.
         quantization: Quantizes a float checkpoint as it loads, such as "w4a16" or "ptpc_fp8".
         kv_cache_dtype: "model", "fp8" ("fp8_e4m3") or "fp8_e5m2". "auto" is fp8 if the checkpoint has cache scales.
-        quantization_param_path: A kv_cache_scales.json.
+        quantization_param_path: A kv_cache_scales.json, for an fp8 cache.
         max_model_len: The most tokens in a prompt and its completion. By default the model's own, or what fits.
+            With linear or YaRN scaling it may be as long as the scaling reaches.
         max_num_seqs: The most sequences that run at once.
         kv_cache_bytes: The size of the KV cache, on each device.
         enable_prefix_caching: Whether a request may reuse the cached start of an earlier one.
@@ -143,7 +144,12 @@ def _load(source: Source, *, revision: str | None = None, tokenizer: object = No
 
 def _checked_options(options: dict[str, Any]) -> tuple[ModelOptions, _EngineOptions]:
     names = [field.name for field in dataclasses.fields(ModelOptions) if field.name in options]
-    return ModelOptions(**{name: options.pop(name) for name in names}), _EngineOptions(**options)
+    model, engine = ModelOptions(**{name: options.pop(name) for name in names}), _EngineOptions(**options)
+    if engine.quantization_param_path is not None and model.kv_cache_dtype == "model":
+        raise ValueError(
+            "quantization_param_path gives the scales of an fp8 cache, but kv_cache_dtype is 'model'. Leave one out."
+        )
+    return model, engine
 
 
 def _given_tokenizer(tokenizer: object) -> "PreTrainedTokenizerBase":
@@ -164,9 +170,10 @@ def _build(
     options: _EngineOptions,
 ) -> LLM:
     model_options = with_saved_options(model_options, checkpoint)
-    context = checkpoint.config.max_position_embeddings
+    context = checkpoint.config.longest_context
     if options.max_model_len is not None and options.max_model_len > context:
         raise checks.refusal("max_model_len", f"at most this model's context of {context}", options.max_model_len)
+    checkpoint = dataclasses.replace(checkpoint, config=checkpoint.config.for_context(options.max_model_len))
     if options.quantization_param_path is not None:
         kv_scales = read_kv_scales_file(options.quantization_param_path, checkpoint.config)
         checkpoint = dataclasses.replace(checkpoint, kv_scales=kv_scales)
@@ -174,7 +181,7 @@ def _build(
     wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
     with persistent_compiles(), progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
-        model, summary = build_model(checkpoint, model_options, advance, max_model_len=options.max_model_len)
+        model, summary = build_model(checkpoint, model_options, advance)
     capacity = plan_cache(model, wanted, checkpoint, model_options)
     capacity = dataclasses.replace(capacity, reuses_prefixes=options.enable_prefix_caching)
     defaults = checkpoint.generation

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from checkpoints_convert import rope
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.families import OPT_PATHS, family_paths
 from checkpoints_convert.hf.rope_config import read_rope, read_two_ropes
@@ -78,7 +79,22 @@ def read_architecture(settings: Settings) -> Architecture:
 
 def _read_as(family: Family, settings: Settings) -> Architecture:
     settings.refuse_changed({key: value for key, value in NEUTRAL_VALUES.items() if key not in family.defaults})
-    return family.read(settings.over(family.defaults))
+    architecture = family.read(settings.over(family.defaults))
+    if chunks := settings.section("dual_chunk_attention_config"):
+        return architecture._replace(config=_within_one_chunk(architecture.config, chunks))
+    return architecture
+
+
+def _within_one_chunk(config: ModelConfig, chunks: Settings) -> ModelConfig:
+    """The context over which Qwen's dual chunk attention is ordinary attention. Beyond it, positions are reused."""
+    chunks.refuse_changed({"sparse_attention_enabled": False})
+    size, local = chunks.count("chunk_size"), chunks.count("local_size")
+    if local >= size:
+        raise chunks.invalid("local_size", f"less than chunk_size, {size}")
+    limit = min(size, 2 * (size - local), chunks.count("original_max_position_embeddings", size))
+    context = min(config.max_position_embeddings, limit)
+    extension = rope.extension(min(config.longest_context, limit), context)
+    return dataclasses.replace(config, max_position_embeddings=context, **extension)
 
 
 def _llama(settings: Settings) -> Architecture:
@@ -96,8 +112,8 @@ def _mixtral(settings: Settings) -> Architecture:
 
 
 def _phi3(settings: Settings) -> Architecture:
-    rope = read_rope(settings, _head_dim(settings), is_phi=True)
-    return Architecture(_rotary_config(settings, **rope, **_window(settings, lambda layer: True)))
+    rotary = read_rope(settings, _head_dim(settings), is_phi=True)
+    return Architecture(_rotary_config(settings, **rotary, **_window(settings, lambda layer: True)))
 
 
 def _qwen2(settings: Settings) -> Architecture:
@@ -179,7 +195,7 @@ def _opt(settings: Settings) -> Architecture:
 
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "dual_chunk_attention_config": None}
 _QWEN_MOE = {**_QWEN, "num_local_experts": None}
 _GEMMA = {"max_position_embeddings": 8192, "head_dim": 256, "tie_word_embeddings": True}
 _LATER_GEMMA = {**_GEMMA, "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}

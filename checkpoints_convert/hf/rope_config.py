@@ -11,7 +11,6 @@ from checkpoints_convert.settings import Settings, is_number
 KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 # Keys that transformers does not know, by which other programs scale differently.
 NEUTRAL_VALUES: dict[str, Any] = {
-    "attn_factor": 1,
     "extrapolation_factor": 1,
     "full_attention": None,
     "llama_4_scaling_beta": 0,
@@ -51,7 +50,9 @@ def read_two_ropes(settings: Settings, head_dim: int) -> dict[str, Any]:
     local_theta = local.positive("rope_theta", settings.positive("rope_local_base_freq", 10000.0))
     local.choice(_kind_key(local), ("default", "linear", "llama3"), "default")
     local_frequencies = _scaled(settings, local, head_dim, local_theta, {})["rope_frequencies"]
-    return _scaled(settings, scaling, head_dim, theta, {}) | {"window_rope_frequencies": local_frequencies}
+    # Gemma 3's stated context has the scaling in it already.
+    own = {"window_rope_frequencies": local_frequencies, "extended_context": None}
+    return _scaled(settings, scaling, head_dim, theta, {}) | own
 
 
 def _holder(key: str, *sections: Settings) -> Settings:
@@ -67,14 +68,17 @@ def _scaled(settings: Settings, scaling: Settings, size: int, theta: float, rena
     frequencies, key = rope.base_frequencies(size, theta), _kind_key(scaling)
     kind = scaling.choice(key, (*KINDS, *renamed), "default")
     kind = renamed.get(kind, kind)
+    if kind != "yarn":
+        scaling.refuse_changed({"attn_factor": 1})
     if key not in scaling and "factor" in scaling:
         raise scaling.invalid("rope_type", "given when there is a factor")
     if kind == "default":
         return rope.fields(frequencies)
-    if kind == "linear":
-        return rope.fields(frequencies / scaling.positive("factor"))
 
     context, length_key = settings.count("max_position_embeddings"), "original_max_position_embeddings"
+    if kind == "linear":
+        factor = scaling.positive("factor")
+        return rope.fields(frequencies / factor) | rope.extension(context * factor, context)
     length = _holder(length_key, settings, scaling).count(length_key, context)
     if kind == "llama3":
         low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
@@ -86,7 +90,7 @@ def _scaled(settings: Settings, scaling: Settings, size: int, theta: float, rena
         )
     factor = scaling.positive("factor", context / length)
     if kind == "yarn":
-        return _yarn(scaling, size, theta, factor, length)
+        return _yarn(scaling, size, theta, factor, length) | rope.extension(length * factor, context)
     long, short = (frequencies / _divisors(scaling, name, size // 2) for name in ("long_factor", "short_factor"))
     usual = math.sqrt(1 + math.log(factor, length)) if min(factor, length) > 1 else 1.0
     return rope.fields(long, scaling.positive("attention_factor", usual), short=short, short_context=length)
@@ -102,6 +106,8 @@ def _yarn(scaling: Settings, size: int, theta: float, factor: float, length: int
     usual = rope.yarn_magnitude(factor)
     if above and below:
         usual = rope.yarn_magnitude(factor, above) / rope.yarn_magnitude(factor, below)
+    # transformers ignores this key of YaRN's own code. DeepSeek-R1-0528-Qwen3-8B cancels the usual magnitude by it.
+    usual *= scaling.positive("attn_factor", 1)
     frequencies = rope.yarn_scaled(
         size,
         theta,

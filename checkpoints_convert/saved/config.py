@@ -37,34 +37,29 @@ MODULES = (
     "mlp_out",
 )
 
-# What version 2 added. A field is written only if it differs from its default.
+# What came after version 1. A field is written only if it differs from its default.
 LATER_FLAGS = ("norm_adds_one", "output_norms", "norm_topk_prob")
 LATER_NUMBERS = ("rope_magnitude", "attention_scale", "attention_soft_cap", "logit_soft_cap", "embedding_scale")
 LATER_COUNTS = (
     "short_rope_context",
+    "extended_context",
     "sliding_window",
     "num_experts",
     "num_experts_per_tok",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
 )
-LATER_FREQUENCIES = ("short_rope_frequencies", "window_rope_frequencies")
+LATER_FREQUENCIES = ("short_rope_frequencies", "long_rope_frequencies", "window_rope_frequencies")
 LATER_LAYER_LISTS = ("windowed_layers", "dense_layers")
 LATER_FIELDS = (*LATER_FLAGS, *LATER_NUMBERS, *LATER_COUNTS, *LATER_FREQUENCIES, *LATER_LAYER_LISTS)
 LATER_MODULES = ("attention_out_norm", "mlp_out_norm", "router", "experts_out", "shared_out", "shared_gate")
 LATER_MODULE_PAIRS = ("experts_in", "shared_in")
 # Fields that mean nothing without each other.
 COMPANIONS = (
-    ("short_rope_frequencies", "short_rope_context"),
+    ("short_rope_frequencies", "long_rope_frequencies", "short_rope_context"),
     ("sliding_window", "windowed_layers"),
     ("num_experts", "num_experts_per_tok", "moe_intermediate_size"),
 )
-
-
-def needed_version(config: ModelConfig) -> int:
-    """The oldest that can hold this model, so that as many releases as possible can read it."""
-    is_partial = config.rope_frequencies is not None and 2 * len(config.rope_frequencies) < config.head_dim
-    return 2 if is_partial or _later_fields(config) else 1
 
 
 def _later_fields(config: ModelConfig) -> dict[str, Any]:
@@ -89,6 +84,8 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 def read_config(entry: Settings, version: int) -> ModelConfig:
     fields: dict[str, Any] = {name: entry.count(name) for name in SIZES} | {name: entry.flag(name) for name in FLAGS}
+    if version < 3 and "short_rope_frequencies" in entry:
+        entry = entry.over({"long_rope_frequencies": entry.get("rope_frequencies")})
     check_heads(fields["num_attention_heads"], fields["num_key_value_heads"], fields["head_dim"], entry.file)
     pairs = fields["head_dim"] // 2
     if version > 1 and isinstance(listed := entry.get("rope_frequencies"), list):
@@ -129,19 +126,18 @@ def _read_later_fields(entry: Settings, layers: int, pairs: int) -> dict[str, An
     return fields
 
 
-def write_paths(paths: ModulePaths, config: ModelConfig) -> dict[str, Any]:
-    later = (*LATER_MODULES, *LATER_MODULE_PAIRS) if needed_version(config) > 1 else ()
-    return {name: getattr(paths, name) for name in (*MODULES, "qkv", "mlp_in", *later)}
+def write_paths(paths: ModulePaths) -> dict[str, Any]:
+    return {name: getattr(paths, name) for name in (*MODULES, "qkv", "mlp_in", *LATER_MODULES, *LATER_MODULE_PAIRS)}
 
 
-def read_paths(entry: Settings, config: ModelConfig) -> ModulePaths:
+def read_paths(entry: Settings, config: ModelConfig, version: int) -> ModulePaths:
     def several(key: str, count: int) -> tuple[str, ...]:
         if len(names := entry.texts(key)) != count:
             raise entry.invalid(key, f"a list of {count} names")
         return tuple(names)
 
     names: dict[str, Any] = {name: entry.text(name) for name in MODULES}
-    if needed_version(config) > 1:
+    if version > 1:
         names |= {name: entry.text(name) for name in LATER_MODULES}
         names |= {name: several(name, 2) for name in LATER_MODULE_PAIRS}
     return ModulePaths(**names, qkv=several("qkv", 3), mlp_in=several("mlp_in", 2 if config.gated_mlp else 1))

@@ -18,7 +18,7 @@ from checkpoints_convert.files import read_json
 from checkpoints_convert.repository import Repository
 from checkpoints_convert.settings import Settings, is_integer
 
-FORMAT, VERSION = "qjax", 2
+FORMAT, VERSION = "qjax", 3
 MANIFEST = "qjax.json"
 # Each data folder lists its own files, so that they can be told from a user's even once no manifest names it.
 CONTENTS = "contents.json"
@@ -62,7 +62,7 @@ def check_destination(folder: Path) -> None:
 
 
 def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) -> None:
-    """`write_data` fills an empty data folder and returns its description, with the version that it needs.
+    """`write_data` fills an empty data folder and returns its description.
 
     Renaming the manifest into place is the one step that switches from the old model to the new.
     """

@@ -42,8 +42,9 @@ def read_checkpoint(repository: Repository) -> SavedCheckpoint:
 
 def from_manifest(manifest: Settings, data: Repository) -> SavedCheckpoint:
     """Checks that the manifest is whole and consistent. No other file is opened until a tensor is read."""
-    config = read_config(manifest.section("config"), manifest.count("version"))
-    paths = read_paths(manifest.section("modules"), config)
+    version = manifest.count("version")
+    config = read_config(manifest.section("config"), version)
+    paths = read_paths(manifest.section("modules"), config, version)
     arrays = ArrayReader(manifest.section("arrays"), data)
     tensors = _read_tensors(manifest.section("tensors"), config, paths, arrays)
     arrays.check_all_claimed()

@@ -7,13 +7,8 @@ from typing import TYPE_CHECKING, Any
 from checkpoints_convert.generation import write_generation
 from checkpoints_convert.repository import open_folder
 from checkpoints_convert.saved.arrays import ArrayWriter
-from checkpoints_convert.saved.config import (
-    needed_version,
-    write_config,
-    write_kv_scales,
-    write_paths,
-)
-from checkpoints_convert.saved.folder import replace_model
+from checkpoints_convert.saved.config import write_config, write_kv_scales, write_paths
+from checkpoints_convert.saved.folder import VERSION, replace_model
 from checkpoints_convert.saved.reader import TOKENIZER_FOLDER, SavedCheckpoint, from_manifest
 from checkpoints_convert.saved.schemes import write_inputs
 from checkpoints_convert.saved.tensors import write_tensor
@@ -33,9 +28,9 @@ def write_checkpoint(folder: Path, checkpoint: SavedCheckpoint, tokenizer: "PreT
         tensors = {name: write_tensor(name, tensor, arrays) for name, tensor in checkpoint.tensors.items()}
         arrays.flush()
         description = {
-            "version": needed_version(checkpoint.config),
+            "version": VERSION,
             "config": write_config(checkpoint.config),
-            "modules": write_paths(checkpoint.paths, checkpoint.config),
+            "modules": write_paths(checkpoint.paths),
             "options": dict(checkpoint.options),
             "generation": write_generation(checkpoint.generation),
             "kv_scales": write_kv_scales(checkpoint.kv_scales),

@@ -99,7 +99,7 @@ def test_the_format_has_a_place_for_every_field(version_1):
     """A new field needs a stored spelling, and a new format version if it changes the arithmetic."""
 
     def fields(cls):
-        return {field.name for field in dataclasses.fields(cls)}
+        return {field.name for field in dataclasses.fields(cls) if field.compare}
 
     manifest = manifest_of(version_1)
     assert fields(ModelConfig) == manifest["config"].keys() | set(LATER_FIELDS)
@@ -113,9 +113,9 @@ def test_the_format_has_a_place_for_every_field(version_1):
 
 
 def test_a_newer_version_is_refused(folder):
-    (folder / "qjax.json").write_text(json.dumps({"format": "qjax", "version": 3}))
+    (folder / "qjax.json").write_text(json.dumps({"format": "qjax", "version": 4}))
     for load in (load_checkpoint, load_tokenizer):
-        with pytest.raises(UnsupportedError, match=r"version 3.*upgrade qjax"):
+        with pytest.raises(UnsupportedError, match=r"version 4.*upgrade qjax"):
             load(folder)
 
 

@@ -15,7 +15,7 @@ from checkpoints_convert.families import family_paths
 from checkpoints_convert.hf.config import read_architecture
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import expected_modules
-from checkpoints_convert.saved.config import needed_version, read_config, write_config
+from checkpoints_convert.saved.config import read_config, write_config
 from checkpoints_convert.settings import Settings
 from pallas_kernels import backends, quantize
 from qjax.bench.shapes import SHAPES
@@ -45,8 +45,23 @@ def test_angles_are_accurate_far_out():
 
 def test_longrope_is_chosen_by_the_longest_allowed_sequence():
     config = config_of(tiny.PHI4)
-    assert config.rope_frequencies_for(192) == config.short_rope_frequencies != config.rope_frequencies
-    assert config.rope_frequencies_for(193) == config.rope_frequencies_for(None) == config.rope_frequencies
+    short = config.for_context(100)
+    assert short.rope_frequencies == config.short_rope_frequencies != config.rope_frequencies
+    assert (short.max_position_embeddings, short.longest_context) == (192, 256)
+    assert short == config.for_context(192) == short.for_context(None)
+    assert config == config.for_context(193) == config.for_context(None) == short.for_context(193)
+
+
+def test_a_saved_longrope_model_keeps_its_choice_and_both_sets(tmp_path):
+    source = tiny.write_case(tmp_path / "source", Case(tiny.PHI4 | tiny.ONE_LAYER))
+    options, forward = {"max_num_seqs": 1, "tokenizer": str(DATA / "gemma3.gguf")}, jax.jit(Decoder.__call__)
+    short, long = qjax.load(source, max_model_len=64, **options), qjax.load(source, **options)
+    assert np.abs(forward(short.model, IDS) - forward(long.model, IDS)).max() > 0.1
+    short.save(tmp_path / "saved")
+    for max_model_len, original in ((None, short), (256, long)):
+        again = qjax.load(tmp_path / "saved", max_model_len=max_model_len, **options)
+        np.testing.assert_array_equal(forward(again.model, IDS), forward(original.model, IDS))
+        assert again.engine.capacity.max_model_len == (max_model_len or 192)
 
 
 def through_json(config):
@@ -54,13 +69,12 @@ def through_json(config):
 
 
 def test_the_saved_format_keeps_every_field():
-    configs = [config_of(case.config) for case in tiny.CASES.values()]
+    configs = [config_of(case.config).for_context(case.max_model_len) for case in tiny.CASES.values()]
     for config in configs:
-        assert needed_version(config) == 2
-        assert read_config(through_json(config), 2) == config
+        assert read_config(through_json(config), 3) == config
     fields = dataclasses.fields(ModelConfig)
     later = fields[[field.name for field in fields].index("position_offset") + 1 :]
-    assert all(any(getattr(config, field.name) != field.default for config in configs) for field in later)
+    assert all(any(getattr(each, field.name) != field.default for each in configs) for field in later if field.compare)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +89,7 @@ def test_the_saved_format_keeps_every_field():
 def test_a_damaged_manifest_is_named(change, message):
     entry = through_json(config_of(tiny.CASES["qwen2-moe"].config))
     with pytest.raises(CheckpointError, match=message):
-        read_config(Settings({**entry.values, **change}, entry.file), 2)
+        read_config(Settings({**entry.values, **change}, entry.file), 3)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Teacher-forced log-probabilities of each family, against transformers and, as GGUF, against llama.cpp."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -37,11 +38,9 @@ def dtype(request):
 def build(request, tmp_path, dtype, on_hopper):
     def build(name, **options):
         backend, case = request.config.getoption("backend"), tiny_models.CASES.get(name)
-        model, summary = build_model(
-            load_checkpoint(source(name, tmp_path)),
-            ModelOptions(dtype=dtype, backend=backend, **options),
-            max_model_len=case and case.max_model_len,
-        )
+        checkpoint = load_checkpoint(source(name, tmp_path))
+        checkpoint = dataclasses.replace(checkpoint, config=checkpoint.config.for_context(case and case.max_model_len))
+        model, summary = build_model(checkpoint, ModelOptions(dtype=dtype, backend=backend, **options))
         if on_hopper and dtype == "bfloat16" and backend != "xla":
             assert summary.attention["decode"] == "pallas"
             assert all(layer.kernel == "pallas" for layer in summary.layers.values() if layer.weights)
@@ -137,4 +136,10 @@ def test_folders_saved_in_version_2(compare, dtype, name):
 def test_those_folders_use_every_key_that_version_2_added():
     manifests = [json.loads((VERSION_2 / name / "qjax.json").read_text()) for name in VERSION_2_NAMES]
     assert {manifest["version"] for manifest in manifests} == {2}
-    assert set(LATER_FIELDS) - {key for manifest in manifests for key in manifest["config"]} == set()
+    unused = set(LATER_FIELDS) - {key for manifest in manifests for key in manifest["config"]}
+    assert unused == {"long_rope_frequencies", "extended_context"}  # version 3's
+
+
+def test_a_longrope_model_saved_in_version_2_has_both_sets(tmp_path):
+    name = "phi4-short-w4a16"
+    assert load_checkpoint(VERSION_2 / name).config == load_checkpoint(source(name, tmp_path)).config

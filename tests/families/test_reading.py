@@ -159,6 +159,44 @@ def test_yarn_matches_transformers():
         assert config.rope_magnitude == pytest.approx(case["magnitude"])
 
 
+@pytest.mark.parametrize(
+    ("keys", "magnitude"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.0),  # DeepSeek-R1-0528-Qwen3-8B's
+        ({"attn_factor": 0.5}, 0.5693147),
+        ({"attn_factor": 0.5, "attention_factor": 1.25}, 1.25),
+    ],
+)
+def test_attn_factor_multiplies_yarns_usual_magnitude(keys, magnitude):
+    config = read(tiny.QWEN2 | {"rope_scaling": tiny.YARN["rope_scaling"] | keys})
+    assert config.rope_magnitude == pytest.approx(magnitude)
+    assert config.rope_frequencies == read(tiny.QWEN2).rope_frequencies
+
+
+# Qwen2.5-7B-Instruct-1M's.
+CHUNKS = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+MILLION = tiny.family("qwen2", "Qwen2", max_position_embeddings=1010000, dual_chunk_attention_config=CHUNKS)
+
+
+@pytest.mark.parametrize(
+    ("config", "default", "longest"),
+    [
+        (tiny.MISTRAL, 256, 256),
+        (tiny.MISTRAL | {"rope_scaling": {"type": "linear", "factor": 2.5}}, 256, 640),
+        (tiny.MISTRAL | {"rope_scaling": {"type": "yarn", "factor": 4}}, 256, 1024),
+        (tiny.QWEN2 | {"max_position_embeddings": 80}, 80, 256),
+        (tiny.QWEN2 | {"max_position_embeddings": 300}, 300, 300),
+        (tiny.GEMMA3, 256, 256),
+        (tiny.PHI3, 256, 256),
+        (MILLION, 262144, 262144),
+        (MILLION | {"max_position_embeddings": 100}, 100, 100),
+        (MILLION | {"rope_scaling": {"type": "linear", "factor": 2}}, 262144, 262144),
+    ],
+)
+def test_the_context(config, default, longest):
+    assert (read(config).max_position_embeddings, read(config).longest_context) == (default, longest)
+
+
 def test_an_absent_window_is_not_a_null_one():
     assert read(tiny.without(tiny.MISTRAL, "sliding_window")).sliding_window == 4096
     assert read(tiny.MISTRAL | {"sliding_window": None}).sliding_window is None

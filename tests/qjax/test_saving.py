@@ -97,10 +97,12 @@ def test_a_tokenizer_built_from_gguf_survives(zoo, tmp_path, source):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU, the float16 head is held in bfloat16")
-def test_this_release_still_writes_version_1(llm, version_1, tmp_path):
+def test_a_model_of_version_1_is_saved_again_whole(llm, version_1, tmp_path):
     llm.save(tmp_path)
     written, kept = (json.loads((folder / "qjax.json").read_text()) for folder in (tmp_path, version_1))
-    assert written | {"data": None} == kept | {"data": None}
+    assert written["version"] == 3
+    for section in kept.keys() - {"format", "version", "data"}:
+        assert written[section].items() >= kept[section].items()
 
 
 def test_changed_scales_are_saved_even_if_fused_rows_no_longer_share_one(version_1, tmp_path):
@@ -149,7 +151,7 @@ def test_saving_over_the_models_own_folder_keeps_only_the_users_files_of_the_old
         ("qjax-data-mine/file", "mine"),
         ("qjax.json", '{"version": 1}'),
         ("qjax.json", "{"),
-        ("qjax.json", '{"format": "qjax", "version": 3}'),
+        ("qjax.json", '{"format": "qjax", "version": 4}'),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_alone(llm, tmp_path, name, text):

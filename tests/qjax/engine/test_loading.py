@@ -14,6 +14,7 @@ from checkpoints_convert import load_checkpoint
 from checkpoints_convert.checkpoint import StoredTensor
 from qjax.engine.programs import Programs
 from qjax.loading import from_checkpoint
+from tests.families import tiny_models as tiny
 
 
 def test_importing_qjax_does_not_import_jax(zoo):
@@ -44,6 +45,15 @@ def test_bad_options_are_refused_before_the_checkpoint_is_opened(tmp_path, optio
 def test_a_context_beyond_the_models_own_is_refused(zoo):
     with pytest.raises(ValueError, match="at most this model's context of 128, got 129"):
         qjax.load(zoo / "base-opt", max_model_len=129)
+
+
+def test_scaled_rope_allows_a_context_as_long_as_it_reaches(tmp_path):
+    folder = tiny.write_case(tmp_path, tiny.Case(tiny.QWEN2 | tiny.ONE_LAYER | {"max_position_embeddings": 80}))
+    checkpoint = load_checkpoint(folder)
+    assert from_checkpoint(checkpoint, None).engine.capacity.max_model_len == 80
+    assert len(from_checkpoint(checkpoint, None, max_model_len=256).score(list(range(100))).logprobs) == 99
+    with pytest.raises(ValueError, match="at most this model's context of 256, got 257"):
+        from_checkpoint(checkpoint, None, max_model_len=257)
 
 
 def test_generation_config_gives_defaults_and_end_tokens(zoo, tmp_path, assert_greedy, capsys):
@@ -79,8 +89,11 @@ def test_ids_beyond_the_tokenizer_are_never_chosen(zoo):
 def test_a_scales_file_reaches_the_cache(zoo, tmp_path):
     scales = {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 0.25, "1": 0.5}}}
     (tmp_path / "scales.json").write_text(json.dumps({"model_type": "opt", "kv_cache": scales}))
-    llm = qjax.load(zoo / "base-opt", kv_cache_dtype="fp8", quantization_param_path=tmp_path / "scales.json")
+    llm = qjax.load(zoo / "base-opt", quantization_param_path=tmp_path / "scales.json")
+    assert llm.summary().kv_cache_dtype == "fp8_e4m3"
     np.testing.assert_array_equal(llm.summary().k_scales, [[0.25] * 4, [0.5] * 4])
+    with pytest.raises(ValueError, match="scales of an fp8 cache, but kv_cache_dtype is 'model'"):
+        qjax.load(zoo / "base-opt", kv_cache_dtype="model", quantization_param_path=tmp_path / "scales.json")
 
 
 def test_a_float16_overflow_is_named(zoo):
