@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from checkpoints_convert.errors import CheckpointError, some_of
+from checkpoints_convert.files import map_file
 from checkpoints_convert.hub import open_hub_repository
 from checkpoints_convert.repository import Repository, open_folder
 from checkpoints_convert.saved.folder import MANIFEST
@@ -13,6 +14,10 @@ from checkpoints_convert.saved.folder import MANIFEST
 SourceLike = str | os.PathLike[str]
 
 GGUF_NAME = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<parts>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE)
+# Vision projectors and importance matrices. A name with "imatrix" and a type such as IQ4_XS is a model made with one.
+NO_MODEL = re.compile(r"mmproj|^(?!.*(?<![a-z])[it]?q\d).*imatrix", re.IGNORECASE)
+# Small models and heads for speculative decoding.
+DRAFT = re.compile(r"(^|[-._/])(draft|mtp|dflash|dspark|eagle3)($|[-._/])", re.IGNORECASE)
 HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*(/[\w.-]+)?)(:(?P<tag>[\w.-]+)|/(?P<file>.+\.gguf))?", re.IGNORECASE)
 
 
@@ -43,8 +48,9 @@ def resolve(source: SourceLike, revision: str | None, *, headers_only: bool = Fa
 
 
 def _local_file(path: Path) -> Source:
-    if not GGUF_NAME.fullmatch(path.name):
-        raise CheckpointError(f"{path} is not a .gguf file; for other formats, give the folder that holds config.json")
+    # Ollama names its files by their hashes.
+    if not GGUF_NAME.fullmatch(path.name) and not (path.is_file() and map_file(path)[:4] == b"GGUF"):
+        raise CheckpointError(f"{path} is not a GGUF file; for other formats, give the folder that holds config.json")
     return Source(open_folder(path.parent), _all_parts(path.name))
 
 
@@ -79,9 +85,10 @@ def _choose_by_tag(repository: Repository, tag: str) -> Source:
 
 
 def _gguf_models(repository: Repository) -> dict[str, str]:
-    """One file of each model, by its name without the part number. Vision projectors are not models."""
-    matches = map(GGUF_NAME.fullmatch, sorted(repository.names, reverse=True))
-    return {match["stem"]: match[0] for match in matches if match and "mmproj" not in match["stem"].lower()}
+    """One file of each model, by its name without the part number. Drafts count only where there is nothing else."""
+    matches = filter(None, map(GGUF_NAME.fullmatch, sorted(repository.names, reverse=True)))
+    models = {match["stem"]: match[0] for match in matches if not NO_MODEL.search(match["stem"])}
+    return {stem: name for stem, name in models.items() if not DRAFT.search(stem)} or models
 
 
 def _all_parts(name: str) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """GGUF metadata, read into a `ModelConfig` or refused."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ UNDERSTOOD_KEYS = {
     "attention.causal",
     "attention.head_count",
     "attention.head_count_kv",
+    "attention.head_dim",
     "attention.key_length",
     "attention.layer_norm_rms_epsilon",
     "attention.sliding_window",
@@ -32,8 +34,10 @@ UNDERSTOOD_KEYS = {
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "rope.scaling.type",
+    "rope.scaling.yarn_attn_factor",
     "rope.scaling.yarn_beta_fast",
     "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_ext_factor",
     "rope.scaling.yarn_truncate",
     "tensor_data_layout",
     "vocab_size",
@@ -59,8 +63,7 @@ def read_config(metadata: Settings, pool: TensorPool) -> ModelConfig:
         raise CheckpointError(f"{embedding} has no rows")
     differences = architecture.read(settings, pool)
     if "rope_frequencies" not in differences:
-        settings.choice("rope.dimension_count", (head_dim,), head_dim)
-        differences |= _rope(settings, pool, head_dim)
+        differences |= _whole_head_rope(settings, pool)
     config = ModelConfig(
         model_type=name,
         vocab_size=embedding.shape[0],
@@ -94,7 +97,7 @@ def _qwen2_moe(settings: Settings, pool: TensorPool) -> dict[str, Any]:
 
 
 def _qwen3_moe(settings: Settings, pool: TensorPool) -> dict[str, Any]:
-    return _qwen_experts(settings) | {"qk_norm": True, "norm_topk_prob": True}
+    return _qwen_experts(settings) | {"qk_norm": True, "norm_topk_prob": settings.flag("norm_top_k_prob", True)}
 
 
 def _gemma(settings: Settings, pool: TensorPool) -> dict[str, Any]:
@@ -109,9 +112,11 @@ def _gemma2(settings: Settings, pool: TensorPool) -> dict[str, Any]:
 
 
 def _gemma3(settings: Settings, pool: TensorPool) -> dict[str, Any]:
+    """The default base is that of llama.cpp's converter and of Ollama. The stated context has the scaling in it."""
     local = rope.base_frequencies(_head_dim(settings), settings.positive("rope.freq_base_swa", 10000.0))
-    own = {"qk_norm": True, "window_rope_frequencies": tuple(local.tolist())}
-    return _later_gemma(settings, pool, period=6, layers_of_27b=62) | own
+    full = _whole_head_rope(settings.over({"rope.freq_base": 1e6}), pool)
+    own = {"qk_norm": True, "window_rope_frequencies": tuple(local.tolist()), "extended_context": None}
+    return _later_gemma(settings, pool, period=6, layers_of_27b=62) | full | own
 
 
 def _phi3(settings: Settings, pool: TensorPool) -> dict[str, Any]:
@@ -130,7 +135,7 @@ ARCHITECTURES = {
     "qwen2": Architecture(lambda settings, pool: {}),
     "qwen2moe": Architecture(_qwen2_moe, (*_QWEN_EXPERT_KEYS, "expert_shared_feed_forward_length")),
     "qwen3": Architecture(lambda settings, pool: {"qk_norm": True}),
-    "qwen3moe": Architecture(_qwen3_moe, _QWEN_EXPERT_KEYS),
+    "qwen3moe": Architecture(_qwen3_moe, (*_QWEN_EXPERT_KEYS, "norm_top_k_prob")),
     "gemma": Architecture(_gemma),
     "gemma2": Architecture(_gemma2, (PATTERN, "attn_logit_softcapping", "final_logit_softcapping")),
     "gemma3": Architecture(_gemma3, (PATTERN, "final_logit_softcapping", "rope.freq_base_swa")),
@@ -154,7 +159,7 @@ def _refuse_variations(settings: Settings, architecture: Architecture, head_dim:
     unknown = [key for key in settings.values if key not in UNDERSTOOD_KEYS and key not in architecture.keys]
     settings.refuse_changed({key: None for key in unknown if settings.get(key)})
     settings.choice("attention.causal", (True,), True)
-    settings.choice("attention.value_length", (head_dim,), head_dim)
+    settings.refuse_changed({"attention.value_length": head_dim, "attention.head_dim": head_dim})
 
 
 def _experts(settings: Settings, size: int) -> dict[str, Any]:
@@ -194,16 +199,33 @@ def _unless_zero(settings: Settings, key: str) -> float | None:
     return settings.positive(key) if settings.get(key) else None
 
 
+def _whole_head_rope(settings: Settings, pool: TensorPool) -> dict[str, Any]:
+    head_dim = _head_dim(settings)
+    return _rope(settings, pool, settings.choice("rope.dimension_count", (head_dim,), head_dim))
+
+
+def _yarn_magnitude(settings: Settings, factor: float) -> float:
+    """The converter writes one key for `attention_factor`, a magnitude, and for `attn_factor`, which multiplies one."""
+    key, usual = "rope.scaling.yarn_attn_factor", rope.yarn_magnitude(factor)
+    settings.refuse_changed({"rope.scaling.yarn_ext_factor": 1})
+    if math.isclose(given := settings.positive(key, 1.0), usual, rel_tol=1e-3):
+        return given
+    if given > 1:
+        raise settings.unsupported(key, "the file does not say whether that replaces YaRN's magnitude or multiplies it")
+    return usual * given
+
+
 def _rope(settings: Settings, pool: TensorPool, size: int) -> dict[str, Any]:
     theta, magnitude = settings.positive("rope.freq_base", 10000.0), settings.positive("rope.scaling.attn_factor", 1.0)
     kind = settings.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
     factor = _unless_zero(settings, "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear")
-    length = _unless_zero(settings, "rope.scaling.original_context_length") or settings.count("context_length")
+    context = settings.count("context_length")
+    length = _unless_zero(settings, "rope.scaling.original_context_length") or context
     frequencies = rope.base_frequencies(size, theta)
     if factor and kind == "yarn":
         if theta <= 1:
             raise settings.invalid("rope.freq_base", "above 1 for YaRN")
-        magnitude *= rope.yarn_magnitude(factor)
+        magnitude *= _yarn_magnitude(settings, factor)
         frequencies = rope.yarn_scaled(
             size,
             theta,
@@ -224,4 +246,5 @@ def _rope(settings: Settings, pool: TensorPool, size: int) -> dict[str, Any]:
     if kind == "longrope" or "rope_factors_long.weight" in pool:
         long, short = slowed("rope_factors_long"), slowed("rope_factors_short")
         return rope.fields(long, magnitude, short=short, short_context=int(length))
-    return rope.fields(frequencies, magnitude)
+    reach = (length if kind == "yarn" else context) * factor if factor and kind != "none" else context
+    return rope.fields(frequencies, magnitude) | rope.extension(reach, context)

@@ -12,6 +12,7 @@ from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import GEMMA_PATHS, MIXTRAL_PATHS, family_paths
 from checkpoints_convert.generation import read_gguf_generation
+from checkpoints_convert.gguf import ollama
 from checkpoints_convert.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.gguf.config import read_config
 from checkpoints_convert.gguf.container import Header, map_tensors, read_header
@@ -61,11 +62,13 @@ def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
     headers = [read_header(file) for file in reversed(parts)][::-1]
     for number, header in enumerate(headers):
         _check_part(header, number, len(parts))
-    metadata = headers[0].metadata
+    metadata = ollama.completed(headers[0].metadata)
     pool = TensorPool(str(parts[0].path), (tensor for part in map(map_tensors, parts, headers) for tensor in part))
     config = read_config(metadata, pool)
     paths = family_paths(config)
     tensors = dict(entry for module in expected_modules(config, paths) for entry in _take_module(pool, module, config))
+    if config.model_type == "gemma3":
+        pool.skip(ollama.VISION_TENSORS)
     pool.check_all_used()
     return Checkpoint(config, tensors, paths, generation=read_gguf_generation(metadata, end_token_ids(metadata)))
 

@@ -1,12 +1,14 @@
 """A `transformers` tokenizer from a GGUF file's own vocabulary, special tokens and chat template."""
 
+import collections
 import re
 from typing import TYPE_CHECKING
 
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer, processors
+from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 from checkpoints_convert.errors import CheckpointError, first_line
+from checkpoints_convert.gguf import ollama
 from checkpoints_convert.gguf.container import read_header
 from checkpoints_convert.gguf.tokenizer_models import SUGGESTION, build_model
 from checkpoints_convert.gguf.vocabulary import END_SPELLINGS, per_token_numbers, special_token_id
@@ -19,10 +21,13 @@ if TYPE_CHECKING:
 
 # From the names that transformers uses to GGUF's.
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# A vocabulary has one id for each spelling, so the other ids of a repeated token start with this noncharacter.
+REPEAT_MARK = "\uffff"
 
 
 def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
-    path, metadata = file.path, read_header(file).metadata
+    path, header = file.path, read_header(file)
+    metadata = ollama.completed(header.metadata)
     tokens = metadata.texts("tokenizer.ggml.tokens", [])
     if not tokens:
         raise CheckpointError(f"{path} holds no vocabulary; {SUGGESTION}")
@@ -42,9 +47,12 @@ def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
 def _build_backend(metadata: Settings, tokens: list[str], types: list[int], named: dict[str, str]) -> Tokenizer:
     # Converters pad the list to the embedding's height. Left out, that padding decodes to nothing, as in llama.cpp.
     count = 1 + max(i for i, kind in enumerate(types) if kind != TokenType.UNUSED or tokens[i] in named.values())
-    vocabulary = {token: i for i, token in enumerate(tokens[:count])}
+    spellings = _distinct(tokens[:count])
+    vocabulary = {token: i for i, token in enumerate(spellings)}
     backend, adds_bos = build_model(metadata, vocabulary)
-    kinds = dict(zip(tokens[:count], types, strict=False))
+    if spellings != tokens[:count]:
+        backend.decoder = decoders.Sequence([decoders.Replace(REPEAT_MARK, ""), backend.decoder])
+    kinds = dict(zip(spellings, types, strict=False))
     control = {token for token, kind in kinds.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
     control |= END_SPELLINGS.intersection(kinds).union(named.values())
     whole = [token for token, kind in kinds.items() if kind == TokenType.USER_DEFINED or token in control]
@@ -66,6 +74,16 @@ def _build_backend(metadata: Settings, tokens: list[str], types: list[int], name
         special_tokens=[{"id": n, "ids": [vocabulary[named[n]]], "tokens": [named[n]]} for n in before + after],
     )
     return backend
+
+
+def _distinct(tokens: list[str]) -> list[str]:
+    """Text is encoded to the last of a token's ids, as in llama.cpp."""
+    later: collections.Counter[str] = collections.Counter()
+    spellings = []
+    for token in reversed(tokens):
+        spellings.append(REPEAT_MARK * later[token] + token)
+        later[token] += 1
+    return spellings[::-1]
 
 
 def _chat_template(metadata: Settings) -> str | dict[str, str] | None:

@@ -5,50 +5,12 @@ from typing import NamedTuple
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
+from checkpoints_convert.gguf.pre_tokenizers import PRE_TOKENIZERS
 from checkpoints_convert.gguf.vocabulary import per_token_numbers
 from checkpoints_convert.settings import Settings
 
 SPACE = "\u2581"
 SUGGESTION = "pass tokenizer= with the Hub id or folder of the original model"
-
-
-class PreTokenizer(NamedTuple):
-    """What a name in `tokenizer.ggml.pre` stands for. With `whole_words`, a piece in the vocabulary skips merging."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    adds_bos: bool = False
-
-
-def _word_pattern(digits: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-_TEKKEN = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_GPT4O = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = PreTokenizer((_word_pattern(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
-
-PRE_TOKENIZERS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3"), _LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_word_pattern(r"\p{N}"),))),
-    "dbrx": PreTokenizer(_LLAMA3.patterns),  # Phi-4
-    "gpt-4o": PreTokenizer((_GPT4O,)),  # Phi-4-mini
-    "gpt-2": PreTokenizer((_GPT2,)),
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    "tekken": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
-}
 
 
 class TokenizerModel(NamedTuple):
@@ -68,7 +30,10 @@ def build_model(metadata: Settings, vocabulary: dict[str, int]) -> TokenizerMode
 
 
 def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> TokenizerModel:
-    pre = PRE_TOKENIZERS.get(metadata.text("tokenizer.ggml.pre", ""))
+    name = metadata.text("tokenizer.ggml.pre", "")
+    if name in ("", "default") and vocabulary.get("<|eot_id|>") == 128009:  # Llama 3's first files, still in Ollama
+        name = "llama-bpe"
+    pre = PRE_TOKENIZERS.get(name)
     if pre is None:
         raise metadata.unsupported("tokenizer.ggml.pre", f"qjax does not know how that splits text, so {SUGGESTION}")
     merges = [merge.partition(" ")[::2] for merge in metadata.texts("tokenizer.ggml.merges")]

@@ -34,9 +34,14 @@ def special_token_id(metadata: Settings, role: str) -> int | None:
 
 
 def end_token_ids(metadata: Settings) -> tuple[int, ...]:
+    def are_ids(value: Any) -> bool:
+        return isinstance(value, list) and all(is_integer(i) and 0 <= i < len(tokens) for i in value)
+
+    tokens = metadata.texts("tokenizer.ggml.tokens", [])
     named = [special_token_id(metadata, role) for role in ("eos", "eot", "eom")]
-    spelled = [i for i, token in enumerate(metadata.texts("tokenizer.ggml.tokens", [])) if token in END_SPELLINGS]
-    return tuple(dict.fromkeys(i for i in named + spelled if i is not None))
+    listed = metadata.checked("tokenizer.ggml.eos_token_ids", are_ids, "a list of token ids", [])  # Ollama's
+    spelled = [i for i, token in enumerate(tokens) if token in END_SPELLINGS]
+    return tuple(dict.fromkeys(i for i in named + listed + spelled if i is not None))
 
 
 def per_token_numbers(metadata: Settings, key: str, count: int) -> list[Any]:

@@ -97,6 +97,34 @@ def test_config_and_end_tokens(llama_gguf):
     assert checkpoint.generation.eos_token_ids == (2, 5, 8)
 
 
+YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
+
+
+@pytest.mark.parametrize(("stored", "magnitude"), [(0.8782488562869419, 1), (1.0, 1.1386294), (1.1386294, 1.1386294)])
+def test_yarns_attn_factor(llama_gguf, stored, magnitude):
+    llama_gguf.config |= YARN | {
+        "llama.rope.scaling.yarn_attn_factor": stored,
+        "llama.rope.scaling.yarn_ext_factor": 1.0,
+    }
+    assert llama_gguf.load().config.rope_magnitude == pytest.approx(magnitude)
+    llama_gguf.config["llama.rope.scaling.yarn_attn_factor"] = 1.5
+    llama_gguf.assert_refused(UnsupportedError, "replaces YaRN's magnitude or multiplies it")
+
+
+@pytest.mark.parametrize(
+    ("keys", "longest"),
+    [
+        ({"llama.rope.scale_linear": 2.0}, 256),
+        (YARN | {"llama.rope.scaling.original_context_length": 100}, 400),
+        (YARN | {"llama.rope.scaling.type": "none"}, 128),
+    ],
+)
+def test_scaled_rope_reaches_beyond_the_stated_context(llama_gguf, keys, longest):
+    llama_gguf.config |= keys
+    config = llama_gguf.load().config
+    assert (config.max_position_embeddings, config.longest_context) == (128, longest)
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [

@@ -136,6 +136,22 @@ def test_one_gguf_model_is_downloaded(hub, llama_gguf, source, expected):
     assert hub.downloads == expected
 
 
+SIDECARS = ["imatrix.gguf", "tiny-F16.imatrix.gguf", "mmproj-Q8_0.gguf", "mtp-tiny-Q8_0.gguf", "tiny-draft-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("source", ["owner/model", "owner/model:Q8_0"])
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [("tiny-Q8_0.gguf", SIDECARS), ("tiny-Q8_0-imatrix.gguf", SIDECARS), ("tiny-Draft-Q8_0.gguf", SIDECARS[:3])],
+)
+def test_files_that_serve_a_model_are_not_counted(hub, llama_gguf, source, model, others):
+    for name in others:
+        (hub.folder / name).touch()
+    llama_gguf.write(model)
+    load_checkpoint(source)
+    assert hub.downloads == [model]
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

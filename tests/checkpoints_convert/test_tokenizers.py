@@ -4,9 +4,12 @@ import json
 import shutil
 
 import pytest
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer, pre_tokenizers
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_tokenizer
+from checkpoints_convert.gguf.pre_tokenizers import PRE_TOKENIZERS
+from tests.checkpoints_convert import make_pre_tokenizer_ids as recorded
 
 
 @pytest.mark.parametrize("name", ["gguf-llama-split", "gguf-llama3-q8_0", "gguf-qwen2-q4_k_m", "fp8-block"])
@@ -37,6 +40,36 @@ def test_llama_cpp_test_vectors(shared, name):
         ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         assert ids == [int(token) for token in line.split()]
         assert tokenizer.decode(ids) == text
+
+
+def test_every_pre_tokenizer_cuts_text_as_llama_cpp_does(llama_gguf):
+    record, llama_gguf.tensors = json.loads(recorded.RECORD.read_text(encoding="utf-8")), {}
+    expected = {name: ids for names, ids in record["ids"].items() for name in names.split()}
+    assert expected.keys() == PRE_TOKENIZERS.keys() >= {"smaug-bpe", "deepseek-coder", "default"}
+    for name, ids in expected.items():
+        llama_gguf.config = recorded.metadata(record, name)
+        assert load_tokenizer(llama_gguf.write(f"{name}.gguf")).encode(recorded.TEXT) == ids, name
+
+
+def test_llama_3_is_known_without_its_pre_tokenizers_name(llama_gguf):
+    tokens = ["<s>", "1", "2", "12", "212", *(f"t{i}" for i in range(5, 128009)), "<|eot_id|>"]
+    llama_gguf.config = recorded.metadata({"tokens": tokens, "merges": ["1 2"]}, "default")
+    assert load_tokenizer(llama_gguf.write()).encode("21212") == [0, 4, 3]
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_a_token_that_is_listed_again_decodes_under_each_id(llama_gguf, tmp_path, model):
+    space = "▁" if model == "llama" else "Ġ"
+    tokens = ["<unk>", "<s>", "</s>", space, "a", *[f"{space}a"] * 3, *["<x>"] * 2, *["<0x41>"] * 2]
+    keys = {"model": model, "pre": "gpt-2", "tokens": tokens, "merges": [f"{space} a"], "add_space_prefix": False}
+    keys |= {"scores": [0.0] * 12, "token_type": [2, 3, 3, 1, 1, 1, 1, 1, 3, 3, 6, 6]}
+    llama_gguf.config |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    load_tokenizer(llama_gguf.write()).save_pretrained(tmp_path / "saved")
+    for tokenizer in map(load_tokenizer, (llama_gguf.write(), tmp_path / "saved")):
+        assert tokenizer.decode([4, 5, 6, 7, 8, 9]) == "a a a a<x><x>"
+        assert tokenizer.decode([10, 11, 8, 9], skip_special_tokens=True) == ("A" if model == "llama" else "<0x41>") * 2
+        assert tokenizer.encode("a a<x>", add_special_tokens=False) == [4, 7, 9]
+        assert LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=2).decode_bytes([4, 7]) == b"a a"
 
 
 def test_token_types(llama_gguf):

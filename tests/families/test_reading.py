@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
+from checkpoints_convert.gguf import ollama
 from checkpoints_convert.gguf.config import ARCHITECTURES
 from checkpoints_convert.hf.config import FAMILIES, read_architecture
 from checkpoints_convert.settings import Settings
@@ -225,14 +226,15 @@ def test_odd_configs_are_refused(config, error, message):
 
 
 def rewritten(name, path, change_tensors=None, keys=None):
-    """A committed file with other tensors, each a pair of its data and type, or with other string or integer keys."""
+    """A committed file with other tensors, each a pair of its data and type, or with other keys. None removes a key."""
     reader, keys = gguf.GGUFReader(DATA / f"{name}.gguf"), keys or {}
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")) and key not in keys:
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in keys.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     for tensor_name, (data, kind) in (change_tensors or dict)(tensors).items():
         writer.add_tensor(tensor_name, data, raw_dtype=kind)
@@ -286,3 +288,54 @@ def test_gguf_tokenizers_match_llama_cpp(name):
     assert tokenizer.encode(str(reference["text"])) == reference["ids"].tolist()
     ends = tokenizer.convert_ids_to_tokens(load_checkpoint(path).generation.eos_token_ids)
     assert {"<end_of_turn>", "<|end|>"} <= set(ends)
+
+
+@pytest.mark.parametrize("name", ["gemma", "gemma2", "gemma3", "mistral", "phi3", "qwen2-moe", "qwen3-moe"])
+def test_a_gguf_without_a_base_has_its_familys(tmp_path, name):
+    config = load_checkpoint(DATA / f"{name}.gguf").config  # made with 1e6 for Gemma 3, and 1e4 for the rest
+    keys = {f"{config.model_type}.rope.freq_base{suffix}": None for suffix in ("", "_swa")}
+    assert load_checkpoint(rewritten(name, tmp_path / "m.gguf", keys=keys)).config == config
+
+
+OLLAMA_GEMMA3 = {
+    "gemma3.vision.block_count": 27,
+    "gemma3.vision.attention.layer_norm_epsilon": 1e-6,
+    "gemma3.mm.tokens_per_image": 256,
+    "gemma3.rope.global.freq_base": 5e5,
+    "gemma3.rope.local.freq_base": 300.0,
+    "gemma3.context_length": 131072,
+    "tokenizer.ggml.eos_token_ids": [2, 77],
+    **dict.fromkeys(("gemma3.rope.freq_base", "gemma3.rope.freq_base_swa", "gemma3.attention.layer_norm_rms_epsilon")),
+    **dict.fromkeys(("gemma3.rope.scaling.type", "gemma3.rope.scaling.factor")),
+    **dict.fromkeys(("tokenizer.ggml.add_space_prefix", "tokenizer.chat_template")),
+}
+
+
+def test_gemma_3_as_ollama_keeps_it(tmp_path):
+    def with_vision(tensors):
+        names = ("v.blk.0.attn_q.weight", "v.patch_embedding.bias", "mm.mm_soft_emb_norm.weight")
+        return tensors | dict.fromkeys(names, (np.ones(4, np.float32), None))
+
+    blob = rewritten("gemma3", tmp_path / f"sha256-{'a' * 64}", with_vision, OLLAMA_GEMMA3)
+    checkpoint, usual = load_checkpoint(blob), load_checkpoint(DATA / "gemma3.gguf")
+    config, powers = checkpoint.config, -np.arange(16) / 16
+    np.testing.assert_allclose(config.rope_frequencies, 5e5**powers / 8)
+    np.testing.assert_allclose(config.window_rope_frequencies, 300**powers)
+    assert (config.norm_eps, config.longest_context, checkpoint.tensors.keys()) == (1e-6, 131072, usual.tensors.keys())
+    assert 77 in checkpoint.generation.eos_token_ids
+
+    tokenizer, roles = load_tokenizer(blob), ("system", "user", "assistant", "user")
+    assert tokenizer.encode("the end") == load_tokenizer(DATA / "gemma3.gguf").encode("the end")
+    chat = [{"role": role, "content": text} for role, text in zip(roles, ("S", "a ", "b", "c"), strict=True)]
+    assert tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == (
+        f"{tokenizer.bos_token}<start_of_turn>user\nS\n\na<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
+        "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
+    )
+
+
+@pytest.mark.parametrize(("layers", "factor", "cap"), [(26, None, None), (34, 8, 30), (6, None, 30)])
+def test_ollamas_gemma_3_models_are_known_by_their_depth(layers, factor, cap):
+    keys = {"block_count": layers, "context_length": 8192, "final_logit_softcapping": 30.0}
+    metadata = {"general.architecture": "gemma3"} | {f"gemma3.{key}": value for key, value in keys.items()}
+    found = ollama.completed(Settings(metadata, "blob"))
+    assert (found.get("gemma3.rope.scaling.factor"), found.get("gemma3.final_logit_softcapping")) == (factor, cap)
