@@ -13,7 +13,7 @@ from qjax.chat.template import ChatPrompt
 from qjax.engine import checks
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
-from qjax.engine.options import GenerateOptions
+from qjax.engine.options import GenerateOptions, for_each_prompt
 from qjax.engine.outputs import Completion, Piece
 from qjax.model import Decoder
 from qjax.progress import progress_bar
@@ -86,19 +86,23 @@ class LLM:
         `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the checkpoint's own settings.
         Without a temperature from either, decoding is greedy.
 
+        Every option but `n` also takes a list with a value for each prompt. For `stop` and `stop_token_ids`, that is
+        a list with a list or a None in it: a flat list holds for all prompts.
+
         Args:
             n: Gives a list of this many completions for each prompt, in place of one.
-            max_tokens: 256 by default. None means the rest of the context.
+            max_tokens: 256 by default. None or -1 means the rest of the context.
+            min_tokens: No end token or stop string ends the completion until it has this many tokens.
             temperature: 0 is greedy.
-            top_k: Keeps this many of the likeliest tokens. 0 is off.
-            top_p: Keeps the fewest tokens that together have this probability. 1 is off.
+            top_k: Keeps this many of the likeliest tokens. 0 or -1 is off.
+            top_p: Keeps the fewest tokens that together have this probability, and at least one. 1 is off.
             min_p: Keeps tokens at least this share as likely as the likeliest. 0 is off.
-            seed: An integer, or a list with one for each prompt.
+            seed: An integer. With a list, each prompt draws as if it were alone.
             repetition_penalty: Scales down the logits of tokens in the prompt or the completion. 1 is off.
             presence_penalty: Subtracted from the logit of each token that is in the completion.
             frequency_penalty: Subtracted once for every time that a token is in the completion.
             logit_bias: `{token id: number}`, added to the logits.
-            stop: A string, or a list of them, that ends the completion.
+            stop: A string, or a list of them, that ends the completion. In a chat, it ends only the answer.
             stop_token_ids: Tokens that end the completion, besides the model's end tokens.
             ignore_eos: Runs past the model's end tokens.
             logprobs: Reports the log-probabilities of this many of the likeliest tokens, and of the chosen one.
@@ -107,7 +111,7 @@ class LLM:
             skip_special_tokens: Leaves control tokens out of the text. True by default.
         """
         prompt = checks.plain(prompt)
-        if prompts.is_batch(prompt):
+        if _is_batch(prompt):
             return self._complete(prompt, n, options)
         return self._complete([prompt], n, options)[0]
 
@@ -130,12 +134,13 @@ class LLM:
             tools: Functions that the model may call, each `{"type": "function", "function": {"name": ..., ...}}`.
             chat_template: A Jinja template to use in place of the tokenizer's.
             chat_template_kwargs: Variables for the template, such as `{"enable_thinking": False}`.
+            continue_final_message: Goes on from the end of the last message, in place of answering it.
         """
-        is_batch = prompts.is_batch(messages)
+        is_batch = _is_batch(messages)
         chats = messages if is_batch else [messages]
         rendered = [
-            self._builder.render(chat, options, tools=tools, template=chat_template, variables=chat_template_kwargs)
-            for chat in chats
+            self._builder.render(chat, own, tools=tools, template=chat_template, variables=chat_template_kwargs)
+            for chat, own in zip(chats, for_each_prompt(options, len(chats)), strict=True)
         ]
         results = self._complete(rendered, n, options)
         return results if is_batch else results[0]
@@ -153,6 +158,7 @@ class LLM:
         prompt = checks.plain(prompt_or_messages)
         if prompts.is_batch(prompt) or "n" in options:
             raise ValueError("stream makes one completion of one prompt. Use generate or chat for a list or for n.")
+        (options,) = for_each_prompt(options, 1)
         if prompts.is_chat(prompt):
             chat = self._builder.render(
                 prompt, options, tools=tools, template=chat_template, variables=chat_template_kwargs
@@ -177,10 +183,12 @@ class LLM:
         if top_k > model.config.vocab_size:
             raise checks.refusal("top_k", f"at most the vocabulary's size, {model.config.vocab_size}", top_k)
         prompt = checks.plain(prompt)
-        is_batch = prompts.is_batch(prompt)
+        is_batch = _is_batch(prompt)
         batch = []
         for index, each in enumerate(prompt if is_batch else [prompt]):
             name = f"prompt {index}" if is_batch else "the prompt"
+            if isinstance(each, str) and self._tokenizer is not None:
+                prompts.refuse_unfit_text(each, self._tokenizer, name, max_model_len)
             batch.append(self._text_to_score(each, name))
             if len(batch[-1]) > max_model_len:
                 raise ValueError(
@@ -230,14 +238,19 @@ class LLM:
 
     def _complete(self, batch: Sequence[Any], n: int | None, options: GenerateOptions) -> list[Any]:
         each = checks.optional_integer("n", n, minimum=1) or 1
-        requests = self._builder.build(batch, each, options)
+        requests = self._builder.build(batch, each, options, takes_lists=True)
         with progress_bar("Generating", len(requests), self._progress if len(batch) > 1 else False) as advance:
             completions = self.engine.complete(requests, on_finished=advance)
-        if isinstance(batch[0], ChatPrompt):
+        if batch and isinstance(batch[0], ChatPrompt):
             completions = [parse_reply(batch[index // each], out) for index, out in enumerate(completions)]
         if n is None:
             return completions
         return [completions[start : start + each] for start in range(0, len(completions), each)]
+
+
+def _is_batch(value: Any) -> bool:
+    """An empty list is no prompts, and not an empty prompt."""
+    return prompts.is_batch(value) or (checks.is_list(value) and not value)
 
 
 def _parsed(pieces: Iterator[Piece], parser: ReplyParser) -> Iterator[Piece]:

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 Chat = Sequence[Mapping[str, Any]]
 
+# A tokenizer takes some 300 bytes for each character, so a long text is first counted in parts of this many.
+_PART_LENGTH = 2**15
+# Far more tokens than a cut in a text adds to it.
+_TOKENS_PER_CUT = 64
+
 
 def is_chat(value: Any) -> bool:
     return checks.is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
@@ -40,15 +45,29 @@ def encode(
     if not (isinstance(prompt, str) or checks.is_list(prompt)):
         raise checks.refusal(name.capitalize(), "text or a list of token ids", prompt)
     if isinstance(prompt, str) and prompt:
-        prompt = _tokenize(prompt, tokenizer, name, add_special_tokens)
+        if tokenizer is None:
+            raise ValueError(f"This model has no tokenizer, so {name} must be a list of token ids.")
+        refuse_unfit_text(prompt, tokenizer, name, max_model_len)
+        prompt = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
+        prompt = with_one_bos(prompt, tokenizer) if add_special_tokens else prompt
     if len(prompt) == 0:
         raise ValueError(f"{name.capitalize()} is empty. Give it at least one token.")
     if len(prompt) >= max_model_len:
-        raise ValueError(
-            f"{name.capitalize()} has {len(prompt)} tokens, but max_model_len={max_model_len} must hold it and at "
-            "least one more. Shorten it, or load the model with a larger max_model_len."
-        )
+        raise _too_long(name, str(len(prompt)), max_model_len)
     return checks.token_ids(name, prompt, vocab_size)
+
+
+def refuse_unfit_text(text: str, tokenizer: "PreTrainedTokenizerBase", name: str, max_model_len: int) -> None:
+    """Refuses invalid text, and text of over twice the context's tokens, of which it tokenizes only that much."""
+    refuse_surrogates(text, name.capitalize())
+    if len(text) <= _PART_LENGTH or len(text.encode()) <= 4 * max_model_len:
+        return
+    count = 0
+    for start in range(0, len(text), _PART_LENGTH):
+        part = tokenizer.encode(text[start : start + _PART_LENGTH], add_special_tokens=False, verbose=False)
+        count += max(0, len(part) - _TOKENS_PER_CUT)
+        if count > 2 * max_model_len:
+            raise _too_long(name, f"more than {max_model_len}", max_model_len)
 
 
 def refuse_surrogates(text: str, name: str) -> None:
@@ -69,9 +88,8 @@ def backend_of(tokenizer: "PreTrainedTokenizerBase", purpose: str) -> "Tokenizer
     return backend
 
 
-def _tokenize(text: str, tokenizer: "PreTrainedTokenizerBase | None", name: str, add_special_tokens: bool) -> list[int]:
-    if tokenizer is None:
-        raise ValueError(f"This model has no tokenizer, so {name} must be a list of token ids.")
-    refuse_surrogates(text, name.capitalize())
-    token_ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    return with_one_bos(token_ids, tokenizer) if add_special_tokens else token_ids
+def _too_long(name: str, num_tokens: str, max_model_len: int) -> ValueError:
+    return ValueError(
+        f"{name.capitalize()} has {num_tokens} tokens, but max_model_len={max_model_len} must hold it and at "
+        "least one more. Shorten it, or load the model with a larger max_model_len."
+    )

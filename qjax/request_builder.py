@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from checkpoints_convert.generation import GenerationDefaults
@@ -11,7 +11,15 @@ from qjax import grammar, prompts
 from qjax.chat import markers
 from qjax.chat.template import ChatPrompt, ChatRenderer
 from qjax.engine import checks
-from qjax.engine.options import GenerateOptions, Stopping, random_keys, read_sampling, read_stopping, refuse_unknown
+from qjax.engine.options import (
+    GenerateOptions,
+    Stopping,
+    for_each_prompt,
+    random_keys,
+    read_sampling,
+    read_stopping,
+    refuse_unknown,
+)
 from qjax.engine.request import Request
 from qjax.engine.text import Detokenizer, TextStream
 from qjax.grammar import ToolChoice
@@ -44,7 +52,7 @@ class RequestBuilder:
         self.vocab_size = self.num_tokens = vocab_size
         self.max_model_len = max_model_len
         self._defaults = defaults
-        self._renderer = None if tokenizer is None else ChatRenderer(tokenizer)
+        self._renderer = None if tokenizer is None else ChatRenderer(tokenizer, max_model_len)
         self._eos_token_ids = set(defaults.eos_token_ids)
         if tokenizer is not None:
             self.num_tokens = min(vocab_size, max(tokenizer.get_vocab().values()) + 1)
@@ -67,69 +75,91 @@ class RequestBuilder:
         if self._renderer is None:
             raise ValueError("This model has no tokenizer, and so no chat template. Give it token ids.")
         add_special_tokens = checks.flag("add_special_tokens", options.get("add_special_tokens", False))
-        return self._renderer.render(messages, tools, template, variables, add_special_tokens)
+        continues = checks.flag("continue_final_message", options.get("continue_final_message", False))
+        return self._renderer.render(messages, tools, template, variables, add_special_tokens, continues)
 
     def build(
-        self, batch: Sequence[Any], n: int, options: GenerateOptions, tool_choice: ToolChoice = _ANY_TOOL
+        self,
+        batch: Sequence[Any],
+        n: int,
+        options: GenerateOptions,
+        tool_choice: ToolChoice = _ANY_TOOL,
+        *,
+        takes_lists: bool = False,
     ) -> list[Request]:
-        """`n` requests in a row for each prompt, which is text, token ids or a `ChatPrompt`."""
-        refuse_unknown(options)
-        sampling = read_sampling(options, self._defaults, self.vocab_size)
-        stopping = read_stopping(options, self._eos_token_ids, self.vocab_size)
-        add_special_tokens = checks.flag("add_special_tokens", options.get("add_special_tokens", True))
-        skip_special_tokens = checks.flag("skip_special_tokens", options.get("skip_special_tokens", True))
-        if stopping.strings and self.tokenizer is None:
-            raise ValueError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
-        constraint_for = self._constraints(options, stopping, tool_choice)
+        """`n` requests in a row for each prompt, which is text, token ids or a `ChatPrompt`.
 
+        With `takes_lists`, an option may be a list with a value for each prompt.
+        """
+        refuse_unknown(options)
+        own_options = for_each_prompt(options, len(batch)) if takes_lists else [options] * len(batch)
+        has_own_seeds = checks.is_list(checks.plain(options.get("seed")))
+        compiled: dict[object, GrammarConstraint] = {}
         requests = []
-        for index, keys in enumerate(random_keys(options.get("seed"), len(batch), n)):
-            chat = batch[index] if isinstance(batch[index], ChatPrompt) else None
+        for index, (prompt, own) in enumerate(zip(batch, own_options, strict=True)):
+            if index == 0 or own is not options:
+                sampling = read_sampling(own, self._defaults, self.vocab_size)
+                stopping = read_stopping(own, self._eos_token_ids, self.vocab_size)
+            add_special_tokens = checks.flag("add_special_tokens", own.get("add_special_tokens", True))
+            skip_special_tokens = checks.flag("skip_special_tokens", own.get("skip_special_tokens", True))
+            chat = prompt if isinstance(prompt, ChatPrompt) else None
+            if chat is None and own.get("continue_final_message"):
+                raise ValueError("continue_final_message needs a list of messages. A prompt is always continued.")
             name = f"prompt {index}" if len(batch) > 1 else "the prompt"
-            prompt = batch[index] if chat is None else chat.token_ids
-            token_ids = self.encode(prompt, name, add_special_tokens=add_special_tokens)
-            constraint = constraint_for(chat)
+            token_ids = self.encode(chat.token_ids if chat else prompt, name, add_special_tokens=add_special_tokens)
+            constraint = self._grammar(chat, own, stopping, tool_choice, compiled)
             requests += [
                 Request(
                     prompt_token_ids=token_ids,
                     max_tokens=min(stopping.max_tokens or sys.maxsize, self.max_model_len - len(token_ids)),
+                    min_tokens=stopping.min_tokens,
                     sampling=sampling,
                     key=key,
                     end_token_ids=stopping.token_ids,
                     text=self._text_stream(chat, stopping, skip_special_tokens),
                     constraint=copy.copy(constraint),
                 )
-                for key in keys
+                # With a seed of its own, a prompt counts as the first of its own call.
+                for key in random_keys(own.get("seed"), 0 if has_own_seeds else index, n)
             ]
         return requests
 
     def _text_stream(self, chat: ChatPrompt | None, stopping: Stopping, skip_special_tokens: bool) -> TextStream | None:
         if self.detokenizer is None:
+            if stopping.strings:
+                raise ValueError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
             return None
         # Some tokenizers count the markers as special, and the reply cannot be split without them.
         kept = () if chat is None else markers.REASONING + (markers.CALLS if chat.tools else ())
-        skipped = self.detokenizer.special_ids(kept) if skip_special_tokens else frozenset()
-        return TextStream(self.detokenizer, stopping.strings, skipped=skipped, starts_text=chat is not None)
+        return TextStream(
+            self.detokenizer,
+            stopping.strings,
+            skipped=self.detokenizer.special_ids(kept) if skip_special_tokens else frozenset(),
+            starts_text=chat is not None and not chat.continues,
+            reasoning=None if chat is None else chat.reasoning,
+        )
 
-    def _constraints(
-        self, options: GenerateOptions, stopping: Stopping, choice: ToolChoice
-    ) -> Callable[[ChatPrompt | None], "GrammarConstraint | None"]:
-        """A function from a prompt to its constraint, which compiles each distinct grammar of a call once."""
-        schema = grammar.read_response_format(options.get("response_format"))
-        compiled: dict[object, GrammarConstraint] = {}
-
-        def constraint_for(chat: ChatPrompt | None) -> "GrammarConstraint | None":
-            kind = chat and (chat.reasoning, chat.tags_calls)  # the chats of a call share their tools
-            if kind not in compiled:
-                if not (schemas := grammar.schemas_to_enforce(schema, chat.tools if chat else (), choice)):
-                    return None
-                _refuse_other_endings(options, stopping, must_finish=schema is not None or choice.required)
-                self._compiler.check(schemas)
-                lark = grammar.write_grammar(schema, chat, choice, self._compiler.whole_markers)
-                compiled[kind] = self._compiler.compile(lark)
-            return compiled[kind]
-
-        return constraint_for
+    def _grammar(
+        self,
+        chat: ChatPrompt | None,
+        options: GenerateOptions,
+        stopping: Stopping,
+        choice: ToolChoice,
+        compiled: dict[object, "GrammarConstraint"],
+    ) -> "GrammarConstraint | None":
+        """`compiled` has the call's grammars so far, so that each is compiled once."""
+        response_format = options.get("response_format")
+        schema = grammar.read_response_format(response_format)
+        if not (schemas := grammar.schemas_to_enforce(schema, chat.tools if chat else (), choice)):
+            return None
+        _refuse_other_endings(options, stopping, must_finish=schema is not None or choice.required)
+        kind = id(response_format), chat and (chat.reasoning, chat.tags_calls)  # the chats of a call share their tools
+        if kind not in compiled:
+            self._compiler.check(schemas)
+            compiled[kind] = self._compiler.compile(
+                grammar.write_grammar(schema, chat, choice, self._compiler.whole_markers)
+            )
+        return compiled[kind]
 
     @functools.cached_property
     def _compiler(self) -> "GrammarCompiler":
@@ -142,8 +172,9 @@ class RequestBuilder:
 
 
 def _refuse_other_endings(options: GenerateOptions, stopping: Stopping, *, must_finish: bool) -> None:
-    if options.get("ignore_eos"):
-        raise ValueError("ignore_eos cannot be used with a schema, since only the end token can follow the JSON.")
+    if options.get("ignore_eos") or stopping.min_tokens:
+        name = "min_tokens" if stopping.min_tokens else "ignore_eos"
+        raise ValueError(f"{name} cannot be used with a schema, since only the end token can follow the JSON.")
     stop_token_ids = checks.plain(options.get("stop_token_ids"))
     if must_finish and (stopping.strings or stop_token_ids):
         name = "stop" if stopping.strings else "stop_token_ids"

@@ -37,7 +37,8 @@ class ReplyParser:
         self._unsorted = ""
         self._ended = False
         self._space = ""  # white space of the answer, which is dropped if a call is next to it
-        self._has_text = self._has_reasoning = self._follows_call = self._follows_reasoning = False
+        self._has_text = self._follows_call = self._follows_reasoning = False
+        self._has_reasoning = prompt.continues and prompt.reasoning == "open"
         self._num_calls = 0
         self._text = self._reasoning = ""
         self._calls: list[ToolCall] = []

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import inspect
-import re
+import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from qjax import prompts
 from qjax.chat import markers
+from qjax.chat.arrival import refuse_what_is_lost
 from qjax.chat.control_tokens import ControlTokens
 from qjax.chat.messages import Tool, read_messages, read_tools
 from qjax.engine import checks
@@ -25,25 +26,36 @@ class ChatPrompt:
     """A rendered chat, and what its template says about the reply.
 
     Attributes:
-        reasoning: "open" if the prompt ends inside `<think>`, and "possible" if the model may start with one.
+        continues: Whether the reply goes on from the middle of a text, so that its leading space counts.
         tags_calls: Whether calls go in `<tool_call>` tags, as Qwen's do. Otherwise they are bare JSON, as Llama 3's.
     """
 
     token_ids: list[int]
     tools: Sequence[Tool] = ()
-    reasoning: Literal["open", "possible", "none"] = "none"
+    reasoning: markers.Reasoning = "none"
+    continues: bool = False
     tags_calls: bool = False
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_model_len: int = sys.maxsize) -> None:
         self._tokenizer = tokenizer
+        self._max_model_len = max_model_len
         self._control_tokens = functools.lru_cache(maxsize=4)(functools.partial(ControlTokens, tokenizer))
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _RENDERING_ARGUMENTS
 
-    def render(self, messages: Any, tools: Any, template: Any, variables: Any, add_special_tokens: bool) -> ChatPrompt:
-        """The prompt up to where the assistant's answer starts."""
+    def render(
+        self,
+        messages: Any,
+        tools: Any,
+        template: Any,
+        variables: Any,
+        add_special_tokens: bool,
+        continues: bool = False,
+    ) -> ChatPrompt:
+        """The prompt up to where the assistant's answer starts or, if it `continues`, where the last message ends."""
         tools, variables = read_tools(tools), self._read_variables(variables)
+        continues |= checks.flag("continue_final_message", variables.get("continue_final_message") or False)
         template = self._choose_template(template, tools)
         messages = read_messages(messages, template)
         control = self._control_tokens(template)
@@ -52,16 +64,22 @@ class ChatRenderer:
             control.hide(message, f"messages[{index}]", _own_markers(message))
             for index, message in enumerate(messages)
         ]
-        arguments: dict[str, Any] = {"add_generation_prompt": not variables.get("continue_final_message")}
+        arguments: dict[str, Any] = {"add_generation_prompt": not continues}
         arguments |= control.hide(variables, "chat_template_kwargs")
-        arguments |= {"tools": control.hide(tools, "tools") or None, "chat_template": template}
-        try:
-            text = str(self._tokenizer.apply_chat_template(hidden, tokenize=False, **arguments))
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ValueError(f"The chat template failed on these messages: {control.reveal(str(error))}") from error
-        _refuse_dropped_calls(messages, template, text)
+        arguments |= {"tools": control.hide(tools, "tools") or None, "continue_final_message": continues}
 
-        prompts.refuse_surrogates(text, "The chat template's text")
+        def run(chat: Any, **given: Any) -> str:
+            try:
+                return str(self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **given))
+            except Exception as error:  # a template is a program, and can raise anything
+                reason = control.reveal(str(error)).partition("Final message to continue:")[0]
+                raise ValueError(f"The chat template failed on these messages: {reason}") from error
+
+        text = run(hidden, **arguments)
+        prompts.refuse_unfit_text(control.reveal(text), self._tokenizer, "the prompt", self._max_model_len)
+        refuse_what_is_lost(run, hidden, arguments, continues=continues)
+
+        begun = hidden[-1]["content"] if continues else ""
         if control.hides_any(text):
             token_ids = control.encode(text, add_special_tokens=add_special_tokens)
         else:
@@ -69,7 +87,8 @@ class ChatRenderer:
         return ChatPrompt(
             token_ids=prompts.with_one_bos(token_ids, self._tokenizer) if add_special_tokens else token_ids,
             tools=tools,
-            reasoning=_reasoning_after(text, template),
+            reasoning=reasoning_after(text, template, begun),
+            continues=begun.strip() not in ("", markers.THINK_OPEN),
             tags_calls=markers.CALL_OPEN in template,
         )
 
@@ -79,8 +98,9 @@ class ChatRenderer:
         if not (template or self._tokenizer.chat_template):
             raise ValueError("This model has no chat template. Pass one as chat_template, or give it plain text.")
         template = self._tokenizer.get_chat_template(template or None, [dict(tool) for tool in tools] or None)
-        if tools and not re.search(r"\btools\b", template):
-            raise ValueError("tools would not reach the model: its chat template has no place for them.")
+        if "{{" not in template and "{%" not in template:
+            expected = "the text of a Jinja template. If this names a file, pass what the file holds"
+            raise ValueError(f"chat_template={template[:80]!r} would be the whole prompt. It must be {expected}.")
         return template
 
     def _read_variables(self, variables: Any) -> Mapping[str, Any]:
@@ -95,14 +115,12 @@ def _own_markers(message: Mapping[str, Any]) -> tuple[str, ...]:
     return (*markers.REASONING, markers.CALL_OPEN, markers.CALL_CLOSE) if message["role"] == "assistant" else ()
 
 
-def _refuse_dropped_calls(messages: list[dict[str, Any]], template: str, text: str) -> None:
-    names = [call["function"]["name"] for message in messages for call in message.get("tool_calls", ())]
-    if "tool_calls" not in template and any(name not in text for name in names):
-        raise ValueError("The messages' tool_calls would not reach the model: its chat template has no place for them.")
-
-
-def _reasoning_after(text: str, template: str) -> Literal["open", "possible", "none"]:
-    ending = text.rstrip()
+def reasoning_after(text: str, template: str, begun: str = "") -> markers.Reasoning:
+    """`begun` is as much of the reply as the prompt's `text` ends with."""
+    ending, begun = text.rstrip(), begun.strip()
+    if begun:
+        was_opened = begun.startswith(markers.THINK_OPEN) or reasoning_after(ending.removesuffix(begun), "") == "open"
+        return "open" if was_opened and markers.THINK_CLOSE not in begun else "none"
     if ending.endswith(markers.THINK_OPEN):
         return "open"
     knows_reasoning = any(marker in template for marker in markers.REASONING)

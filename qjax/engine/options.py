@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar, cast
 
 import numpy as np
 
@@ -16,27 +16,44 @@ USUAL_TOP_LOGPROBS = 20
 
 RandomKey = tuple[int, int]
 
+_Value = TypeVar("_Value")
+# One value for all prompts, or a list with one for each.
+Each = _Value | Sequence[_Value]
+
+# What other libraries call our options. Spelling alone would not find these, or would find the opposite.
+_OTHER_NAMES = {
+    **dict.fromkeys(("max_new_tokens", "max_length", "max_completion_tokens", "n_predict"), "max_tokens"),
+    **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
+    **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),
+    "temp": "temperature",
+    "repeat_penalty": "repetition_penalty",
+    "top_logprobs": "logprobs",
+    "eos_token_id": "stop_token_ids",
+}
+
 
 class GenerateOptions(TypedDict, total=False):
-    """The options that `generate`, `chat` and `stream` share. `LLM.generate` describes them."""
+    """The options that `generate`, `chat` and `stream` share. `LLM.generate` and `LLM.chat` describe them."""
 
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | Sequence[int] | None
-    repetition_penalty: float | None
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Mapping[int, float] | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool
-    logprobs: int | None
-    response_format: Mapping[str, Any] | None
-    add_special_tokens: bool
-    skip_special_tokens: bool
+    max_tokens: Each[int | None]
+    min_tokens: Each[int | None]
+    temperature: Each[float | None]
+    top_k: Each[int | None]
+    top_p: Each[float | None]
+    min_p: Each[float | None]
+    seed: Each[int | None]
+    repetition_penalty: Each[float | None]
+    presence_penalty: Each[float | None]
+    frequency_penalty: Each[float | None]
+    logit_bias: Each[Mapping[int, float] | None]
+    stop: Each[str | Sequence[str] | None]
+    stop_token_ids: Each[Sequence[int] | None]
+    ignore_eos: Each[bool]
+    logprobs: Each[int | None]
+    response_format: Each[Mapping[str, Any] | None]
+    add_special_tokens: Each[bool]
+    skip_special_tokens: Each[bool]
+    continue_final_message: Each[bool]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +84,7 @@ class Stopping:
     """When a completion ends. `max_tokens=None` leaves only the context as its limit."""
 
     max_tokens: int | None
+    min_tokens: int = 0
     token_ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
 
@@ -75,9 +93,31 @@ def refuse_unknown(names: Iterable[str]) -> None:
     known = list(GenerateOptions.__annotations__)
     for name in names:
         if name not in known:
-            similar = difflib.get_close_matches(name, known, n=1)
+            # A looser match is more often another option than a slip of the hand.
+            similar = [_OTHER_NAMES[name]] if name in _OTHER_NAMES else difflib.get_close_matches(name, known, 1, 0.85)
             hint = f"Did you mean {similar[0]!r}?" if similar else f"The options are {', '.join(known)}."
             raise TypeError(f"Unknown option {name!r}. {hint}")
+
+
+def for_each_prompt(options: GenerateOptions, num_prompts: int) -> list[GenerateOptions]:
+    """Each prompt's own options. Without lists among them, that is `options` itself every time."""
+    lists = {}
+    for name, given in options.items():
+        values = checks.plain(given)
+        if not checks.is_list(values):
+            continue
+        # These two are lists already, so it takes a list or a None inside to make a list of them.
+        if name in ("stop", "stop_token_ids") and not any(
+            value is None or checks.is_list(checks.plain(value)) or isinstance(value, set | frozenset)
+            for value in values
+        ):
+            continue
+        if len(values) != num_prompts:
+            raise ValueError(f"{name} must have one entry for each prompt: got {len(values)} for {num_prompts}.")
+        lists[name] = values
+    if not lists:
+        return [options] * num_prompts
+    return [cast(GenerateOptions, {**options, **{name: lists[name][i] for name in lists}}) for i in range(num_prompts)]
 
 
 def read_sampling(options: GenerateOptions, defaults: GenerationDefaults, vocab_size: int) -> Sampling:
@@ -85,10 +125,12 @@ def read_sampling(options: GenerateOptions, defaults: GenerationDefaults, vocab_
         choices = (options.get(name), getattr(defaults, name, None), neutral)
         return next(choice for choice in choices if choice is not None)
 
+    top_k = checks.integer("top_k", setting("top_k", 0), minimum=-1)
+    top_p = checks.number("top_p", setting("top_p", 1), minimum=0, maximum=1)
     return Sampling(
         temperature=checks.number("temperature", setting("temperature", 0), minimum=0),
-        top_k=min(checks.integer("top_k", setting("top_k", 0), minimum=0), vocab_size),
-        top_p=checks.number("top_p", setting("top_p", 1), above=0, maximum=1),
+        top_k=min(max(top_k, 0), vocab_size) if top_p else 1,
+        top_p=top_p or 1.0,
         min_p=checks.number("min_p", setting("min_p", 0), minimum=0, maximum=1),
         repetition_penalty=checks.number("repetition_penalty", setting("repetition_penalty", 1), above=0),
         presence_penalty=checks.number("presence_penalty", setting("presence_penalty", 0)),
@@ -102,27 +144,29 @@ def read_stopping(options: GenerateOptions, eos_token_ids: Iterable[int], vocab_
     token_ids = set() if checks.flag("ignore_eos", options.get("ignore_eos", False)) else set(eos_token_ids)
     if (stop_token_ids := options.get("stop_token_ids")) is not None:
         token_ids.update(checks.token_ids("stop_token_ids", stop_token_ids, vocab_size))
+    max_tokens: int | None = None
+    if (given := options.get("max_tokens", DEFAULT_MAX_TOKENS)) is not None and checks.plain(given) != -1:
+        max_tokens = checks.integer("max_tokens", given, minimum=1)
+    min_tokens = checks.optional_integer("min_tokens", options.get("min_tokens"), minimum=0) or 0
+    if max_tokens is not None and min_tokens > max_tokens:
+        raise checks.refusal("min_tokens", f"at most max_tokens={max_tokens}", min_tokens)
     return Stopping(
-        max_tokens=checks.optional_integer("max_tokens", options.get("max_tokens", DEFAULT_MAX_TOKENS), minimum=1),
+        max_tokens=max_tokens,
+        min_tokens=min_tokens,
         token_ids=frozenset(token_ids),
-        strings=_read_stop_strings(options.get("stop")),
+        strings=_read_stop_strings(checks.plain(options.get("stop"))),
     )
 
 
-def random_keys(seed: Any, num_prompts: int, num_samples: int) -> list[list[RandomKey]]:
-    """A key for each sample of each prompt. With a list of seeds, every prompt counts as the first of its own call."""
-    seed = checks.plain(seed)
-    if checks.is_list(seed):
-        if len(seed) != num_prompts:
-            raise ValueError(f"seed must have one entry for each prompt: got {len(seed)} for {num_prompts}.")
-        return [random_keys(checks.integer("Each seed", own), 1, num_samples)[0] for own in seed]
+def random_keys(seed: Any, prompt_index: int, num_samples: int) -> list[RandomKey]:
+    """A key for each sample of a prompt."""
     entropy = np.random.SeedSequence().entropy if seed is None else checks.integer("seed", seed) % 2**128
 
-    def key(prompt: int, sample: int) -> RandomKey:
-        high, low = np.random.SeedSequence(entropy, spawn_key=(prompt, sample)).generate_state(2).tolist()
+    def key(sample: int) -> RandomKey:
+        high, low = np.random.SeedSequence(entropy, spawn_key=(prompt_index, sample)).generate_state(2).tolist()
         return high, low
 
-    return [[key(prompt, sample) for sample in range(num_samples)] for prompt in range(num_prompts)]
+    return [key(sample) for sample in range(num_samples)]
 
 
 def _read_logit_bias(bias: object, vocab_size: int) -> dict[int, float]:

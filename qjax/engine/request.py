@@ -29,6 +29,7 @@ class Request:
 
     Attributes:
         max_tokens: Already cut to what the context leaves.
+        min_tokens: While it has fewer tokens, the sampler must choose none of `end_token_ids`, and nothing ends it.
         text: None if there is no tokenizer.
         prefix_scope: Only requests with equal scopes reuse each other's pages.
         on_end: Called in the step in which it finishes or fails.
@@ -39,6 +40,7 @@ class Request:
 
     prompt_token_ids: list[int]
     max_tokens: int
+    min_tokens: int = 0
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     key: RandomKey = (0, 0)
     end_token_ids: frozenset[int] = frozenset()
@@ -95,14 +97,15 @@ class Request:
         if logprobs is not None:
             self._logprobs.append(logprobs)
 
-        stopped = token_id in self.end_token_ids
+        may_stop = len(self.token_ids) > self.min_tokens
+        stopped = may_stop and token_id in self.end_token_ids
         exhausted = len(self.token_ids) == self.max_tokens
         text = ""
         if self.text is not None:
             if not stopped:
-                text = self.text.push(token_id)
+                text = self.text.push(token_id, may_stop=may_stop)
             if stopped or exhausted:
-                text += self.text.finish()
+                text += self.text.finish(may_stop=may_stop)
             stopped = stopped or self.text.stopped
         self._texts.append(text)
         if stopped or exhausted:

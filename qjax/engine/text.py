@@ -4,6 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from qjax.chat.markers import Reasoning
+from qjax.engine.stops import StopStrings
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -29,7 +32,12 @@ class Detokenizer:
         def special_ids(apart_from: tuple[str, ...] = ()) -> frozenset[int]:
             return frozenset(token_id for token_id, spelling in special.items() if spelling not in apart_from)
 
+        @functools.lru_cache(maxsize=16)
+        def spelled_in(strings: tuple[str, ...]) -> dict[int, str]:
+            return {i: spelling for i, spelling in special.items() if any(spelling in string for string in strings)}
+
         self.special_ids = special_ids
+        self.spelled_in = spelled_in
         self._letter = letter
         self._decode = decode
 
@@ -42,27 +50,45 @@ class Detokenizer:
 class TextStream:
     """The text of one completion. It holds back unfinished characters and whatever may become a stop string.
 
-    Attributes:
-        stopped: Whether a stop string has appeared. Neither it nor anything after it is released.
+    The `skipped` tokens give no text. `reasoning` is None unless the text is the reply to a chat.
     """
 
     def __init__(
-        self, detokenizer: Detokenizer, stop: Sequence[str], *, skipped: frozenset[int], starts_text: bool
+        self,
+        detokenizer: Detokenizer,
+        stop: Sequence[str],
+        *,
+        skipped: frozenset[int],
+        starts_text: bool,
+        reasoning: Reasoning | None = None,
     ) -> None:
-        self.stopped = False
         self._detokenizer = detokenizer
-        self._stop = stop
+        spelled = detokenizer.spelled_in(tuple(stop)) if stop else {}
+        self._stops = StopStrings(stop, {i: spelled[i] for i in skipped.intersection(spelled)}, reasoning)
         self._skipped = skipped
         self._starts_text = starts_text
         # The tokens since the text last ended on a whole character, and how many of their characters are passed on.
         self._open_tokens: list[int] = []
         self._passed_on = 0
-        self._held = ""
 
-    def push(self, token_id: int) -> str:
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has appeared. Neither it nor anything after it is released."""
+        return self._stops.found
+
+    def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Adds a token and returns the text that has become certain."""
-        if token_id in self._skipped:
+        fresh = self._stops.marks.get(token_id, "") if token_id in self._skipped else self._characters(token_id)
+        return self._stops.release(fresh, may_stop=may_stop, is_last=False)
+
+    def finish(self, *, may_stop: bool = True) -> str:
+        """Returns the text that was still held back."""
+        if self.stopped:
             return ""
+        rest = self._decode(self._open_tokens, self._starts_text)[self._passed_on :]
+        return self._stops.release(rest, may_stop=may_stop, is_last=True)
+
+    def _characters(self, token_id: int) -> str:
         self._open_tokens.append(token_id)
         text = self._decode(self._open_tokens, self._starts_text)
         settled_tokens, settled_length = self._settled_prefix(text)
@@ -71,14 +97,7 @@ class TextStream:
         del self._open_tokens[:settled_tokens]
         self._passed_on = certain - settled_length
         self._starts_text = self._starts_text and not settled_tokens
-        return self._release(fresh)
-
-    def finish(self) -> str:
-        """Returns the text that was still held back."""
-        if self.stopped:
-            return ""
-        text = self._release(self._decode(self._open_tokens, self._starts_text)[self._passed_on :])
-        return text + self._held
+        return fresh
 
     def _decode(self, token_ids: Sequence[int], starts_text: bool) -> str:
         return self._detokenizer(token_ids, starts_text=starts_text)
@@ -93,14 +112,3 @@ class TextStream:
         if head and head_text + self._decode(tail, starts_text=False) == text:
             return len(head), len(head_text)
         return 0, 0
-
-    def _release(self, fresh: str) -> str:
-        if not self._stop:
-            return fresh
-        text = self._held + fresh
-        if matches := [index for string in self._stop if (index := text.find(string)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
-        cut = next(i for i in range(len(text) + 1) if any(string.startswith(text[i:]) for string in self._stop))
-        self._held = text[cut:]
-        return text[:cut]

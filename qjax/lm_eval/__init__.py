@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from qjax import loading
+from qjax.chat.markers import Reasoning
+from qjax.chat.template import ChatPrompt, ChatRenderer, reasoning_after
 from qjax.llm import LLM
 from qjax.progress import progress_bar
 
@@ -48,6 +50,8 @@ class QjaxLM(TemplateLM):
         self.tokenizer = self.llm.tokenizer
         self.max_length = self.llm.engine.capacity.max_model_len
         self.max_gen_toks = max_gen_toks
+        self._renderer = ChatRenderer(self.tokenizer)
+        self._reasoning_after: dict[str, Reasoning] = {}  # The harness keeps only the text of a chat.
 
     @property
     def eot_token_id(self) -> int:
@@ -73,7 +77,10 @@ class QjaxLM(TemplateLM):
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": not add_generation_prompt,
         }
-        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+        checked = self._renderer.render(chat_history, None, None, ending, add_special_tokens=False)
+        text = str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+        self._reasoning_after[text] = checked.reasoning
+        return text
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
@@ -101,11 +108,17 @@ class QjaxLM(TemplateLM):
             room = self.max_length - options["max_tokens"]
             if room < 1:
                 raise ValueError(f"max_gen_toks={options['max_tokens']} fills max_model_len={self.max_length}.")
-            prompts = [(self.tok_encode(requests[i].args[0]) or [self.prefix_token_id])[-room:] for i in indices]
-            for index, out in zip(indices, self.llm.generate(prompts, **options), strict=True):
+            prompts = [self._prompt(requests[index].args[0], room) for index in indices]
+            for index, out in zip(indices, self.llm._complete(prompts, None, options), strict=True):
                 results[index] = out.text
                 self.cache_hook.add_partial("generate_until", requests[index].args, out.text)
         return results
+
+    def _prompt(self, text: str, room: int) -> ChatPrompt:
+        """As a chat's, so that a task's stop strings and its metric see the answer without the reasoning."""
+        token_ids = (self.tok_encode(text) or [self.prefix_token_id])[-room:]
+        reasoning = self._reasoning_after.get(text) or reasoning_after(text, template="")
+        return ChatPrompt(token_ids=token_ids, reasoning=reasoning, continues=True)
 
     def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
         token_ids = self.tok_encode(text, add_special_tokens=False)
@@ -128,11 +141,12 @@ class QjaxLM(TemplateLM):
         score, count = self.llm.score(token_ids, top_k=1), len(continuation)
         return float(score.logprobs[-count:].sum(dtype=float)), score.top_ids[-count:, 0].tolist() == continuation
 
-    def _generate_options(self, task_options: dict[str, Any]) -> dict[str, Any]:
+    def _generate_options(self, task_options: dict[str, Any]) -> Any:
         given: dict[str, Any] = dict(normalize_gen_kwargs(task_options, self.max_gen_toks))
         if given.pop("num_beams", 1) != 1:
             raise ValueError("This task asks for beam search, which qjax does not have.")
         # The task decides, and not the checkpoint's sampling defaults. The harness seeds `random`.
         options = {"temperature": float(given.pop("do_sample")), "top_k": 0, "top_p": 1, "min_p": 0}
-        options |= {"repetition_penalty": 1, "seed": random.getrandbits(64), "max_tokens": given.pop("max_gen_toks")}
+        options |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_tokens": 0}
+        options |= {"seed": random.getrandbits(64), "max_tokens": given.pop("max_gen_toks")}
         return options | {"stop": [string for string in given.pop("until") if string]} | given

@@ -114,3 +114,28 @@ def test_the_harness_gets_the_models_own_figures(harness, zoo):
     assert results["choose"]["acc,none"] == pytest.approx(np.mean(right))
     num_bytes = sum(len(document["question"]) for document in DOCUMENTS)
     assert results["roll"]["bits_per_byte,none"] == pytest.approx(nats / num_bytes / np.log(2), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("opening", "begun", "reply"),
+    [("", None, "<think>\nA\n\nB"), ("<think>\n", None, "A\n\nB"), ("", "<think>Let", " me\n\nsee")],
+)
+def test_a_tasks_stop_strings_and_result_are_the_answers(zoo, monkeypatch, opening, begun, reply):
+    from lm_eval.api.instance import Instance
+
+    from qjax.lm_eval import QjaxLM
+
+    model = QjaxLM(zoo / "ct-kv-scales-matter")
+    model.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}:{% endfor %}" + opening
+
+    def recite(requests, on_finished):
+        for token_id in model.tok_encode(f"{reply}</think>\n\n42\n\nQ:", add_special_tokens=False):
+            if not requests[0].done:
+                requests[0].append(token_id)
+        return [requests[0].completion()]
+
+    monkeypatch.setattr(model.llm.engine, "complete", recite)
+    chat = [{"role": "user", "content": "Q"}, *[{"role": "assistant", "content": begun}] * bool(begun)]
+    context = model.apply_chat_template(chat, add_generation_prompt=not begun)
+    task = {"until": ["\n\n"], "max_gen_toks": 40}
+    assert model.generate_until([Instance("generate_until", {}, (context, task), 0)]) == ["42"]

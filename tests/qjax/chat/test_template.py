@@ -109,8 +109,8 @@ def test_tools_calls_and_results_render_and_cannot_forge_tokens(tokenizer_of):
 def test_the_template_says_whether_the_reply_reasons(tokenizer_of):
     tokenizer = tokenizer_of("byte_level")
     found = [
-        render(tokenizer, user("A"), template=template).reasoning
-        for template in ("A<think>\n", "A<think>\n\n</think>\n\n", "{# </think> #}A", "A")
+        render(tokenizer, user("A"), template="{{ messages[0].content }}" + template).reasoning
+        for template in ("<think>\n", "<think>\n\n</think>\n\n", "{# </think> #}", "")
     ]
     assert found == ["open", "none", "possible", "none"]
 

@@ -99,6 +99,58 @@ def test_a_list_of_seeds_gives_each_prompt_what_it_gets_alone(llm):
     assert llm.generate(prompts, seed=seeds, **SAMPLED) == alone
 
 
+def test_every_option_takes_a_value_for_each_prompt(llm):
+    own = [
+        {"temperature": 0, "max_tokens": 9, "stop": ["e"], "stop_token_ids": None, "logit_bias": {300: 3.0}},
+        {"temperature": 1.5, "max_tokens": 5, "stop": None, "stop_token_ids": [7, 8], "logit_bias": None},
+        {"temperature": 0.5, "max_tokens": 7, "stop": "a", "stop_token_ids": [], "logit_bias": {7: 99}},
+    ]
+    lists = {name: [each[name] for each in own] for name in own[0]} | {"top_k": np.array([5, 5, 5]), "seed": [1] * 3}
+    assert llm.generate([PROMPT] * 3, **lists) == [llm.generate(PROMPT, top_k=5, seed=1, **each) for each in own]
+    first, second = llm.generate([PROMPT] * 2, stop=["e", "a"], stop_token_ids=[7, 8], max_tokens=9)
+    assert first == second
+    chats = [CHAT, [*CHAT, {"role": "assistant", "content": "It"}]]
+    alone = [llm.chat(chats[0], max_tokens=2), llm.chat(chats[1], max_tokens=3, continue_final_message=True)]
+    assert llm.chat(chats, max_tokens=[2, 3], continue_final_message=[False, True]) == alone
+
+
+def test_other_servers_spellings_of_off_and_of_greedy(llm):
+    assert llm.generate(PROMPT, top_k=-1, seed=0, **SAMPLED) == llm.generate(PROMPT, top_k=0, seed=0, **SAMPLED)
+    assert llm.generate(PROMPT, top_p=0, **SAMPLED) == llm.generate(PROMPT, **SAMPLED | {"temperature": 0})
+    (request,) = llm._builder.build([[1, 5]], 1, {"max_tokens": -1})
+    assert request.max_tokens == 768 - 2
+
+
+def test_no_prompts_give_no_results(llm):
+    assert llm.generate([]) == llm.generate([], n=2, seed=[]) == llm.chat([]) == llm.score([]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("min_new_tokens", "Did you mean 'min_tokens'"),
+        ("max_length", "Did you mean 'max_tokens'"),
+        ("temprature", "Did you mean 'temperature'"),
+        ("max_p", "The options are"),
+        ("top_a", "The options are"),
+        ("length_penalty", "The options are"),
+        ("prompt_logprobs", "The options are"),
+    ],
+)
+def test_a_hint_never_names_an_option_that_means_something_else(llm, name, hint):
+    with pytest.raises(TypeError, match=hint):
+        llm.generate(PROMPT, **{name: 1})
+
+
+def test_a_huge_prompt_is_refused_after_its_start(llm, monkeypatch):
+    lengths, encode, huge = [], llm.tokenizer.encode, "a <s> b " * 2**17
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more))
+    for call, prompt in ((llm.generate, huge), (llm.score, huge), (llm.chat, [{"role": "user", "content": huge}])):
+        with pytest.raises(ValueError, match="more than 768 tokens, but max_model_len=768"):
+            call(prompt)
+    assert sum(lengths) < len(huge) / 8
+
+
 def test_the_end_token_is_in_the_ids_but_not_in_the_text(llm):
     forced = {"logit_bias": {llm.tokenizer.eos_token_id: 100}, "max_tokens": 2, "skip_special_tokens": False}
     out = llm.generate(PROMPT, **forced)
@@ -146,7 +198,7 @@ def test_chat_goes_through_the_template(llm, assert_greedy):
     ("prompt", "options", "message"),
     [
         ("", {}, "The prompt is empty"),
-        ([], {}, "The prompt is empty"),
+        ([[]], {}, "The prompt is empty"),
         (["A", []], {}, "Prompt 1 is empty"),
         (None, {}, "must be text or a list of token ids"),
         (b"A", {}, "must be text or a list of token ids"),
@@ -160,7 +212,13 @@ def test_chat_goes_through_the_template(llm, assert_greedy):
         ("A", {"temperature": -1}, "temperature must be at least 0"),
         ("A", {"temperature": "hot"}, "temperature must be a finite number"),
         ("A", {"top_k": 0.5}, "top_k must be an integer"),
-        ("A", {"top_p": 0}, "top_p must be above 0"),
+        ("A", {"top_k": -2}, "top_k must be at least -1"),
+        ("A", {"top_p": -0.1}, "top_p must be at least 0"),
+        ("A", {"min_tokens": 257}, "min_tokens must be at most max_tokens=256"),
+        ("A", {"continue_final_message": True}, "needs a list of messages"),
+        (["A", "B"], {"top_p": [1, 1, 1]}, "top_p must have one entry for each prompt: got 3 for 2"),
+        (["A", "B"], {"stop": [["a"]]}, "stop must have one entry for each prompt"),
+        (["A", "B"], {"temperature": [0, "hot"]}, "temperature must be a finite number, got 'hot'"),
         ("A", {"min_p": 2}, "min_p must be at most 1"),
         ("A", {"repetition_penalty": 0}, "repetition_penalty must be above 0"),
         ("A", {"presence_penalty": float("inf")}, "presence_penalty must be a finite number"),
@@ -186,7 +244,7 @@ def test_bad_chats_and_streams_are_refused_at_the_call(llm):
         llm.stream(PROMPT, max_new_tokens=3)
     with pytest.raises(ValueError, match="one completion of one prompt"):
         llm.stream([PROMPT, PROMPT])
-    for messages in ("Hello", []):
+    for messages in ("Hello", [[]]):
         with pytest.raises(ValueError, match="messages must be"):
             llm.chat(messages)
     with pytest.raises(ValueError, match="roles must alternate"):
