@@ -2,7 +2,10 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The CUDA wheels are gigabytes, so only a machine with an NVIDIA card gets them.
-EXTRAS := test,lint$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# CUDA 13 needs driver 580 and compute capability 7.5.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { n++; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 12 } END { if (n) print ",cuda" old }')
+EXTRAS := test,lint$(CUDA)
 
 .PHONY: demo test lint
 

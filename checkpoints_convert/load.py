@@ -1,5 +1,6 @@
 """The two entry points."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from checkpoints_convert.checkpoint import Checkpoint
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 def load_checkpoint(source: SourceLike, *, revision: str | None = None) -> Checkpoint:
     """Open a checkpoint and check its tensors' names and shapes. Weights are read later, one at a time.
 
+    These are the weights as stored: an adapter in `source` is applied by `qjax.load`.
+
     Args:
         source: A Hub id, "repo:Q4_K_M", "repo/file.gguf", a folder, or the path of a .gguf file.
         revision: A branch, tag or commit of a Hub repository.
@@ -30,15 +33,34 @@ def load_checkpoint(source: SourceLike, *, revision: str | None = None) -> Check
 
 
 def read_source(source: Source) -> Checkpoint:
-    repository, gguf_names = source
-    if gguf_names:
-        return gguf_reader.read_checkpoint(repository.weight_files(*gguf_names))
-    return (saved_reader if MANIFEST in repository else hf_reader).read_checkpoint(repository)
+    repository = source.repository
+    if source.gguf_names:
+        checkpoint = gguf_reader.read_checkpoint(repository.weight_files(*source.gguf_names))
+    else:
+        checkpoint = (saved_reader if MANIFEST in repository else hf_reader).read_checkpoint(repository)
+    config = dataclasses.replace(checkpoint.config, name_or_path=source.name, revision=source.revision)
+    return dataclasses.replace(checkpoint, config=config)
 
 
 def load_tokenizer(source: SourceLike, *, revision: str | None = None) -> "PreTrainedTokenizerBase":
     """The `transformers` tokenizer of any source that `load_checkpoint` takes. No code of the checkpoint's is run."""
-    repository, gguf_names = resolve(source, revision)
-    if gguf_names:
-        return gguf_tokenizer.read_tokenizer(*repository.weight_files(gguf_names[0]))
+    return read_tokenizer(resolve(source, revision))
+
+
+def read_tokenizer(source: Source) -> "PreTrainedTokenizerBase":
+    tokenizer = _stored_tokenizer(source)
+    # A converter that read the template from a file with a byte order mark has kept that too.
+    if isinstance(templates := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: text.lstrip("\ufeff") for name, text in templates.items()}
+    elif isinstance(templates, str):
+        tokenizer.chat_template = templates.lstrip("\ufeff")
+    return tokenizer
+
+
+def _stored_tokenizer(source: Source) -> "PreTrainedTokenizerBase":
+    repository = source.repository
+    if source.adapter is not None and hf_tokenizer.vocabulary_files(source.adapter):  # with the template it learned
+        return hf_tokenizer.read_tokenizer(source.adapter)
+    if source.gguf_names:
+        return gguf_tokenizer.read_tokenizer(*repository.weight_files(source.gguf_names[0]))
     return (saved_reader if MANIFEST in repository else hf_tokenizer).read_tokenizer(repository)

@@ -20,6 +20,9 @@ class ModelConfig:
     tie_word_embeddings: bool = False
     # The checkpoint's own float type, or None if it has none (GGUF).
     dtype: str | None = None
+    # Where it was loaded from. Models that differ only in this share their compiled programs.
+    name_or_path: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    revision: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-6

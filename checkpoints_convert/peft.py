@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,20 +17,26 @@ from jaxtyping import Float32
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 from checkpoints_convert.files import read_json
 from checkpoints_convert.hf import pytorch_files, safetensors_files
+from checkpoints_convert.hf.tensor_names import VISION_TENSORS, text_model_path
+from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.replacing import replace_pair
+from checkpoints_convert.repository import Repository
 from checkpoints_convert.settings import Settings
-from checkpoints_convert.sources import SourceLike, resolve
+from checkpoints_convert.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SourceLike, locate
 from checkpoints_convert.tensor_pool import RawTensor, TensorPool
 
-CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+WEIGHTS, PICKLED_WEIGHTS = ADAPTER_WEIGHTS
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(rf"{re.escape(_PREFIX)}(?P<path>.+)\.lora_[AB]\.weight")
+# PEFT also stores the base's own matrix where the head is a target, and both of these if it is asked to.
+_COPY = re.compile(rf"{re.escape(_PREFIX)}(?P<path>(.+\.)?(lm_head|embed_tokens))(\.base_layer)?\.weight")
 # Keys that, when set, ask for more than plain LoRA. PEFT keeps adding variants, each as "use_*" or "*_config".
 _VARIANT = re.compile(
     "use_(?!rslora$).*|(?!eva_|megatron_).*_config|lora_bias|layer_replication|alora_invocation_tokens"
     "|target_parameters|trainable_token_indices|modules_to_save"
 )
 # The other ways to start an adapter change the base weights too, which its files do not hold.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 # By family, the layers that `transformers` holds as one matrix, and their parts in its rows' order.
 _FUSED = {"phi3": {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}}
 
@@ -49,10 +54,11 @@ class LowRank:
 
 @dataclasses.dataclass(frozen=True)
 class StoredAdapter:
-    """`changes` are keyed by each linear layer's Hugging Face path."""
+    """Layers go by their Hugging Face paths. `base_weights` are those that the file holds of the model under it."""
 
     label: str
     changes: Mapping[str, LowRank]
+    base_weights: Mapping[str, RawTensor]
 
     def fitted_to(self, model_type: str, shapes: Shapes) -> dict[str, LowRank]:
         """The changes by unfused paths, once they are found to suit a model whose linear layers have `shapes`."""
@@ -74,26 +80,47 @@ class StoredAdapter:
 
 def read_adapter(source: SourceLike, revision: str | None = None) -> StoredAdapter:
     if isinstance(source, str | os.PathLike) and os.path.isfile(os.path.expanduser(source)):
-        raise CheckpointError(f"{source} is a file; give the adapter's folder, which holds {CONFIG}")
-    repository = resolve(source, revision).repository
-    config = read_json(*repository.fetch(CONFIG))
-    _check_plain_lora(config)
-    is_pickled = WEIGHTS not in repository and PICKLED_WEIGHTS in repository
+        raise CheckpointError(f"{source} is a file; give the adapter's folder, which holds {ADAPTER_CONFIG}")
+    return read_adapter_files(locate(source, revision)[0])
+
+
+def read_adapter_files(repository: Repository) -> StoredAdapter:
+    config = read_adapter_config(repository)
+    # A save that was killed may leave a link to nothing beside an older pickle.
+    is_pickled = PICKLED_WEIGHTS in repository and not (WEIGHTS in repository and repository.fetch(WEIGHTS)[0].exists())
     (file,) = repository.weight_files(PICKLED_WEIGHTS if is_pickled else WEIGHTS)
-    tensors = (pytorch_files if is_pickled else safetensors_files).map_tensors(file)
-    if others := [tensor.name for tensor in tensors if not _FACTOR.fullmatch(tensor.name)]:
-        raise UnsupportedError(f"{repository.label} holds more than LoRA factors of linear layers: {some_of(others)}")
-    if not tensors:
+    if not (stored := (pytorch_files if is_pickled else safetensors_files).map_tensors(file)):
         raise CheckpointError(f"{repository.label}: {file.path.name} holds no tensors")
+    tensors = [tensor for tensor in stored if not re.fullmatch(VISION_TENSORS, tensor.name.removeprefix(_PREFIX))]
+    if others := [each.name for each in tensors if not (_FACTOR.fullmatch(each.name) or _COPY.fullmatch(each.name))]:
+        raise UnsupportedError(f"{repository.label} holds more than LoRA factors of linear layers: {some_of(others)}")
     pool = TensorPool(repository.label, tensors)
     paths = dict.fromkeys(match["path"] for tensor in tensors if (match := _FACTOR.fullmatch(tensor.name)))
-    return StoredAdapter(repository.label, {path: _low_rank(pool, config, path) for path in paths})
+    return StoredAdapter(
+        repository.label,
+        {text_model_path(path): _low_rank(pool, config, path) for path in paths},
+        {text_model_path(match["path"]): tensor for tensor in tensors if (match := _COPY.fullmatch(tensor.name))},
+    )
 
 
-def write_adapter(folder: Path, unfused: Mapping[str, LowRank], model_type: str, shapes: Shapes) -> None:
+def read_adapter_config(repository: Repository) -> Settings:
+    config = read_json(*repository.fetch(ADAPTER_CONFIG))
+    config.choice("peft_type", ("LORA",))
+    config.choice("bias", ("none",), "none")
+    for key, value in config.values.items():
+        if value and _VARIANT.fullmatch(key):
+            raise config.unsupported(key, "qjax runs plain LoRA on linear layers")
+    if str(config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
+        raise config.unsupported("init_lora_weights", "that changes the base weights too, so convert it to plain LoRA")
+    return config
+
+
+def write_adapter(folder: Path, unfused: Mapping[str, LowRank], base: ModelConfig, shapes: Shapes) -> None:
     """Other files in the folder are left alone. `shapes` lists all of the model's linear layers."""
-    layers = _as_held_by_transformers(model_type, shapes)
+    layers = _as_held_by_transformers(base.model_type, shapes)
     changes = {path: _joined(parts, unfused, shapes) for path, parts in layers.items() if unfused.keys() & parts}
+    if _is_multimodal(base):
+        changes = {re.sub(r"^model\.", "model.language_model.", path): each for path, each in changes.items()}
     settings = {path: (len(each.a), _plain(each.scale * len(each.a))) for path, each in changes.items()}
     (rank, alpha), _ = collections.Counter(settings.values()).most_common(1)[0]
     names = {path.rpartition(".")[2] for path in changes}
@@ -101,6 +128,8 @@ def write_adapter(folder: Path, unfused: Mapping[str, LowRank], model_type: str,
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name_or_path,
+        "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {path: own for path, (own, _) in settings.items() if own != rank},
@@ -115,13 +144,13 @@ def write_adapter(folder: Path, unfused: Mapping[str, LowRank], model_type: str,
         for path, each in changes.items()
         for letter, factor in (("A", each.a), ("B", each.b))
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    # Both are written before either replaces an earlier one.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as draft:
-        Path(draft, WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
-        Path(draft, CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        for name in (WEIGHTS, CONFIG):
-            os.replace(Path(draft, name), folder / name)
+    weights, text = safetensors.numpy.save(tensors, metadata={"format": "pt"}), json.dumps(config, indent=2) + "\n"
+    replace_pair(folder, {WEIGHTS: weights, ADAPTER_CONFIG: text.encode()})
+
+
+def _is_multimodal(config: ModelConfig) -> bool:
+    """GGUF, which has no dtype, calls the text-only 270M and 1B "gemma3" too."""
+    return config.model_type == "gemma3" and (config.dtype is not None or config.num_hidden_layers > 26)
 
 
 def _as_held_by_transformers(model_type: str, shapes: Shapes) -> dict[str, list[str]]:
@@ -150,16 +179,6 @@ def _joined(parts: list[str], changes: Mapping[str, LowRank], shapes: Shapes) ->
 
 def _plain(number: float) -> float:
     return round(number) if math.isclose(number, round(number), rel_tol=1e-12) else number
-
-
-def _check_plain_lora(config: Settings) -> None:
-    config.choice("peft_type", ("LORA",))
-    config.choice("bias", ("none",), "none")
-    for key, value in config.values.items():
-        if value and _VARIANT.fullmatch(key):
-            raise config.unsupported(key, "qjax runs plain LoRA on linear layers")
-    if config.get("init_lora_weights") not in _PLAIN_STARTS:
-        raise config.unsupported("init_lora_weights", "that changes the base weights too, so convert it to plain LoRA")
 
 
 def _low_rank(pool: TensorPool, config: Settings, path: str) -> LowRank:

@@ -12,6 +12,7 @@ from checkpoints_convert.hf.formats import choose_format
 from checkpoints_convert.hf.shards import weight_file_names
 from checkpoints_convert.load import read_source
 from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.peft import read_adapter_config
 from checkpoints_convert.saved.folder import MANIFEST
 from checkpoints_convert.sources import SourceLike, resolve
 
@@ -32,7 +33,8 @@ class Survey(NamedTuple):
 
 def survey(source: SourceLike, revision: str | None) -> Survey:
     """Refusals are collected. A damaged checkpoint still raises `CheckpointError`."""
-    resolved = repository, gguf_names = resolve(source, revision, headers_only=True)
+    resolved = resolve(source, revision, headers_only=True)
+    repository, gguf_names = resolved.repository, resolved.gguf_names
     reasons: list[str] = []
 
     def attempt(step: Callable[[], Result]) -> Result | None:
@@ -42,6 +44,8 @@ def survey(source: SourceLike, revision: str | None) -> Survey:
             reasons.append(str(error))
             return None
 
+    if (adapter := resolved.adapter) is not None:
+        attempt(lambda: read_adapter_config(adapter))
     if gguf_names:
         header = attempt(lambda: read_header(*repository.weight_files(gguf_names[0])))
         name = header.metadata.text("general.architecture") if header else "unknown"

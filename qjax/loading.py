@@ -1,23 +1,30 @@
 """From a checkpoint's name to an `LLM`."""
 
 import dataclasses
+import glob
 import inspect
 import os
+import warnings
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from checkpoints_convert import load_checkpoint, load_tokenizer
+from checkpoints_convert import load_tokenizer
 from checkpoints_convert.checkpoint import Checkpoint
 from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.kv_scales import read_kv_scales_file
+from checkpoints_convert.load import read_source, read_tokenizer
+from checkpoints_convert.peft import StoredAdapter, read_adapter_files
+from checkpoints_convert.sources import resolve
 from qjax.engine import checks
 from qjax.engine.compile_cache import persistent_compiles
 from qjax.engine.options import refuse_unknown
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
+from qjax.model.adapters import with_stored_adapter
 from qjax.model.mesh import outside_any_mesh
 from qjax.progress import progress_bar
 from qjax.saving import with_saved_options
@@ -26,6 +33,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Source = str | os.PathLike[str]
+# What the driver shows on Linux, and on Windows under WSL.
+NVIDIA_DEVICES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -94,7 +103,7 @@ def load(
         enable_prefix_caching: Whether a request may reuse the cached start of an earlier one.
         tensor_parallel_size: The devices among which each layer is shared.
         mesh: Your own devices instead. Layers are shared along its axis "model", and batches along "data".
-        adapter: A LoRA adapter in PEFT's format: a folder or a Hub id.
+        adapter: A LoRA adapter in PEFT's format: a folder or a Hub id. It replaces any that `source` holds.
         generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
         backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
         attention_backend: The same for attention, which also takes "cudnn".
@@ -135,11 +144,25 @@ def _load(source: Source, *, revision: str | None = None, tokenizer: object = No
     if not isinstance(revision, str | None):
         raise checks.refusal("revision", "a branch, tag or commit", revision)
     model_options, engine_options = _checked_options(options)
+    _warn_of_an_unused_card()
     own_tokenizer = None if tokenizer is None else _given_tokenizer(tokenizer)
-    checkpoint = load_checkpoint(source, revision=revision)
+    files = resolve(source, revision)
+    adapter = None if files.adapter is None or model_options.adapter is not None else read_adapter_files(files.adapter)
+    checkpoint = read_source(files)
     if own_tokenizer is None:
-        own_tokenizer = load_tokenizer(source, revision=revision)
-    return _build(checkpoint, own_tokenizer, model_options, engine_options)
+        own_tokenizer = read_tokenizer(files)
+    return _build(checkpoint, own_tokenizer, model_options, engine_options, adapter)
+
+
+def _warn_of_an_unused_card() -> None:
+    is_chosen = jax.config.jax_platforms or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not is_chosen and jax.default_backend() == "cpu" and any(map(glob.glob, NVIDIA_DEVICES)):
+        warnings.warn(
+            "This machine has an NVIDIA GPU, but JAX cannot use it, so qjax runs on the CPU. Install qjax[cuda] if "
+            "nvidia-smi shows driver 580 or later, and qjax[cuda12] for an older driver or a card from before Turing. "
+            "JAX_PLATFORMS=cpu chooses the CPU.",
+            stacklevel=4,
+        )
 
 
 def _checked_options(options: dict[str, Any]) -> tuple[ModelOptions, _EngineOptions]:
@@ -168,6 +191,7 @@ def _build(
     tokenizer: "PreTrainedTokenizerBase | None",
     model_options: ModelOptions,
     options: _EngineOptions,
+    adapter: StoredAdapter | None = None,
 ) -> LLM:
     model_options = with_saved_options(model_options, checkpoint)
     context = checkpoint.config.longest_context
@@ -182,6 +206,8 @@ def _build(
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
     with persistent_compiles(), progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
         model, summary = build_model(checkpoint, model_options, advance)
+    if adapter is not None:
+        model = with_stored_adapter(model, adapter)
     capacity = plan_cache(model, wanted, checkpoint, model_options)
     capacity = dataclasses.replace(capacity, reuses_prefixes=options.enable_prefix_caching)
     defaults = checkpoint.generation

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from qjax.model import Decoder
 from qjax.model.adapters import adapters_of, weight_shapes, with_adapters, with_stored_adapter
 from qjax.model.mesh import on_host
 from qjax.model.projections import Adapter
+from qjax.saving import folder_path, refuse_nan
 from qjax.transforms.arguments import check_key, check_model
 
 __all__ = ["add", "load", "save"]
@@ -55,20 +55,22 @@ def add(
 
 
 def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
-    """Writes the model's adapter for `load` and PEFT, replacing any in the folder. Other files there are kept."""
+    """Writes the model's adapter for `load` and PEFT, replacing any in the folder. Other files there are kept.
+
+    If it is killed at any point, the folder holds the earlier adapter or this one.
+    """
     check_model(model)
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise checks.refusal("folder", "a path", folder)
+    path = folder_path(folder)
     if not (adapters := adapters_of(model)):
         raise ValueError("This model has no adapter to save. Make one with qjax.lora.add.")
-    path = Path(os.path.expanduser(folder))
     if path.exists() and not path.is_dir():
         raise ValueError(f"{path} exists and is not a folder.")
+    refuse_nan(adapters, "adapter")
     changes = {
         name: LowRank(on_host(each.lora_a.get_value()), on_host(each.lora_b.get_value()), each.scale)
         for name, each in adapters.items()
     }
-    write_adapter(path, changes, model.config.model_type, weight_shapes(model))
+    write_adapter(path, changes, model.config, weight_shapes(model))
 
 
 def load(model: Decoder, source: str | os.PathLike[str], *, revision: str | None = None) -> Decoder:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,23 +14,46 @@ from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.saved.folder import check_destination
 from checkpoints_convert.saved.reader import SavedCheckpoint
 from checkpoints_convert.saved.writer import write_checkpoint
+from checkpoints_convert.sources import ADAPTER_CONFIG
 from qjax.engine import checks
 from qjax.model import Decoder, ModelOptions
 from qjax.model.adapters import adapters_of
 from qjax.model.export import input_schemes, kv_scales, unfused_tensors
+from qjax.model.mesh import outside_any_mesh
 from qjax.summary import Summary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# A name that ends in one of these asks for a file in that format.
+FILE_SUFFIXES = (".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".onnx", ".npz", ".h5", ".pkl", ".zip")
 
-def destination(folder: str | os.PathLike[str]) -> Path:
-    """The path of a folder that may be saved to."""
+_is_finite = jax.jit(lambda array: jnp.isfinite(array).all())
+
+
+def folder_path(folder: str | os.PathLike[str]) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise checks.refusal("folder", "a path", folder)
     path = Path(os.path.expanduser(folder))
-    check_destination(path)
+    if path.suffix.lower() in FILE_SUFFIXES and not path.is_dir():
+        raise ValueError(f"{path} names a {path.suffix} file, but qjax saves to a folder. Give a folder's name.")
     return path
+
+
+def destination(folder: str | os.PathLike[str]) -> Path:
+    """The path of a folder that a model may be saved to."""
+    check_destination(path := folder_path(folder))
+    if (path / ADAPTER_CONFIG).exists():
+        raise ValueError(f"{path} holds an adapter, which loading would put on this model. Save to another folder.")
+    return path
+
+
+@outside_any_mesh
+def refuse_nan(tree: Any, what: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not _is_finite(leaf):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise ValueError(f"This {what} holds NaN or infinity, in {name}. Nothing was saved or replaced.")
 
 
 def save(
@@ -44,8 +68,9 @@ def save(
     if adapters_of(model):
         raise ValueError(
             "This model has a LoRA adapter, which llm.save does not store. Write it with qjax.lora.save, and save the "
-            "model from a load without it."
+            f"model from a load without it: with no adapter=, and no {ADAPTER_CONFIG} in the source."
         )
+    refuse_nan(model, "model")
     config = dataclasses.replace(model.config, tie_word_embeddings=model.embed_tokens is None)
     checkpoint = SavedCheckpoint(
         config=config,

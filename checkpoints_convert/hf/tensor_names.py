@@ -39,6 +39,11 @@ def renamed(tensors: Iterable[RawTensor], config: ModelConfig) -> list[RawTensor
     return [dataclasses.replace(tensor, name=rename(tensor.name)) for tensor in tensors]
 
 
+def text_model_path(path: str) -> str:
+    """A module's path without the wrapper that a multimodal model puts around it."""
+    return next((ours + path[len(other) :] for ours, other in _MULTIMODAL if path.startswith(other)), path)
+
+
 def other_paths(path: str, config: ModelConfig) -> tuple[str, ...]:
     """What else a quantization config may call this module."""
     others = [other + path[len(ours) :] for ours, other in _prefixes(config) if path.startswith(ours)]

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ import filelock
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 from checkpoints_convert.files import read_json
+from checkpoints_convert.replacing import flush
 from checkpoints_convert.repository import Repository
 from checkpoints_convert.settings import Settings, is_integer
 
@@ -25,6 +25,8 @@ CONTENTS = "contents.json"
 LOCK = ".qjax-lock"
 DATA_NAME = re.compile(r"qjax-data-[0-9a-f]{16}")
 DRAFT_NAME = re.compile(r"\.qjax-draft-[0-9a-f]{16}")
+# How TensorStore and the tokenizers library mention a full disk and the like, in exceptions of other classes.
+OS_ERROR = re.compile(r"(?:os_error_code='|\(os error )(\d+)")
 RELATIVE_NAME = re.compile(r"[^./\\:][^/\\:]*(/[^./\\:][^/\\:]*)*")
 
 
@@ -80,11 +82,15 @@ def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) ->
             sizes = {path.relative_to(draft / data).as_posix(): path.stat().st_size for path in files}
             _write_json(draft / data / CONTENTS, sizes)
             _write_json(draft / MANIFEST, {"format": FORMAT, "data": data, **description})
-            _flush(*draft.rglob("*"))
+            flush(*draft.rglob("*"))
             os.replace(draft / data, folder / data)
-            _flush(folder)
+            flush(folder)
             os.replace(draft / MANIFEST, folder / MANIFEST)
-            _flush(folder)
+            flush(folder)
+        except Exception as error:
+            if not isinstance(error, OSError) and (code := OS_ERROR.search(str(error))):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
+            raise
         finally:
             _remove_leftovers(folder)
 
@@ -143,15 +149,3 @@ def _write_json(path: Path, values: Mapping[str, Any]) -> None:
         return f"{{\n{entries}\n{indent}}}"
 
     path.write_text(lines(values, "") + "\n", encoding="utf-8")
-
-
-def _flush(*paths: Path) -> None:
-    """Wait for the disk, so that a power cut cannot keep a rename and lose the data before it."""
-    if sys.platform == "win32":  # it can flush neither a folder nor a file that is open for reading
-        return
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,12 +1,19 @@
 """Putting LoRA adapters on a decoder, and finding them there."""
 
+import collections
+import types
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from checkpoints_convert.errors import UnsupportedError
 from checkpoints_convert.peft import StoredAdapter
+from pallas_kernels import QuantizedArray
 from qjax.model.decoder import Decoder
+from qjax.model.export import unfused_tensors
 from qjax.model.mesh import Devices
 from qjax.model.projections import Adapter
 
@@ -31,5 +38,25 @@ def with_adapters(model: Decoder, adapters: Mapping[str, Adapter]) -> Decoder:
 
 def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
     changes = stored.fitted_to(model.config.model_type, weight_shapes(model))
+    for path, copy in stored.base_weights.items():
+        if not _is_own_weight(model, path, copy.array()):
+            raise UnsupportedError(
+                f"{stored.label} holds its own {path}, which differs from this model's. It was made for another "
+                "model, or that matrix was resized or trained; if so, merge the adapter with PEFT."
+            )
     adapters = {path: Adapter(jnp.asarray(each.a), jnp.asarray(each.b), each.scale) for path, each in changes.items()}
     return with_adapters(model, adapters)
+
+
+def _is_own_weight(model: Decoder, path: str, matrix: np.ndarray) -> bool:
+    """Whether each row of the head or the embedding is that of `matrix`, but for its rounding."""
+    unlabelled: Any = collections.defaultdict(lambda: types.SimpleNamespace(source="", sparsity=None, blocks=()))
+    tensors = unfused_tensors(model, unlabelled)
+    own = tensors.get(f"{path}.weight", tensors[f"{model.paths.embed_tokens}.weight"]).read()  # a tied head is absent
+    if own.shape != matrix.shape:
+        return False
+    values, share = (own.dequantize(), 0.5) if isinstance(own, QuantizedArray) else (own, 2**-7)
+    ours, theirs = np.asarray(values, np.float32), np.asarray(matrix, np.float32)
+    sizes = np.linalg.norm(theirs, axis=1)
+    # Rows of unused tokens may be so small that rounding loses them.
+    return bool((np.linalg.norm(ours - theirs, axis=1) <= share * np.maximum(sizes, np.median(sizes))).all())

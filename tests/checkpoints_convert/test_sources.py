@@ -1,5 +1,6 @@
 """Paths and Hub ids. The Hub is a mock that fills a real cache."""
 
+import json
 import shutil
 import types
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from huggingface_hub import errors as hub_errors
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
+from checkpoints_convert.sources import resolve
 from qjax.inspection import inspect
 
 COMMIT = "0" * 40
@@ -134,6 +136,26 @@ def test_one_gguf_model_is_downloaded(hub, llama_gguf, source, expected):
     llama_gguf.write("Q8_0/tiny.gguf", split_max_tensors=6)
     load_checkpoint(source)
     assert hub.downloads == expected
+
+
+def test_on_the_hub_an_adapter_goes_on_the_base_that_it_names(hub, llama, zoo):
+    config = {"peft_type": "LORA", "use_dora": True, "base_model_name_or_path": str(zoo / "base-opt")}
+    (llama.write() / "adapter_config.json").write_text(json.dumps(config))
+    assert load_checkpoint("owner/model").config.model_type == "opt"  # the weights beside it may be merged ones
+    assert load_checkpoint(llama.folder).config.model_type == "llama"
+    assert "use_dora" in inspect("owner/model").unsupported[0]
+    (llama.folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "/absent/base"}))
+    with pytest.raises(CheckpointError, match="owner/model is an adapter, whose base cannot be found: /absent/base"):
+        load_checkpoint("owner/model")
+
+
+def test_an_adapters_weights_are_not_taken_for_the_models(llama_gguf):
+    path = llama_gguf.write()
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (path.parent / name).touch()
+    files = resolve(path.parent, None)
+    assert files.gguf_names == (path.name,) and files.adapter is not None
+    assert resolve(path, None).adapter is None
 
 
 SIDECARS = ["imatrix.gguf", "tiny-F16.imatrix.gguf", "mmproj-Q8_0.gguf", "mtp-tiny-Q8_0.gguf", "tiny-draft-Q8_0.gguf"]

@@ -1,13 +1,15 @@
 """Tokenizers, against ids recorded from llama.cpp and transformers."""
 
+import codecs
 import json
 import shutil
 
 import pytest
+import sentencepiece
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer, pre_tokenizers
 
-from checkpoints_convert import CheckpointError, UnsupportedError, load_tokenizer
+from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
 from checkpoints_convert.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tests.checkpoints_convert import make_pre_tokenizer_ids as recorded
 
@@ -118,6 +120,40 @@ def test_tokenizer_json_is_run_as_written(zoo, tmp_path):
     reference.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("h", "isolated"), reference.pre_tokenizer])
     reference.save(str(tmp_path / "tokenizer.json"))
     assert load_tokenizer(tmp_path).encode("in the end") == reference.encode("in the end").ids
+
+
+def test_byte_order_marks_change_nothing(zoo, tmp_path):
+    clean = shutil.copytree(zoo / "fp8-block", tmp_path / "clean")
+    (clean / "additional_chat_templates").mkdir()
+    (clean / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    (clean / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (clean / "special_tokens_map.json").write_text("{}")
+    marked = shutil.copytree(clean, tmp_path / "marked")
+    for path in (*marked.glob("*.json"), *marked.rglob("*.jinja")):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    found, wanted = load_tokenizer(marked), load_tokenizer(clean)
+    assert found.chat_template == {"default": "{{ messages[0].content }}", "tool_use": "tools"}
+    assert found.backend_tokenizer.to_str() == wanted.backend_tokenizer.to_str()
+    assert found.special_tokens_map == wanted.special_tokens_map
+    assert load_checkpoint(marked).config == load_checkpoint(clean).config
+
+
+def test_a_template_that_was_converted_with_its_byte_order_mark(llama_gguf):
+    llama_gguf.config["tokenizer.chat_template"] = "\ufeffa"
+    assert load_tokenizer(llama_gguf.write()).chat_template == "a"
+
+
+def test_a_folder_with_only_a_sentencepiece_model(llama, tmp_path):
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+    with (llama.write() / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(recorded.TEXT.split()), model_writer=file, vocab_size=400, **options
+        )
+    reference, text = sentencepiece.SentencePieceProcessor(file.name), "they say 89 naïve мир"
+    load_tokenizer(llama.folder).save_pretrained(tmp_path / "saved")
+    for tokenizer in map(load_tokenizer, (llama.folder, tmp_path / "saved")):
+        assert tokenizer.encode(text, add_special_tokens=False) == reference.encode(text)
+        assert tokenizer.decode(reference.encode(text)) == text
 
 
 def test_code_in_a_checkpoint_is_not_run(tmp_path):

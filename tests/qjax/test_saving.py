@@ -1,7 +1,9 @@
 import concurrent.futures
+import errno
 import itertools
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -180,7 +182,7 @@ def before_each_step(monkeypatch, action):
 
         return run
 
-    for name in ("mkdir", "rename", "replace", "unlink", "rmdir"):
+    for name in ("mkdir", "rename", "replace", "unlink", "rmdir", "symlink"):
         monkeypatch.setattr(os, name, watched(getattr(os, name)))
 
 
@@ -221,6 +223,45 @@ def test_a_failed_save_cleans_up_after_itself(doubled, version_1, tmp_path, monk
     with pytest.raises(OSError, match="No space"):
         doubled.save(folder)
     assert {name: data for name, data in files(folder).items() if name.name != ".qjax-lock"} == files(version_1)
+
+
+@pytest.mark.parametrize("limit", [300, 20_000], ids=["in the tokenizer", "in the arrays"])
+def test_a_write_that_the_disk_refuses_is_an_os_error(doubled, version_1, tmp_path, limit):
+    folder, usual = shutil.copytree(version_1, tmp_path / "model"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    doubled.save(tmp_path / "first")  # so that nothing is left to import or compile
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+    try:
+        with pytest.raises(OSError) as caught:
+            doubled.save(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert caught.value.errno == errno.EFBIG and "\n" not in str(caught.value)
+    assert {name: data for name, data in files(folder).items() if name.name != ".qjax-lock"} == files(version_1)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_diverged_model_does_not_replace_a_good_one(version_1, tmp_path, value):
+    llm, folder = qjax.load(version_1), shutil.copytree(version_1, tmp_path / "model")
+    model = llm.model
+    for bad in (model.final_norm.weight, model.layers[0].attention.qkv.parts[0].weight.scale[0].values):
+        llm.model = jax.tree.map(lambda leaf, bad=bad: leaf.at[0].set(value) if leaf is bad else leaf, model)
+        with pytest.raises(ValueError, match="NaN or infinity"):
+            llm.save(folder)
+    assert files(folder) == files(version_1)
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "Out.GGUF", "model.safetensors"])
+def test_a_files_name_is_refused(llm, tmp_path, name):
+    with pytest.raises(ValueError, match="saves to a folder"):
+        llm.save(tmp_path / name)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_model_is_not_saved_under_another_models_adapter(llm, version_1, tmp_path):
+    folder = shutil.copytree(version_1, tmp_path / "model")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        llm.save(folder)
 
 
 def test_saves_to_one_folder_take_turns(llm, tmp_path):

@@ -42,6 +42,17 @@ def test_bad_options_are_refused_before_the_checkpoint_is_opened(tmp_path, optio
         qjax.load(tmp_path / "missing", **options)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu" or jax.config.jax_platforms, reason="needs JAX to fall to the CPU")
+@pytest.mark.parametrize(("card", "visible", "warns"), [(True, "0", True), (True, "", False), (False, "0", False)])
+def test_an_unused_nvidia_card_is_mentioned(tmp_path, monkeypatch, recwarn, card, visible, warns):
+    (tmp_path / ("nvidia0" if card else "nvidiactl")).touch()
+    monkeypatch.setattr("qjax.loading.NVIDIA_DEVICES", (str(tmp_path / "nvidia[0-9]*"),))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(qjax.CheckpointError):
+        qjax.load(tmp_path / "missing")
+    assert [each.filename for each in recwarn if "qjax[cuda12]" in str(each.message)] == [__file__] * warns
+
+
 def test_a_context_beyond_the_models_own_is_refused(zoo):
     with pytest.raises(ValueError, match="at most this model's context of 128, got 129"):
         qjax.load(zoo / "base-opt", max_model_len=129)

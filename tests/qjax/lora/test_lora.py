@@ -1,4 +1,7 @@
+import errno
+import itertools
 import json
+import os
 import shutil
 
 import jax
@@ -10,11 +13,15 @@ import safetensors.numpy
 from flax import nnx
 
 import qjax
+from checkpoints_convert import load_checkpoint
 from checkpoints_convert.peft import LowRank, read_adapter, write_adapter
+from qjax.loading import from_checkpoint
 from qjax.model import Decoder
 from qjax.model.adapters import adapters_of
+from tests.families import tiny_models as tiny
+from tests.families.test_family_models import config_of
 from tests.qjax.engine.conftest import compiles  # noqa: F401
-from tests.qjax.test_saving import assert_same_bits
+from tests.qjax.test_saving import assert_same_bits, before_each_step, files
 
 forward = jax.jit(Decoder.__call__)
 KEY = np.array([0, 1], np.uint32)
@@ -36,6 +43,16 @@ def randomized(model):
     for adapter in adapters_of(model).values():
         adapter.lora_b.set_value(jnp.asarray(rng.normal(0, 0.05, adapter.lora_b.shape), jnp.float32))
     return model
+
+
+def edited(adapter, tmp_path, settings, tensors):
+    """A copy with other settings and tensors. None removes a tensor."""
+    folder = shutil.copytree(adapter, tmp_path / "edited", dirs_exist_ok=True)
+    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    changed = safetensors.numpy.load(weights.read_bytes()) | tensors
+    safetensors.numpy.save_file({name: array for name, array in changed.items() if array is not None}, weights)
+    return folder
 
 
 def test_an_adapter_written_by_peft_gives_its_logits(zoo, base, from_peft):
@@ -96,7 +113,7 @@ def test_a_layer_that_transformers_fuses_is_written_whole_and_read_in_parts(tmp_
         path: LowRank(rng.normal(size=(rank, 5)), rng.normal(size=(shapes[path][0], rank)), scale)
         for path, rank, scale in [("0.self_attn.q_proj", 2, 0.5), ("0.self_attn.v_proj", 1, 3.0)]
     }
-    write_adapter(tmp_path, changes, "phi3", shapes)
+    write_adapter(tmp_path, changes, config_of(tiny.PHI3), shapes)
     stored = read_adapter(tmp_path)
 
     def dense(change):
@@ -169,6 +186,9 @@ def test_a_second_adapter_and_saving_none_are_refused(base, from_peft, tmp_path)
         ({"some_new_config": {"rank": 1}}, {}, "some_new_config"),
         ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         ({"init_lora_weights": "pissa_niter_4"}, {}, "changes the base weights"),
+        ({"init_lora_weights": "OLoRA"}, {}, "changes the base weights"),
+        ({}, {"base_model.model.lm_head.base_layer.weight": np.ones((512, 128), np.float32)}, "its own lm_head"),
+        ({}, {"base_model.model.lm_head.weight": np.ones((513, 128), np.float32)}, "its own lm_head"),
         ({"r": 4}, {}, "config calls for"),
         ({"rank_pattern": {"(": 1}}, {}, "regular expression"),
         ({}, {f"{FIRST}.lora_B.weight": None}, "has no tensor .*lora_B"),
@@ -180,10 +200,131 @@ def test_a_second_adapter_and_saving_none_are_refused(base, from_peft, tmp_path)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_adapter_that_would_be_misread_is_refused(base, from_peft, tmp_path, settings, tensors, message):
-    folder = shutil.copytree(from_peft, tmp_path / "adapter")
-    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-    changed = safetensors.numpy.load(weights.read_bytes()) | tensors
-    safetensors.numpy.save_file({name: array for name, array in changed.items() if array is not None}, weights)
     with pytest.raises(qjax.CheckpointError, match=message):
-        qjax.lora.load(base, folder)
+        qjax.lora.load(base, edited(from_peft, tmp_path, settings, tensors))
+
+
+@pytest.mark.parametrize("start", ["nora", "mica", "Gaussian"])
+def test_starts_that_leave_the_base_alone(base, from_peft, tmp_path, start):
+    folder = edited(from_peft, tmp_path, {"init_lora_weights": start}, {})
+    assert_same_bits(qjax.lora.load(base, folder), qjax.lora.load(base, from_peft))
+
+
+def test_the_bases_own_matrices_may_come_along_but_one_new_row_may_not(zoo, base, from_peft, tmp_path):
+    table = load_checkpoint(zoo / "base-opt").tensors["model.decoder.embed_tokens.weight"].read().astype(np.float32)
+    names = ("base_model.model.lm_head.base_layer.weight", "base_model.model.model.decoder.embed_tokens.weight")
+    folder = edited(from_peft, tmp_path, {}, dict.fromkeys(names, table))
+    assert_same_bits(qjax.lora.load(base, folder), qjax.lora.load(base, from_peft))
+    table[7] *= 1.1
+    with pytest.raises(qjax.UnsupportedError, match=r"its own model\.decoder\.embed_tokens"):
+        qjax.lora.load(base, edited(from_peft, tmp_path, {}, {names[1]: table}))
+
+
+def test_a_quantized_head_is_known_for_the_one_in_the_adapter(zoo, tmp_path):
+    source = zoo / "gguf-qwen2-q4_k_m" / "model.gguf"
+    model, tensors = qjax.load(source).model, load_checkpoint(source).tensors
+    head = np.asarray(tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"]).read().dequantize())
+    qjax.lora.save(qjax.lora.add(model, 1, targets="lm_head", key=KEY), tmp_path / "plain")
+    unrounded = head * np.random.default_rng(0).normal(1, 0.1, head.shape).astype(np.float32)
+    name = "base_model.model.lm_head.base_layer.weight"
+    assert adapters_of(qjax.lora.load(model, edited(tmp_path / "plain", tmp_path, {}, {name: unrounded})))
+    with pytest.raises(qjax.UnsupportedError, match="its own lm_head"):
+        qjax.lora.load(model, edited(tmp_path / "plain", tmp_path, {}, {name: head[::-1].copy()}))
+
+
+@pytest.mark.parametrize(
+    ("source", "adapter"),
+    [("producers/gemma3-multimodal", "gemma3-multimodal-lora"), ("zoo/base-llama", "base-llama-head-lora")],
+)
+def test_adapters_from_peft_for_a_multimodal_model_and_for_a_head(shared, source, adapter):
+    folder, ids = shared / "producers" / adapter, np.arange(5, 29)[None]
+    model = qjax.load(shared / source, adapter=folder, dtype="float32").model
+    logprobs = np.asarray(jax.nn.log_softmax(forward(model, ids)))[0, np.arange(23), ids[0, 1:]]
+    assert np.abs(logprobs - np.load(folder / "ref.npy")).mean() < 2e-4
+
+
+def test_a_multimodal_models_adapter_has_pefts_names_and_its_bases(tmp_path):
+    source = tiny.write_case(tmp_path / "base", tiny.Case(tiny.GEMMA3_MULTIMODAL))
+    model = from_checkpoint(load_checkpoint(source), None).model
+    tuned, layer = randomized(qjax.lora.add(model, 2, targets="v_proj", key=KEY)), "model.language_model.layers"
+    qjax.lora.save(tuned, tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(source)
+    assert config["target_modules"] == [f"{layer}.{index}.self_attn.v_proj" for index in range(2)]  # not the vision's
+    stored = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
+    assert stored.keys() == {f"base_model.model.{m}.lora_{x}.weight" for m in config["target_modules"] for x in "AB"}
+    assert_same_bits(qjax.lora.load(model, tmp_path), tuned)
+
+
+def test_a_source_that_holds_an_adapter_runs_with_it(zoo, base, from_peft, tmp_path):
+    tuned, beside = qjax.lora.load(base, from_peft), shutil.copytree(zoo / "base-opt", tmp_path / "beside")
+    shutil.copytree(from_peft, beside, dirs_exist_ok=True)
+    qjax.lora.save(tuned, tmp_path / "alone")
+    for source in (beside, tmp_path / "alone"):
+        assert_same_bits(jax.tree.leaves(qjax.load(source, dtype="float32").model), jax.tree.leaves(tuned))
+    qjax.lora.save(qjax.lora.add(base, 1, targets="0.fc1", key=KEY), tmp_path / "other")
+    assert len(adapters_of(qjax.load(beside, adapter=tmp_path / "other").model)) == 1
+    with pytest.raises(qjax.CheckpointError, match="has no base_model_name_or_path"):
+        qjax.load(edited(from_peft, tmp_path, {"base_model_name_or_path": None}, {}))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_diverged_adapter_does_not_replace_a_good_one(base, from_peft, tmp_path, value):
+    model, before = qjax.lora.load(base, from_peft), files(shutil.copytree(from_peft, tmp_path / "adapter"))
+    path, adapter = adapters_of(model).popitem()
+    adapter.lora_b.set_value(adapter.lora_b.get_value().at[3, 0].set(value))
+    with pytest.raises(ValueError, match=rf"NaN or infinity, in {path}\.lora_b"):
+        qjax.lora.save(model, tmp_path / "adapter")
+    assert files(tmp_path / "adapter") == before
+
+
+def test_a_files_name_is_refused(base, from_peft, tmp_path):
+    with pytest.raises(ValueError, match="saves to a folder"):
+        qjax.lora.save(qjax.lora.load(base, from_peft), tmp_path / "adapter_model.safetensors")
+
+
+def pair_in(folder):
+    """What any reader finds under PEFT's names."""
+    paths = (folder / "adapter_config.json", folder / "adapter_model.safetensors")
+    return tuple(path.read_bytes() for path in paths) if paths[0].exists() else None
+
+
+@pytest.mark.parametrize("earlier", ["another config", "the same config", "none", "no links"])
+def test_a_save_killed_at_any_step_leaves_one_whole_adapter(base, from_peft, tmp_path, monkeypatch, earlier):
+    folder, states, model = tmp_path / "adapter", [], qjax.lora.load(base, from_peft)
+    folder.mkdir() if earlier == "none" else qjax.lora.save(model, folder)
+    old = pair_in(folder)
+    model = randomized(model if earlier == "the same config" else qjax.lora.add(base, 2, 9, "0.fc1", key=KEY))
+
+    def keep_what_a_kill_would_leave(step):
+        states.append(shutil.copytree(folder, tmp_path / f"killed-{len(states)}", symlinks=True))
+        if (earlier, step) == ("no links", "symlink"):
+            raise OSError(errno.EPERM, "Operation not permitted")
+
+    with monkeypatch.context() as patch:
+        before_each_step(patch, keep_what_a_kill_would_leave)
+        qjax.lora.save(model, folder)
+    new = pair_in(folder)
+    found = [pair for pair, _ in itertools.groupby(map(pair_in, states))]
+    assert found == ([old, None, new] if earlier == "no links" else [old, new])
+    assert len(os.listdir(folder)) == 2
+    for state in states:
+        assert pair_in(state) is None or read_adapter(state).changes
+        qjax.lora.save(model, state)
+        assert pair_in(state) == new and not any(path.is_symlink() for path in state.iterdir())
+
+
+def test_a_save_interrupted_at_any_step_leaves_one_whole_adapter(base, from_peft, tmp_path, monkeypatch):
+    model = qjax.lora.add(base, 2, 9, "0.fc1", key=KEY)
+    qjax.lora.save(model, tmp_path / "new")
+    for failing in range(16):
+        folder, steps = shutil.copytree(from_peft, tmp_path / str(failing)), itertools.count()
+
+        def interrupt(step, steps=steps, failing=failing):
+            if next(steps) == failing:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            before_each_step(patch, interrupt)
+            qjax.lora.save(model, folder)
+        assert pair_in(folder) in (pair_in(from_peft), pair_in(tmp_path / "new"))

@@ -1,0 +1,69 @@
+"""Replacing files so that a kill or a power cut leaves the old ones or the new."""
+
+import errno
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+# What making a symbolic link gives on FAT, on some network and cloud drives, and on Windows without the privilege.
+NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+
+
+def flush(*paths: Path) -> None:
+    """Wait for the disk, so that a power cut cannot keep a rename and lose the data before it."""
+    if sys.platform == "win32":  # it can flush neither a folder nor a file that is open for reading
+        return
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_pair(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Replace a file of data and then its config, under names that other readers fix. Saves need not take turns."""
+    _, config = contents
+    draft = folder / f".qjax-draft-{uuid.uuid4().hex[-16:]}"
+    (new := draft / "new").mkdir(parents=True)
+    try:
+        for name, data in contents.items():
+            (new / name).write_bytes(data)
+        flush(*new.iterdir())
+        # Where the config stays as it is, as from one step of training to the next, a rename is enough.
+        if (folder / config).exists() and (folder / config).read_bytes() != contents[config]:
+            _switch_to_new(folder, draft, list(contents))
+        for name in contents:
+            os.replace(new / name, folder / name)
+            flush(folder)
+    finally:
+        if not any((folder / name).resolve().is_relative_to(draft.resolve()) for name in contents):
+            shutil.rmtree(draft)
+
+
+def _switch_to_new(folder: Path, draft: Path, names: list[str]) -> None:
+    """Each name becomes a link to a copy of itself, by way of one more link. Replacing that one switches them all."""
+
+    def link(path: Path, target: str) -> None:
+        os.symlink(target, draft / "link", target_is_directory=path.parent == draft)
+        os.replace(draft / "link", path)
+        flush(path.parent)
+
+    try:
+        link(draft / "current", "old")
+    except OSError as error:
+        if error.errno not in NO_LINKS:
+            raise
+        # A moment with no file is better than one with files that do not belong together.
+        (folder / names[-1]).unlink()
+        return
+    (old := draft / "old").mkdir()
+    for name in filter(lambda name: (folder / name).exists(), names):
+        shutil.copyfile(folder / name, old / name)
+    flush(*old.iterdir(), old, draft / "new")
+    for name in names:
+        link(folder / name, os.path.join(draft.name, "current", name))
+    link(draft / "current", "new")
