@@ -1,6 +1,7 @@
 """From prompts, chats and options to the engine's requests. `LLM` and the server share it, from any thread."""
 
 import copy
+import dataclasses
 import functools
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoints_convert.generation import GenerationDefaults
 from qjax import grammar, prompts
+from qjax.bans import Bans
 from qjax.chat import markers
 from qjax.chat.template import ChatPrompt, ChatRenderer
 from qjax.engine import checks
@@ -17,6 +19,7 @@ from qjax.engine.options import (
     for_each_prompt,
     random_keys,
     read_sampling,
+    read_stop_strings,
     read_stopping,
     refuse_unknown,
 )
@@ -58,6 +61,7 @@ class RequestBuilder:
             self.num_tokens = min(vocab_size, max(tokenizer.get_vocab().values()) + 1)
             if tokenizer.eos_token_id is not None:
                 self._eos_token_ids.add(tokenizer.eos_token_id)
+        self._bans = Bans(defaults.rules, self._eos_token_ids, self.num_tokens, vocab_size)
 
     def encode(self, prompt: Any, name: str, *, add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:
         return prompts.encode(
@@ -108,21 +112,31 @@ class RequestBuilder:
             name = f"prompt {index}" if len(batch) > 1 else "the prompt"
             token_ids = self.encode(chat.token_ids if chat else prompt, name, add_special_tokens=add_special_tokens)
             constraint = self._grammar(chat, own, stopping, tool_choice, compiled)
+            ending = stopping if constraint else self._with_default_endings(stopping, own, len(token_ids))
             requests += [
                 Request(
                     prompt_token_ids=token_ids,
                     max_tokens=min(stopping.max_tokens or sys.maxsize, self.max_model_len - len(token_ids)),
-                    min_tokens=stopping.min_tokens,
-                    sampling=sampling,
+                    min_tokens=ending.min_tokens,
+                    sampling=sampling if constraint else self._bans.with_bias(sampling),
                     key=key,
                     end_token_ids=stopping.token_ids,
-                    text=self._text_stream(chat, stopping, skip_special_tokens),
-                    constraint=copy.copy(constraint),
+                    text=self._text_stream(chat, ending, skip_special_tokens),
+                    constraint=self._bans.constraint(token_ids, copy.copy(constraint)),
                 )
                 # With a seed of its own, a prompt counts as the first of its own call.
                 for key in random_keys(own.get("seed"), 0 if has_own_seeds else index, n)
             ]
         return requests
+
+    def _with_default_endings(self, stopping: Stopping, options: GenerateOptions, prompt_length: int) -> Stopping:
+        rules = self._defaults.rules
+        if options.get("min_tokens") is None:
+            least = rules.get("min_new_tokens") or max(0, rules.get("min_length", 0) - prompt_length)
+            stopping = dataclasses.replace(stopping, min_tokens=least)
+        if options.get("stop") is None:
+            stopping = dataclasses.replace(stopping, strings=read_stop_strings(rules.get("stop_strings")))
+        return stopping
 
     def _text_stream(self, chat: ChatPrompt | None, stopping: Stopping, skip_special_tokens: bool) -> TextStream | None:
         if self.detokenizer is None:

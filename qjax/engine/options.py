@@ -3,9 +3,10 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, Protocol, TypedDict, TypeVar, cast
 
 import numpy as np
+from jaxtyping import UInt32
 
 from checkpoints_convert.generation import GenerationDefaults
 from qjax.engine import checks
@@ -79,6 +80,16 @@ class Sampling:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
+class Constraint(Protocol):
+    """Limits a completion's tokens. If either method raises, or no token is allowed, that request alone fails."""
+
+    def allowed(self) -> UInt32[np.ndarray, " words"]:
+        """`ceil(vocab_size / 32)` words. Bit `i % 32` of word `i // 32` is set if token `i` may come next."""
+
+    def advance(self, token_id: int) -> None:
+        """Takes each chosen token once, the last one too."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stopping:
     """When a completion ends. `max_tokens=None` leaves only the context as its limit."""
@@ -122,12 +133,12 @@ def for_each_prompt(options: GenerateOptions, num_prompts: int) -> list[Generate
 
 def read_sampling(options: GenerateOptions, defaults: GenerationDefaults, vocab_size: int) -> Sampling:
     def setting(name: str, neutral: float) -> Any:
-        choices = (options.get(name), getattr(defaults, name, None), neutral)
+        choices = (options.get(name), getattr(defaults, name, defaults.rules.get(name)), neutral)
         return next(choice for choice in choices if choice is not None)
 
     top_k = checks.integer("top_k", setting("top_k", 0), minimum=-1)
     top_p = checks.number("top_p", setting("top_p", 1), minimum=0, maximum=1)
-    return Sampling(
+    sampling = Sampling(
         temperature=checks.number("temperature", setting("temperature", 0), minimum=0),
         top_k=min(max(top_k, 0), vocab_size) if top_p else 1,
         top_p=top_p or 1.0,
@@ -138,6 +149,12 @@ def read_sampling(options: GenerateOptions, defaults: GenerationDefaults, vocab_
         logit_bias=_read_logit_bias(options.get("logit_bias"), vocab_size),
         logprobs=checks.optional_integer("logprobs", options.get("logprobs"), minimum=0),
     )
+    if unfollowed := defaults.unfollowed + (defaults.unfollowed_in_sampling if sampling.temperature else ()):
+        raise ValueError(
+            f"This checkpoint asks for {', '.join(unfollowed)}, which would change the choice of tokens, and which "
+            "qjax cannot follow. To generate without its sampling defaults, load it with generation_config=None."
+        )
+    return sampling
 
 
 def read_stopping(options: GenerateOptions, eos_token_ids: Iterable[int], vocab_size: int) -> Stopping:
@@ -154,7 +171,7 @@ def read_stopping(options: GenerateOptions, eos_token_ids: Iterable[int], vocab_
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         token_ids=frozenset(token_ids),
-        strings=_read_stop_strings(checks.plain(options.get("stop"))),
+        strings=read_stop_strings(checks.plain(options.get("stop"))),
     )
 
 
@@ -178,7 +195,7 @@ def _read_logit_bias(bias: object, vocab_size: int) -> dict[int, float]:
     return {i: checks.number(f"logit_bias[{i}]", value) for i, value in zip(token_ids, bias.values(), strict=True)}
 
 
-def _read_stop_strings(stop: Any) -> tuple[str, ...]:
+def read_stop_strings(stop: Any) -> tuple[str, ...]:
     if stop is None:
         return ()
     strings = tuple(stop) if checks.is_list(stop) else (stop,)

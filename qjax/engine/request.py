@@ -3,24 +3,13 @@
 import dataclasses
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float32, Int32, UInt32
+from jaxtyping import Float32, Int32
 
-from qjax.engine.options import USUAL_TOP_LOGPROBS, RandomKey, Sampling
+from qjax.engine.options import USUAL_TOP_LOGPROBS, Constraint, RandomKey, Sampling
 from qjax.engine.outputs import Completion, FinishReason, Piece, Timing
 from qjax.engine.text import TextStream
-
-
-class Constraint(Protocol):
-    """Limits a completion's tokens. If either method raises, or no token is allowed, that request alone fails."""
-
-    def allowed(self) -> UInt32[np.ndarray, " words"]:
-        """`ceil(vocab_size / 32)` words. Bit `i % 32` of word `i // 32` is set if token `i` may come next."""
-
-    def advance(self, token_id: int) -> None:
-        """Takes each chosen token once, the last one too."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
