@@ -8,21 +8,14 @@ Linux only.
 """
 
 import argparse
-import contextlib
-import os
 import random
-import re
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from server_process import TINY, server
 from serving import Stream, metrics, stream_together
 
-TINY = Path(__file__).resolve().parent.parent / "tests" / "data" / "zoo" / "ct-w4a16-group128"
 # Two tokens whose log-probabilities are this close may swap places when sums change their order.
 NEAR_TIE = 1e-3
 MAX_GROWTH = 0.02
@@ -68,26 +61,6 @@ def settled_metrics(port: int) -> dict[str, float]:
     return found
 
 
-@contextlib.contextmanager
-def server(arguments: argparse.Namespace) -> Iterator[int]:
-    command = [sys.executable, "-m", "qjax", "serve", str(arguments.source), "--port", "0", "--warmup"]
-    command += ["--dtype", "float32", "--generation-config", "none", "--max-model-len", str(MAX_MODEL_LEN)]
-    command += ["--max-num-seqs", str(arguments.max_num_seqs), "--kv-cache-bytes", str(arguments.kv_cache_bytes)]
-    environment = {name: value for name, value in os.environ.items() if name != "QJAX_API_KEY"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            for line in process.stderr:
-                if found := re.match(r"Serving on .*:(\d+)", line):
-                    threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
-                    yield int(found[1])
-                    return
-                sys.stderr.write(line)
-            sys.exit("The server did not start.")
-        finally:
-            process.terminate()
-            process.wait()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", nargs="?", default=TINY)
@@ -99,7 +72,8 @@ def main() -> None:
 
     bodies, rng = make_bodies(arguments.clients), random.Random(1)
     verdicts, largest_gap, memory, problems = [], 0.0, [], []
-    with server(arguments) as port:
+    flags = ["--max-num-seqs", arguments.max_num_seqs, "--kv-cache-bytes", arguments.kv_cache_bytes]
+    with server(arguments.source, "--max-model-len", MAX_MODEL_LEN, *flags) as (_, port):
         alone = [stream_together(port, [body])[0] for body in bodies]
         print("round  requests  seconds  CPU seconds  preemptions  free pages  memory (MB)")
         for index in range(1 + arguments.rounds):

@@ -1,9 +1,12 @@
 """The `qjax` command. JAX is imported only once a command runs, so that `--help` is quick."""
 
+import contextlib
+import difflib
 import sys
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 import qjax
 from qjax.cli.chatting import chat
@@ -11,6 +14,28 @@ from qjax.cli.checkpoints import convert, inspect
 from qjax.cli.evaluating import compare, perplexity
 from qjax.cli.generating import bench, generate
 from qjax.cli.serving import serve
+
+
+class _Command(TyperCommand):
+    """Refuses a second value for a flag that takes one, where typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        except Exception as error:
+            _keep_only_misspellings(error)
+            raise
+        for flag in dict.fromkeys(given):
+            if given.count(flag) > 1 and not (flag.multiple or flag.is_flag):
+                raise ValueError(f"{flag.opts[0]} takes one value, and was given {given.count(flag)} times.")
+        return super().parse_args(ctx, args)
+
+
+def _keep_only_misspellings(error: Any) -> None:
+    """Of typer's suggestions for an unknown flag. A looser match is more often another program's real option."""
+    if getattr(error, "possibilities", None):
+        error.possibilities = difflib.get_close_matches(error.option_name, error.possibilities, 1, 0.87)
+
 
 app = typer.Typer(
     help="Run quantized language models in JAX with their weights still packed.",
@@ -20,12 +45,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (generate, chat, serve, inspect, convert, perplexity, compare, bench):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def main() -> None:
     try:
-        _run(sys.argv[1:])
+        try:
+            _run(sys.argv[1:])
+        finally:
+            _flush_output()
     except Exception as error:
         # Anything else is a fault in qjax, and keeps its traceback.
         if not (isinstance(error, ValueError | OSError | qjax.CheckpointError) or "RESOURCE_EXHAUSTED" in str(error)):
@@ -40,3 +68,13 @@ def _run(arguments: list[str]) -> None:
         group.commands[arguments[0]](arguments[1:], prog_name=f"qjax {arguments[0]}")
     else:
         group(arguments, prog_name="qjax")
+
+
+def _flush_output() -> None:
+    """Left to Python's exit, output that cannot be written would be reported as an ignored exception."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+        raise

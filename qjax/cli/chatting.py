@@ -10,8 +10,9 @@ from typer import Option
 
 import qjax
 from qjax.cli import flags
+from qjax.cli.groups import Some, with_groups
 from qjax.cli.printing import print_stream
-from qjax.cli.text_input import decode, read_text
+from qjax.cli.text_input import decode
 
 if TYPE_CHECKING:
     from qjax.llm import LLM
@@ -19,46 +20,19 @@ if TYPE_CHECKING:
 _HELP = "End a line with \\ to go on. /reset starts afresh. Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
 
+@with_groups
 def chat(
     source: flags.Source,
     system: Annotated[str | None, Option(help="A system message to start with.")] = None,
-    chat_template: flags.ChatTemplate = None,
-    chat_template_kwargs: flags.ChatTemplateKwargs = None,
-    max_tokens: Annotated[int | None, Option(help="The most tokens in an answer; by default, all that fit.")] = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    seed: flags.Seed = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    presence_penalty: flags.PresencePenalty = None,
-    frequency_penalty: flags.FrequencyPenalty = None,
-    stop: flags.Stop = None,
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quantization: flags.Quantization = None,
-    kv_cache_dtype: flags.KVCacheDtype = None,
-    quantization_param_path: flags.ScalesFile = None,
-    max_model_len: flags.MaxModelLen = None,
-    kv_cache_bytes: flags.KVCacheBytes = None,
-    tensor_parallel_size: flags.TensorParallelSize = 1,
-    generation_config: flags.GenerationConfig = None,
-    backend: flags.Backend = None,
-    attention_backend: flags.AttentionBackend = None,
-    enforce_eager: flags.EnforceEager = False,
-    progress: flags.Progress = None,
+    *,
+    template: flags.Template,
+    sampling: flags.Sampling,
+    load: Annotated[flags.Load, Some(without=["max_num_seqs"])],
 ) -> None:
     """Talk to a model in the terminal. From a pipe or a file, each line is a turn."""
-    load_options, options = flags.split(locals(), "source", "system")
-    options["max_tokens"] = max_tokens
-    if chat_template is not None:
-        options["chat_template"] = read_text(chat_template)
-    if chat_template_kwargs is not None:
-        options["chat_template_kwargs"] = flags.parse_object("chat_template_kwargs", chat_template_kwargs)
+    options: dict[str, Any] = {"max_tokens": None} | sampling.given() | template.given()
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with qjax.load(source, max_num_seqs=1, **load_options) as llm:
+    with qjax.load(source, max_num_seqs=1, **load.given()) as llm:
         # A stream checks its arguments at once and runs only when read, so a bad flag shows before the first turn.
         llm.stream([*opening, {"role": "user", "content": "?"}], **options)
         _converse(llm, opening, options, interactive=sys.stdin.isatty())

@@ -1,78 +1,116 @@
 """The flags that several commands share."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-# A flag that is left out is None and is not passed on, so each default lives in the library alone.
+from qjax.cli.groups import Group
+from qjax.cli.text_input import read_text
+
 Source = Annotated[str, Argument(help='A Hub id, "repo:Q4_K_M", "repo/file.gguf", a folder or a .gguf file.')]
-Tokenizer = Annotated[str | None, Option(help="Another source to take the tokenizer from.")]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
-Adapter = Annotated[str | None, Option(help="A LoRA adapter in PEFT's format: a folder or a Hub id.")]
-Dtype = Annotated[str | None, Option(help="Of the activations: auto, bfloat16, float16 or float32.")]
-Quantization = Annotated[
-    str | None, Option(help="Quantize a float checkpoint: w4a16, w8a16, w8a8, fp8, ptpc_fp8 or fp8_block.")
-]
-KVCacheDtype = Annotated[str | None, Option(help="auto, model, fp8 (fp8_e4m3) or fp8_e5m2.")]
-ScalesFile = Annotated[str | None, Option(help="A kv_cache_scales.json.")]
-MaxModelLen = Annotated[int | None, Option(help="The most tokens in a prompt and its completion.")]
-TensorParallelSize = Annotated[int, Option(help="The local devices among which each layer is shared.")]
-KVCacheBytes = Annotated[int | None, Option(help="The size of the KV cache.")]
-Backend = Annotated[str | None, Option(help="auto, pallas (Hopper GPUs) or xla.")]
-AttentionBackend = Annotated[str | None, Option(help="auto, pallas, xla or cudnn.")]
-EnforceEager = Annotated[bool, Option("--enforce-eager", help="Run steps without their outer jit, for debugging.")]
-Progress = Annotated[bool | None, Option("--progress/--no-progress", help="By default, shown in a terminal.")]
-GenerationConfig = Annotated[str | None, Option(help="none ignores the checkpoint's sampling defaults.")]
-ChatTemplate = Annotated[str | None, Option(help="A file with a Jinja template to use in place of the model's.")]
-ChatTemplateKwargs = Annotated[str | None, Option(help="Its variables, as JSON: '{\"enable_thinking\": false}'.")]
-Temperature = Annotated[float | None, Option(help="0 is greedy. By default, the checkpoint's setting.")]
-TopK = Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 is off.")]
-TopP = Annotated[float | None, Option(help="Keep the tokens that make up this probability; 1 is off.")]
-MinP = Annotated[float | None, Option(help="Keep tokens this share as likely as the best; 0 is off.")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-RepetitionPenalty = Annotated[float | None, Option(help="Scales down tokens already seen; 1 is off.")]
-PresencePenalty = Annotated[float | None, Option(help="Subtracted from each token already generated.")]
-FrequencyPenalty = Annotated[float | None, Option(help="Subtracted for each time it was generated.")]
-Stop = Annotated[list[str] | None, Option(help="A string that ends the text. May be repeated.")]
-
-_LOAD_OPTIONS = frozenset(
-    {
-        "revision",
-        "tokenizer",
-        "adapter",
-        "dtype",
-        "quantization",
-        "kv_cache_dtype",
-        "quantization_param_path",
-        "max_model_len",
-        "max_num_seqs",
-        "kv_cache_bytes",
-        "generation_config",
-        "tensor_parallel_size",
-        "backend",
-        "attention_backend",
-        "enforce_eager",
-        "progress",
-    }
-)
 
 
-def split(arguments: Mapping[str, Any], *own: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags that were given: those of `qjax.load`, and the others apart from the command's `own`."""
-    given = {name: value for name, value in arguments.items() if value is not None and name not in own}
-    if str(given.get("generation_config")).lower() == "none":
-        given["generation_config"] = None
-    return {name: given.pop(name) for name in _LOAD_OPTIONS & given.keys()}, given
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Load(Group):
+    """The options of `qjax.load`."""
+
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
+    tokenizer: Annotated[str | None, Option(help="Another source to take the tokenizer from.")] = None
+    adapter: Annotated[str | None, Option(help="A LoRA adapter in PEFT's format: a folder or a Hub id.")] = None
+    dtype: Annotated[str | None, Option(help="Of the activations: auto, bfloat16, float16 or float32.")] = None
+    quantization: Annotated[
+        str | None, Option(help="Quantize a float checkpoint: w4a16, w8a16, w8a8, fp8, ptpc_fp8 or fp8_block.")
+    ] = None
+    kv_cache_dtype: Annotated[str | None, Option(help="auto, model, fp8 (fp8_e4m3) or fp8_e5m2.")] = None
+    quantization_param_path: Annotated[str | None, Option(help="A kv_cache_scales.json.")] = None
+    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its completion.")] = None
+    max_num_seqs: Annotated[int | None, Option(help="The most completions that run at once.")] = None
+    kv_cache_bytes: Annotated[int | None, Option(help="The size of the KV cache.")] = None
+    enable_prefix_caching: Annotated[
+        bool | None, Option(help="Reuse the cached start of an earlier request; on by default.")
+    ] = None
+    tensor_parallel_size: Annotated[int | None, Option(help="The local devices that share each layer.")] = None
+    generation_config: Annotated[str | None, Option(help="none ignores the checkpoint's sampling defaults.")] = None
+    backend: Annotated[str | None, Option(help="auto, pallas (Hopper GPUs) or xla.")] = None
+    attention_backend: Annotated[str | None, Option(help="auto, pallas, xla or cudnn.")] = None
+    enforce_eager: Annotated[
+        bool | None, Option("--enforce-eager", help="Run steps without their outer jit, for debugging.")
+    ] = None
+    progress: Annotated[bool | None, Option(help="By default, shown in a terminal, and always by serve.")] = None
+
+    def given(self) -> dict[str, Any]:
+        ignores_defaults = (self.generation_config or "").lower() == "none"
+        return super().given() | ({"generation_config": None} if ignores_defaults else {})
 
 
-def parse_object(name: str, text: str) -> dict[str, Any]:
+# Those that say what a saved model holds.
+STORED = ("revision", "tokenizer", "dtype", "quantization", "kv_cache_dtype", "quantization_param_path")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling(Group):
+    """The options of `LLM.generate` that choose and end a text."""
+
+    max_tokens: Annotated[
+        int | None, Option(help="The most tokens to make; -1 is all that fit. By default 256, or -1 in qjax chat.")
+    ] = None
+    min_tokens: Annotated[int | None, Option(help="The fewest tokens to make before the text may end.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. By default, the checkpoint's setting.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 is off.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the tokens that make up this probability; 1 is off.")] = None
+    min_p: Annotated[float | None, Option(help="Keep tokens this share as likely as the best; 0 is off.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Scales down tokens already seen; 1 is off.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Subtracted from each token already generated.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="Subtracted for each time it was generated.")] = None
+    logit_bias: Annotated[str | None, Option(help="Added to the logits, as JSON: '{\"13\": -5}'.")] = None
+    stop: Annotated[list[str] | None, Option(help="A string that ends the text. May be repeated.")] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends the text. May be repeated.")] = None
+    ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Run past the model's end tokens.")] = None
+    response_format: Annotated[str | None, Option(help="A JSON schema that the text must follow, as JSON.")] = None
+    add_special_tokens: Annotated[bool | None, Option(help="Let the tokenizer add its BOS.")] = None
+    skip_special_tokens: Annotated[bool | None, Option(help="Leave control tokens out of the text.")] = None
+
+    def given(self) -> dict[str, Any]:
+        options = super().given()
+        if self.response_format is not None:
+            options["response_format"] = _parse_object("response_format", self.response_format)
+        if self.logit_bias is not None:
+            try:
+                options["logit_bias"] = {int(key): bias for key, bias in json.loads(self.logit_bias).items()}
+            except (ValueError, AttributeError, RecursionError):
+                raise ValueError(f'logit_bias must be JSON such as {{"13": -5}}, not {self.logit_bias!r}.') from None
+        return options
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Template(Group):
+    """The options of `LLM.chat` that render messages."""
+
+    chat_template: Annotated[
+        str | None, Option(help="A file with a Jinja template to use in place of the model's.")
+    ] = None
+    chat_template_kwargs: Annotated[
+        str | None, Option(help="Its variables, as JSON: '{\"enable_thinking\": false}'.")
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        options = super().given()
+        if self.chat_template is not None:
+            options["chat_template"] = read_text(self.chat_template)
+        if self.chat_template_kwargs is not None:
+            options["chat_template_kwargs"] = _parse_object("chat_template_kwargs", self.chat_template_kwargs)
+        return options
+
+
+def _parse_object(name: str, text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{name} must be JSON, and {text!r} is not: {error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} must be JSON, and {text!r:.200} is not: {error}.") from None
     if not isinstance(value, dict):
-        raise ValueError(f"{name} must be a JSON object, not {text!r}.")
+        raise ValueError(f"{name} must be a JSON object, not {text!r:.200}.")
     return value

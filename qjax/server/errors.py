@@ -28,6 +28,10 @@ class ApiError(Exception):
         return json_response(self.body, self.status, self.headers)
 
 
+def too_busy(reason: str) -> ApiError:
+    return ApiError(429, f"{reason} Try again soon.", code="queue_full", headers={"Retry-After": "1"})
+
+
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     # All ASCII, since a message may quote a lone surrogate, which UTF-8 cannot hold.
     return Response(json.dumps(body, separators=(",", ":")), status, headers, media_type="application/json")

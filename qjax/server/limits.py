@@ -6,6 +6,12 @@ MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
+MAX_UNREAD_TOKENS = 2**18
+MAX_CONNECTIONS = 4096
+MIN_BYTES_PER_SECOND = 16 * 2**10
+# The bodies in the server may add up to this many of the largest. One of `SMALL_BODY_BYTES` is let in even so.
+MAX_HELD_BODIES = 64
+SMALL_BODY_BYTES = 64 * 2**10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,10 +19,12 @@ class Limits:
     """The limits that have flags.
 
     Attributes:
+        max_answer_entries: The echoed tokens and the log-probabilities in one answer, over all its choices.
         max_queue_length: Completions that may be in the server besides the `max_num_seqs` that can run.
-        stall_timeout: Seconds for which a client may send nothing of its body, or read nothing of its answer.
+        stall_timeout: Seconds that a client has for its headers, may lag with its body, or may read nothing.
     """
 
     max_body_bytes: int = 4 * 2**20
+    max_answer_entries: int = 2_000_000
     max_queue_length: int = 1024
     stall_timeout: float = 30.0

@@ -1,5 +1,6 @@
 """What `/metrics` reports, in Prometheus's format."""
 
+import types
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -26,8 +27,10 @@ class Metrics:
             "qjax_request_duration_seconds", "From arrival to the last token.", buckets=_SECONDS, registry=registry
         )
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, *, with_prompts: bool) -> bytes:
+        """The counts of prompt tokens tell how long each prompt is, and how much of it its sender had sent before."""
+        families = [each for each in self._registry.collect() if with_prompts or "prompt" not in each.name]
+        return generate_latest(types.SimpleNamespace(collect=lambda: families))
 
 
 class _EngineCollector(Collector):

@@ -11,24 +11,30 @@ from qjax.engine import checks
 from qjax.engine.options import GenerateOptions
 from qjax.grammar import ToolChoice
 from qjax.server import limits
+from qjax.server.clients import SCOPE_FIELDS
 from qjax.server.errors import ApiError
 
-_COMMON = {*GenerateOptions.__annotations__, "model", "n", "stream", "stream_options", "max_completion_tokens"}
+_COMMON = {*GenerateOptions.__annotations__, *SCOPE_FIELDS, "model", "n", "stream", "stream_options"}
+_COMMON |= {"max_completion_tokens"}
 _CHAT = {*_COMMON, "messages", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs"}
+_CHAT |= {"add_generation_prompt"}
 _TEXT = {*_COMMON, "prompt", "echo", "best_of"}
-_WITHOUT_EFFECT = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-}
+_WITHOUT_EFFECT = {"metadata", "store", "service_tier", "prediction", "prompt_cache_options", "prompt_cache_retention"}
 # Not implemented, but accepted with the value that asks for nothing.
 _NEUTRAL = {"suffix": "", "modalities": ["text"], "functions": [], "function_call": "none", "echo": False}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reporting:
+    """What the answer shows, and how. `num_top` is None unless it shows log-probabilities."""
+
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    echo: bool = False
+    only_echo: bool = False
+    num_top: int | None = None
+    skip_special_tokens: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,13 +45,14 @@ class Parameters:
     prompts: list[Any]
     n: int
     options: GenerateOptions
-    stream: bool
-    include_usage: bool
-    echo: bool = False
-    only_echo: bool = False
+    reporting: Reporting
     tools: Any = None
     tool_choice: ToolChoice = dataclasses.field(default_factory=ToolChoice)
     template_variables: Any = None
+
+    @property
+    def has_schema(self) -> bool:
+        return bool(self.tools) or self.options.get("response_format") is not None
 
 
 def read_parameters(body: Mapping[str, Any], *, is_chat: bool) -> Parameters:
@@ -63,7 +70,7 @@ def read_parameters(body: Mapping[str, Any], *, is_chat: bool) -> Parameters:
         raise _unsupported("best_of", "best_of is not supported, unless it equals n.")
     echo = checks.flag("echo", body.get("echo", False))
     max_tokens = _read_max_tokens(body, minimum=0 if echo else 1)
-    options = {name: body[name] for name in GenerateOptions.__annotations__ if name in body} | {
+    options: dict[str, Any] = {name: body[name] for name in GenerateOptions.__annotations__ if name in body} | {
         "max_tokens": 1 if max_tokens == 0 else max_tokens,
         "logprobs": _read_logprobs(body, is_chat),
         "logit_bias": _read_logit_bias(body.get("logit_bias", {})),
@@ -71,20 +78,25 @@ def read_parameters(body: Mapping[str, Any], *, is_chat: bool) -> Parameters:
     _check_stop(body.get("stop", []))
     if "seed" in body:
         checks.integer("seed", body["seed"])
-    stream = checks.flag("stream", body.get("stream", False))
+    include_usage, continuous_usage = _read_stream_options(body.get("stream_options", {}))
     tools, tool_choice = _read_tools(body)
     return Parameters(
         is_chat=is_chat,
         prompts=body[required] if not is_chat and prompts.is_batch(body[required]) else [body[required]],
         n=n,
         options=cast(GenerateOptions, options),
-        stream=stream,
-        include_usage=_read_stream_options(body.get("stream_options", {})),
-        echo=echo,
-        only_echo=max_tokens == 0,
+        reporting=Reporting(
+            stream=checks.flag("stream", body.get("stream", False)),
+            include_usage=include_usage,
+            continuous_usage=include_usage and continuous_usage,
+            echo=echo,
+            only_echo=max_tokens == 0,
+            num_top=options["logprobs"],
+            skip_special_tokens=options.get("skip_special_tokens", True),
+        ),
         tools=tools,
         tool_choice=tool_choice,
-        template_variables=body.get("chat_template_kwargs"),
+        template_variables=_read_template_variables(body),
     )
 
 
@@ -100,7 +112,8 @@ def _at_most(name: str, value: int, limit: int) -> int:
 
 def _read_max_tokens(body: Mapping[str, Any], minimum: int) -> int | None:
     names = [name for name in ("max_tokens", "max_completion_tokens") if name in body]
-    values = {checks.integer(name, body[name], minimum=minimum) for name in names}
+    # -1, which sets no limit, is what llama.cpp's and LM Studio's clients send.
+    values = {checks.integer(name, body[name], minimum=minimum) for name in names if body[name] != -1}
     if len(values) > 1:
         raise ValueError("max_tokens and max_completion_tokens differ. Give one of them.")
     return values.pop() if values else None
@@ -133,11 +146,18 @@ def _check_stop(stop: Any) -> None:
         raise checks.refusal("stop", expected, stop)
 
 
-def _read_stream_options(options: Any) -> bool:
-    if not isinstance(options, Mapping) or options.keys() - {"include_usage", "include_obfuscation"}:
-        raise checks.refusal("stream_options", "an object with 'include_usage'", options)
-    include_usage = options.get("include_usage")
-    return include_usage is not None and checks.flag("stream_options.include_usage", include_usage)
+def _read_stream_options(options: Any) -> list[bool]:
+    names = ("include_usage", "continuous_usage_stats")
+    if not isinstance(options, Mapping) or options.keys() - {*names, "include_obfuscation"}:
+        raise checks.refusal("stream_options", "an object with 'include_usage' or 'continuous_usage_stats'", options)
+    return [options.get(name) is not None and checks.flag(f"stream_options.{name}", options[name]) for name in names]
+
+
+def _read_template_variables(body: Mapping[str, Any]) -> Any:
+    variables = body.get("chat_template_kwargs", {})
+    if "add_generation_prompt" not in body or not isinstance(variables, Mapping):
+        return variables
+    return {**variables, "add_generation_prompt": checks.flag("add_generation_prompt", body["add_generation_prompt"])}
 
 
 def _read_tools(body: Mapping[str, Any]) -> tuple[Any, ToolChoice]:

@@ -1,46 +1,62 @@
-"""From a request's parameters to the engine's requests and the response's choices. It is slow, so threads do it."""
+"""From a request's parameters to the engine's requests. It is slow, so threads do it."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from qjax.chat.template import ChatPrompt
 from qjax.engine.request import Request, ScoringRequest
 from qjax.llm import LLM
-from qjax.server.choices import ChatChoice, Choice, Echo, TextChoice, TokenTable
-from qjax.server.parameters import Parameters
+from qjax.server.errors import ApiError
+from qjax.server.parameters import Parameters, Reporting
 from qjax.server.spelling import Speller
 
 
-class Scoring(NamedTuple):
-    """For an echo's log-probabilities: the request to run, and what to call when it has finished."""
+class Echo(NamedTuple):
+    """A prompt as it is sent back.
 
-    request: ScoringRequest
-    tabulate: Callable[[], None]
+    Attributes:
+        scoring: Gives its log-probabilities, if they were asked for.
+        unwritten: How many of its first tokens are not in `text`, because the tokenizer added them.
+    """
+
+    text: str
+    scoring: ScoringRequest | None = None
+    unwritten: int = 0
 
 
 class Plan(NamedTuple):
-    """There is a request for each choice, unless the prompts are only echoed."""
+    """`n` requests in a row for each prompt.
 
-    parameters: Parameters
+    Attributes:
+        echoes: One for each prompt, or none.
+        max_generated: The tokens whose log-probabilities the answer has room for, if it reports them.
+    """
+
     requests: list[Request]
-    choices: list[Choice]
-    scorings: list[Scoring]
-    prompt_tokens: int
+    n: int
+    chat: ChatPrompt | None
+    echoes: list[Echo]
+    reporting: Reporting
+    speller: Speller | None
+    max_generated: int | None
 
 
 class Planner:
-    def __init__(self, llm: LLM, chat_template: str | None) -> None:
+    def __init__(self, llm: LLM, chat_template: str | None, max_answer_entries: int) -> None:
         self._llm = llm
         self._builder = builder = llm._builder
         self._chat_template = chat_template
+        self._max_entries = max_answer_entries
         self._speller = None if builder.detokenizer is None else Speller(llm.tokenizer, builder.detokenizer)
+        if self._speller is not None:
+            self._index_vocabulary()
 
-    def plan(self, parameters: Parameters) -> Plan:
-        options, n, num_top = parameters.options, parameters.n, parameters.options["logprobs"]
-        if self._speller is None and (parameters.echo or num_top is not None):
+    def plan(self, parameters: Parameters, prefix_scope: Hashable) -> Plan:
+        options, n, reporting = parameters.options, parameters.n, parameters.reporting
+        if self._speller is None and (reporting.echo or reporting.num_top is not None):
             raise ValueError("echo and logprobs need a tokenizer, and this model has none.")
-        choices: list[Choice] = []
-        scorings = []
+        chat = None
         if parameters.is_chat:
             chat = self._builder.render(
                 parameters.prompts[0],
@@ -49,34 +65,44 @@ class Planner:
                 template=self._chat_template,
                 variables=parameters.template_variables,
             )
-            requests = self._builder.build([chat], n, options, parameters.tool_choice)
-            choices += [ChatChoice(index, chat, self._speller, num_top or 0) for index in range(n)]
-        else:
-            requests = self._builder.build(parameters.prompts, n, options)
-            for prompt, request in zip(parameters.prompts, requests[::n], strict=True):
-                echo = Echo(self._text(prompt), is_all=parameters.only_echo) if parameters.echo else None
-                if echo is not None and num_top is not None:
-                    scorings.append(self._scoring(echo, request.prompt_token_ids, num_top))
-                for _ in range(n):
-                    choices.append(TextChoice(len(choices), echo, self._table(echo, parameters)))
-        prompt_tokens = sum(len(request.prompt_token_ids) for request in requests[::n])
-        return Plan(parameters, [] if parameters.only_echo else requests, choices, scorings, prompt_tokens)
+        requests = self._builder.build([chat] if chat else parameters.prompts, n, options, parameters.tool_choice)
+        for request in requests:
+            request.prefix_scope = prefix_scope
+        max_generated = self._room_in_answer(requests, parameters)
+        pairs = zip(parameters.prompts, requests[::n], strict=True)
+        echoes = [self._echo(prompt, request, reporting.num_top) for prompt, request in pairs if reporting.echo]
+        return Plan(requests, n, chat, echoes, reporting, self._speller, max_generated)
 
-    def _table(self, echo: Echo | None, parameters: Parameters) -> TokenTable | None:
-        if self._speller is None or parameters.options["logprobs"] is None:
-            return None
-        skip = parameters.options.get("skip_special_tokens", True)
-        return TokenTable(self._speller, len(echo.text) if echo else 0, skip_special_tokens=skip, starts_text=False)
+    def _index_vocabulary(self) -> None:
+        """The first schema, and the first message that spells a control token, would each hold the GIL to do this."""
+        with contextlib.suppress(ValueError):
+            self._builder.build([[0]], 1, {"response_format": {"type": "null"}})
+        with contextlib.suppress(ValueError):
+            messages = [{"role": "user", "content": self._llm.tokenizer.eos_token}]
+            self._builder.render(messages, {}, tools=None, template=self._chat_template, variables=None)
 
-    def _text(self, prompt: Any) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        return str(self._llm.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
+    def _room_in_answer(self, requests: list[Request], parameters: Parameters) -> int | None:
+        reporting = parameters.reporting
+        room = self._max_entries // (1 + (reporting.num_top or 0))
+        if reporting.echo:
+            room -= sum(len(request.prompt_token_ids) for request in requests)
+        grows = reporting.num_top is not None and not reporting.only_echo
+        # Without a limit of its own, an answer seldom fills the context. It is checked as it grows.
+        is_limited = parameters.options["max_tokens"] is not None
+        if room < (sum(request.max_tokens for request in requests) if grows and is_limited else 0):
+            message = (
+                f"The answer could hold more than this server's limit of {self._max_entries} echoed tokens and "
+                "log-probabilities. Lower n, logprobs or max_tokens, or send fewer prompts at once."
+            )
+            raise ApiError(400, message, code="answer_too_large")
+        return room if grows else None
 
-    def _scoring(self, echo: Echo, token_ids: list[int], num_top: int) -> Scoring:
-        assert self._speller is not None
-        tokenizer = self._llm.tokenizer
-        request = ScoringRequest(prompt_token_ids=token_ids, top_k=min(num_top, self._builder.vocab_size))
-        table = TokenTable(self._speller, 0, skip_special_tokens=False, starts_text=True)
-        has_added_bos = token_ids[0] == tokenizer.bos_token_id and not echo.text.startswith(tokenizer.bos_token)
-        return Scoring(request, functools.partial(echo.tabulate, request, table, unwritten=int(has_added_bos)))
+    def _echo(self, prompt: Any, request: Request, num_top: int | None) -> Echo:
+        tokenizer, token_ids = self._llm.tokenizer, request.prompt_token_ids
+        text = prompt if isinstance(prompt, str) else str(tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
+        if num_top is None:
+            return Echo(text)
+        top_k = min(num_top, self._builder.vocab_size)
+        scoring = ScoringRequest(prompt_token_ids=token_ids, top_k=top_k, prefix_scope=request.prefix_scope)
+        has_added_bos = token_ids[0] == tokenizer.bos_token_id and not text.startswith(tokenizer.bos_token)
+        return Echo(text, scoring, unwritten=int(has_added_bos))

@@ -1,6 +1,5 @@
-"""Runs the app under uvicorn: the socket, clients that stop reading, and signals."""
+"""Runs the app under uvicorn: the socket and signals."""
 
-import asyncio
 import functools
 import signal
 import socket
@@ -10,7 +9,8 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from qjax.server.connections import Connection, connection_limit
 
 # Left to itself, the kernel would take megabytes for a client that reads nothing.
 _SEND_BUFFER_BYTES = 128 * 2**10
@@ -41,9 +41,11 @@ def _url_of(listener: socket.socket) -> str:
 
 def make_server(app: FastAPI, stall_timeout: float) -> uvicorn.Server:
     """Its `run([listener])` serves until SIGTERM or SIGINT, then finishes the requests that it has and returns."""
-    protocol: Any = functools.partial(_ImpatientProtocol, stall_timeout=stall_timeout)
-    # Without `timeout_graceful_shutdown`, a stop waits for every answer.
-    return _Server(uvicorn.Config(app, http=protocol, ws="none", lifespan="on", log_level="warning"))
+    protocol: Any = functools.partial(Connection, patience=stall_timeout, max_connections=connection_limit())
+    # Without `timeout_graceful_shutdown`, a stop waits for every answer. With `proxy_headers`, a local client could
+    # claim any address.
+    config = uvicorn.Config(app, http=protocol, ws="none", lifespan="on", log_level="warning", proxy_headers=False)
+    return _Server(config)
 
 
 class _Server(uvicorn.Server):
@@ -58,38 +60,3 @@ class _Server(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 connection.loop.call_soon_threadsafe(connection.transport.abort)
         self.should_exit = True
-
-
-class _ImpatientProtocol(H11Protocol):
-    """Drops a client that reads nothing for a while. To the app that is a disconnect, which frees the pages."""
-
-    def __init__(self, *arguments: Any, stall_timeout: float, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self._stall_timeout = stall_timeout
-        self._stall_timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        transport.set_write_buffer_limits(0)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        super().connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._drop_unless_reading(sys.maxsize)
-
-    def resume_writing(self) -> None:
-        self._stop_timer()
-        super().resume_writing()
-
-    def _drop_unless_reading(self, unsent_before: int) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
-            self.transport.abort()
-        else:
-            self._stall_timer = self.loop.call_later(self._stall_timeout, self._drop_unless_reading, unsent)
-
-    def _stop_timer(self) -> None:
-        if self._stall_timer is not None:
-            self._stall_timer.cancel()

@@ -1,6 +1,7 @@
 """The one thread that steps the engine, and the jobs through which the event loop hears from it."""
 
 import asyncio
+import collections
 import logging
 import queue
 import threading
@@ -10,9 +11,12 @@ from typing import NamedTuple
 from qjax.engine.engine import Engine
 from qjax.engine.outputs import Piece
 from qjax.engine.request import Request
+from qjax.server import limits
 from qjax.server.errors import ApiError
 
 _logger = logging.getLogger(__name__)
+
+_PIECES_AT_ONCE = 256
 
 
 class News(NamedTuple):
@@ -24,37 +28,44 @@ class News(NamedTuple):
 
 
 class Job:
-    """Requests that are made, heard from and cancelled together. Apart from `collect`, it belongs to the event loop."""
+    """Requests that are made and heard from together. Apart from `collect`, it belongs to the event loop."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[Request], max_tokens: int | None = None) -> None:
+        """`max_tokens` is for all the requests together. It is checked as tokens arrive, however late they are read."""
         self.requests = requests
+        self._max_tokens = max_tokens
+        self._num_tokens = 0
         self._collected = dict.fromkeys(range(len(requests)), 0)  # tokens so far, of each unfinished request
-        self._unread: list[tuple[int, Piece]] = []
-        self._failure: str | None = None
+        self._unread: collections.deque[tuple[int, Piece]] = collections.deque()
+        self._error: ApiError | None = None
         self._ended = False
         self._changed = asyncio.Event()
 
     async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """All that has arrived since the last time, until every request has ended or the job is cancelled."""
-        while self._unread or not self._ended:
-            await self._changed.wait()
+        """What has arrived since the last time, until every request has ended."""
+        while not self._ended or self._unread:
+            # A backlog goes in parts, between which the loop serves others.
+            await (asyncio.sleep(0) if self._unread else self._changed.wait())
             self._changed.clear()
-            unread, self._unread = self._unread, []
-            if unread:
-                yield unread
-        if self._failure is not None:
-            raise ApiError(500, self._failure)
+            if self._unread:
+                yield [self._unread.popleft() for _ in range(min(len(self._unread), _PIECES_AT_ONCE))]
+        if self._error is not None:
+            raise self._error
+
+    def receive(self, news: News) -> None:
+        if self._ended:
+            return
+        self._unread += news.pieces
+        self._num_tokens += len(news.pieces)
+        self._error = self._excess() if news.failure is None else ApiError(500, news.failure)
+        self._ended = news.is_last or self._error is not None
+        if self._error is not None:
+            self.cancel()
+        self._changed.set()
 
     def cancel(self) -> None:
         for request in self.requests:
             request.cancelled = True
-        self.receive(News([], None, is_last=True))
-
-    def receive(self, news: News) -> None:
-        if not self._ended:
-            self._unread += news.pieces
-            self._failure, self._ended = news.failure, news.is_last
-            self._changed.set()
 
     def collect(self) -> News:
         """Called between steps, so that no request is half changed."""
@@ -68,6 +79,16 @@ class Job:
                 failure = failure or request.failure
                 del self._collected[index]
         return News(pieces, failure, is_last=failure is not None or not self._collected)
+
+    def _excess(self) -> ApiError | None:
+        if self._max_tokens is not None and self._num_tokens > self._max_tokens:
+            reason = (
+                f"grew past {self._max_tokens} tokens, the most whose log-probabilities this server reports at once"
+            )
+            return ApiError(400, f"The answer {reason}. Lower n or logprobs.", code="answer_too_large")
+        if len(self._unread) > limits.MAX_UNREAD_TOKENS:
+            return ApiError(408, f"The client fell more than {limits.MAX_UNREAD_TOKENS} tokens behind its stream.")
+        return None
 
 
 class Worker:
@@ -99,9 +120,11 @@ class Worker:
                 if not self._admit():
                     return
                 self._step()
-            except Exception as error:
+            except Exception:
                 _logger.exception("The engine's thread gave up its requests.")
-                self._send([(job, News([], f"The engine failed: {error!r}", is_last=True)) for job in self._jobs])
+                # The error may quote one client's request, so it is for the log alone.
+                news = News([], "The engine failed. The server's log says why.", is_last=True)
+                self._send([(job, news) for job in self._jobs])
 
     def _admit(self) -> bool:
         """Takes what is in the inbox, and waits for it if there is nothing else to do. False means stop."""

@@ -14,7 +14,6 @@ import qjax
 from checkpoints_convert.synthetic import FORMATS
 from qjax import cli
 from qjax.bench import SHAPES
-from qjax.cli.flags import split
 from qjax.cli.printing import print_stream
 from qjax.engine.options import GenerateOptions
 from qjax.engine.outputs import Piece
@@ -104,9 +103,61 @@ def test_reasoning_and_escape_sequences_stay_out_of_a_terminals_answer(capsys, m
 def test_every_option_has_a_flag():
     load_options = set(inspect.signature(qjax.load).parameters)
     options = {*load_options, *GenerateOptions.__annotations__}
-    assert options - set(inspect.signature(cli.generate).parameters) == {"max_num_seqs", "mesh"}
+    assert options - set(inspect.signature(cli.generate).parameters) == {
+        "max_num_seqs",
+        "mesh",
+        "continue_final_message",
+    }
     assert load_options - set(inspect.signature(cli.serve).parameters) == {"mesh"}
-    assert split(dict.fromkeys(load_options, 1), "source")[1] == {"mesh": 1}
+
+
+def test_each_side_of_a_comparison_gets_its_own_flags(command, monkeypatch):
+    monkeypatch.setattr(qjax, "load", load := mock.MagicMock())
+    monkeypatch.setattr(qjax, "compare", mock.MagicMock())
+    assert command("compare", "A", "B", __file__, "--dtype-a", "x", "--adapter-b", "y", "--no-progress")[0] == 0
+    both = {"max_num_seqs": 1, "max_model_len": None, "progress": False}
+    assert load.call_args_list == [mock.call("A", dtype="x", **both), mock.call("B", adapter="y", **both)]
+
+
+@pytest.fixture
+def served(command, monkeypatch):
+    """Runs `qjax serve` with no model and no listening, and gives what it would have served with."""
+
+    def served(*flags):
+        calls = mock.MagicMock()
+        monkeypatch.setattr("qjax.loading.load_for_serving", calls.load)
+        monkeypatch.setattr("qjax.server.app.create_app", calls.create_app)
+        monkeypatch.setattr("qjax.server.running.make_server", calls.make_server)
+        assert command("serve", "model", "--port", 0, *flags)[0] == 0
+        steps = [name.rpartition(".")[2] for name, *_ in calls.mock_calls if name.endswith(("warmup", "run"))]
+        return steps, calls.load.call_args.kwargs, calls.create_app.call_args.kwargs
+
+    return served
+
+
+def test_serve_compiles_first_and_shows_it(served):
+    assert served()[:2] == served("--warmup")[:2] == (["warmup", "run"], {"progress": True})
+    found = served("--no-warmup", "--no-progress", "--no-enable-prefix-caching")[:2]
+    assert found == (["run"], {"progress": False, "enable_prefix_caching": False})
+
+
+def test_serve_reads_who_may_use_it(served, monkeypatch):
+    monkeypatch.setenv("QJAX_API_KEY", "a b")
+    settings = served()[2]
+    assert (settings["clients"].api_keys, settings["sites"].is_exposed) == (["a", "b"], False)
+    origins = ["--allowed-origins", '["http://a.example", "*"]', "--allowed-origins", "http://b:1, http://[::1]:80"]
+    settings = served("--api-key", "c", "--share-prefixes", "--host", "0.0.0.0", *origins)[2]
+    assert (settings["clients"].api_keys, settings["clients"].share_prefixes) == (["c"], True)
+    assert settings["sites"].origins == ["http://a.example", "*", "http://b:1", "http://[::1]"]
+    assert settings["sites"].is_exposed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_to_a_full_disk_is_one_line(zoo):
+    arguments = [sys.executable, "-m", "qjax", "inspect", zoo / "base-opt"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (1, "Error: [Errno 28] No space left on device\n")
 
 
 def test_serve_names_a_taken_port_and_a_missing_extra(command, monkeypatch):
@@ -127,11 +178,18 @@ def test_serve_names_a_taken_port_and_a_missing_extra(command, monkeypatch):
         (["generate", "SOURCE", "x", "--response-format", "{"], "response_format must be JSON"),
         (["generate", "SOURCE", "x", "--file", "y"], "not both"),
         (["generate", "SOURCE", "--file", "missing.txt"], "missing.txt"),
+        (["generate", "SOURCE", "x", "--adapter", "a", "--adapter=b"], "--adapter takes one value"),
+        (["chat", "SOURCE", "--system", "a", "--system", "b"], "--system takes one value"),
+        (["compare", "a", "b", "--dtype-b", "x", "--dtype-b", "y"], "--dtype-b takes one value"),
         (["chat", "SOURCE", "--top-p", "2"], "top_p"),
+        (["serve", "SOURCE", "--port", "0", "--allowed-origins", "example.com"], "https://example.com:3000"),
+        (["serve", "SOURCE", "--port", "0", "--allowed-hosts", "http://example.com"], "llm.example.com"),
         (["serve", "./missing.gguf", "--port", "0"], "missing.gguf"),
         (["serve", "SOURCE", "--port", "0", "--api-key", ""], "--api-key"),
         (["perplexity", "SOURCE", "missing.txt"], "missing.txt"),
         (["convert", "nobody/nothing", "SOURCE"], "not a saved model"),
+        (["convert", "nobody/nothing", "out.gguf"], "names a .gguf file"),
+        (["generate", "SOURCE", "x", "--min-tokens", "3", "--max-tokens", "2"], "min_tokens must be at most"),
         (["bench", "tiny"], "needs a format"),
         (["bench", "tiny", "--format", "q9"], "q4_k_m"),
         (["bench", "huge", "--format", "bf16"], "llama-3-8b"),
@@ -144,6 +202,26 @@ def test_an_error_is_one_line_that_names_its_cause(command, source, arguments, c
     assert cause in message
     assert "\n" not in message
     assert printed == ""
+
+
+@pytest.mark.parametrize(
+    ("flag", "suggested"), [("--max-model-length", True), ("--api_key", True), ("--max-num-batched-tokens", False)]
+)
+def test_only_a_misspelt_flag_gets_a_suggestion(monkeypatch, capsys, flag, suggested):
+    monkeypatch.setattr(sys, "argv", ["qjax", "serve", "model", flag])
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    assert (capsys.readouterr().err.splitlines()[-1].count(" --") > 1) == suggested
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_save_that_does_not_fit_is_one_line(zoo, tmp_path):
+    code = "import resource, qjax.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (2**14, 2**14)); qjax.cli.main()"
+    arguments = [sys.executable, "-c", code, "convert", zoo / "base-opt", tmp_path]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.stderr
+    assert "File too large" in result.stderr
 
 
 def test_inspect_prints_its_report_and_fails_for_a_refused_model(command, zoo, tmp_path):

@@ -1,4 +1,4 @@
-"""Real `qjax serve` processes on loopback."""
+"""Real servers on loopback: `qjax serve` processes, and threads for the tests that need many settings."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from http.client import HTTPConnection
 from pathlib import Path
@@ -15,6 +16,11 @@ from pathlib import Path
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+import qjax
+from qjax.server import running
+from qjax.server.app import create_app
+from qjax.server.limits import Limits
 
 KEY = "open-sesame"
 # Only a hang reaches this.
@@ -30,8 +36,8 @@ TEMPLATE = """\
 
 @dataclasses.dataclass
 class Server:
-    process: subprocess.Popen
-    log: Path
+    process: subprocess.Popen | None = None
+    log: Path | None = None
     port: int = 0
     key = KEY
     template = TEMPLATE
@@ -40,33 +46,41 @@ class Server:
         url, http_client = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=http_client)
 
-    def fetch(self, path, body=None, key=KEY):
-        """The status and text of a GET, or of a POST of JSON, bytes or chunks."""
-        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+    def exchange(self, path, body=None, key=KEY, headers=None, method=None, source="127.0.0.1"):
+        """The status, text and headers of a GET, or of a POST of JSON, bytes or chunks."""
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, PATIENCE, (source, 0))) as connection:
             data = json.dumps(body) if isinstance(body, dict) else body
-            headers = {"Authorization": f"Bearer {key}"} if key else {}
-            connection.request("GET" if body is None else "POST", path, data, headers)
+            headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
+            connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
             response = connection.getresponse()
-            return response.status, response.read().decode()
+            return response.status, response.read().decode(), response.headers
 
-    def post_without_reading(self, body, withhold=0):
-        data, connection = json.dumps(body).encode(), socket.socket()
+    def fetch(self, *arguments, **keywords):
+        return self.exchange(*arguments, **keywords)[:2]
+
+    def connect(self, data=b""):
+        connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(PATIENCE)
         connection.connect(("127.0.0.1", self.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
-        connection.sendall(f"{head}\r\n\r\n".encode() + data[: len(data) - withhold])
+        connection.sendall(data)
         return connection
 
+    def post_without_reading(self, body, withhold=0, path="/v1/completions", key=KEY):
+        data = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(data)}"
+        return self.connect(f"{head}\r\n\r\n".encode() + data[: len(data) - withhold])
+
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.fetch("/metrics", key=None)[1])
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
         return sum(each.value for family in families for each in family.samples if each[:2] == (name, labels))
 
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE
         while not (result := condition()):
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.05)
+            assert self.process is None or self.process.poll() is None, self.log.read_text()
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
         return result
 
     def wait_until_idle(self):
@@ -82,7 +96,7 @@ def start_server(zoo, tmp_path_factory):
         (folder / "template.jinja").write_text(TEMPLATE)
         command = [sys.executable, "-m", "qjax", "serve", zoo / "ct-w4a16-group128", "--port", 0, "--dtype", "float32"]
         command += ["--served-model-name", "a/tiny", "--api-key", KEY, "--chat-template", folder / "template.jinja"]
-        command += ["--max-num-seqs", 1, "--max-model-len", 256, "--kv-cache-bytes", 2**20, *flags]
+        command += ["--no-warmup", "--max-num-seqs", 1, "--max-model-len", 256, "--kv-cache-bytes", 2**20, *flags]
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(map(str, command), stderr=log, cwd=zoo.parents[2], env=environment)
@@ -101,7 +115,9 @@ def start_server(zoo, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(start_server):
-    with start_server("--max-queue-length", 129, "--max-body-bytes", 100_000) as server:
+    flags = ["--max-queue-length", 129, "--max-body-bytes", 100_000, "--api-key", "second-key"]
+    flags += ["--allowed-origins", "https://App.example:443/", "--allowed-hosts", "llm.example,other.example:80"]
+    with start_server(*flags) as server:
         yield server
 
 
@@ -109,3 +125,30 @@ def server(start_server):
 def client(server):
     with server.client() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def llm(zoo):
+    with qjax.load(zoo / "ct-w4a16-group128", dtype="float32", max_num_seqs=1, max_model_len=256) as llm:
+        yield llm
+
+
+@pytest.fixture
+def serve(llm, caplog):
+    """Starts a server in this process, with the keywords of `create_app` and of `Limits`."""
+    with contextlib.ExitStack() as stack:
+
+        def serve(**settings):
+            limits = Limits(**{name: settings.pop(name) for name in vars(Limits()) if name in settings})
+            app = create_app(llm, "a/tiny", limits, chat_template=TEMPLATE, **settings)
+            instance, listener = running.make_server(app, limits.stall_timeout), running.bind("127.0.0.1", 0)
+            server = Server(port=listener.getsockname()[1])
+            thread = threading.Thread(target=instance.run, args=([listener],), daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, instance, "should_exit", True)
+            server.wait_until(lambda: instance.started)
+            return server
+
+        yield serve
+    assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]

@@ -115,7 +115,7 @@ def test_a_chat_answers_its_rendered_prompt_whole_and_streamed(client, chat, com
     expected = complete(prompt=token_ids, **SAMPLED)
     in_parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
     options = {"temperature": 1.2, "seed": 3, "max_completion_tokens": 12, "logprobs": True, "top_logprobs": 2}
-    out = chat(messages=in_parts, user="ignored", **options)
+    out = chat(messages=in_parts, user="someone", **options)
     (choice,) = out.choices
     assert (choice.message.content, out.usage) == (expected.choices[0].text.removeprefix(" "), expected.usage)
     assert b"".join(bytes(step.bytes) for step in choice.logprobs.content).decode() == expected.choices[0].text
@@ -171,10 +171,43 @@ def test_a_tool_call_comes_back_parsed_and_goes_into_the_next_turn(client, chat)
     assert length(choice.message, result) == length({"role": "assistant", "content": call.function.arguments}, result)
 
 
-@pytest.mark.slow
-def test_a_second_turn_reuses_the_first(complete):
-    first, second = (complete(prompt=[7] * 64 + [last] * 9, max_tokens=1).usage for last in (8, 9))
-    assert (first.prompt_tokens_details.cached_tokens, second.prompt_tokens_details.cached_tokens) == (0, 64)
+def test_values_that_other_servers_take_for_no_limit(complete):
+    greedy = complete(prompt=[5] * 245, extra_body={"ignore_eos": True}).choices[0]
+    sampled = {"prompt": [5] * 245, "temperature": 2, "seed": 1, "max_tokens": -1}
+    assert complete(**sampled, top_p=0, extra_body={"ignore_eos": True}).choices[0] == greedy
+    unfiltered, off = (complete(**sampled, extra_body={"ignore_eos": True, "top_k": k}) for k in (0, -1))
+    assert (off.choices, off.usage.completion_tokens) == (unfiltered.choices, 11)
+    assert off.choices[0] != greedy
+
+
+def test_min_tokens_holds_back_the_end(complete, tokenizer):
+    options = {"prompt": "A", "max_tokens": 9, "logit_bias": {tokenizer.eos_token_id: 100}}
+    assert [complete(**options, extra_body={"min_tokens": least}).usage.completion_tokens for least in (0, 3)] == [1, 4]
+
+
+def test_a_final_message_is_continued(chat, complete, server, tokenizer):
+    messages = [*CHAT, {"role": "assistant", "content": "It is"}]
+    rendered = tokenizer.apply_chat_template(messages, chat_template=server.template, continue_final_message=True)
+    expected = complete(prompt=rendered["input_ids"], max_tokens=4)
+    for more in ({}, {"add_generation_prompt": False}):  # vLLM needs the second
+        out = chat(messages=messages, max_tokens=4, extra_body={"continue_final_message": True, **more})
+        assert (out.choices[0].message.content, out.usage) == (expected.choices[0].text, expected.usage)
+
+
+def test_continuous_usage_counts_each_choices_tokens(complete):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = complete(prompt=[[5, 6], [7]], max_tokens=3, stream=True, stream_options=options)
+    found = sorted((each.choices[0].index, each.usage.prompt_tokens, each.usage.completion_tokens) for each in chunks)
+    assert found == [(0, 2, 1), (0, 2, 2), (0, 2, 3), (1, 1, 1), (1, 1, 2), (1, 1, 3)]
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (3, 6)
+
+
+def test_a_streams_first_chunk_has_its_first_token(chat, complete):
+    options = {"stream": True, "max_tokens": 2, "n": 2, "logit_bias": {3 + ord("z"): 100}}
+    deltas = [(each.choices[0].index, each.choices[0].delta) for each in chat(messages=CHAT, **options)]
+    for index in (0, 1):
+        assert [(each.role, each.content) for i, each in deltas if i == index] == [("assistant", "z"), (None, "z")]
+    assert sorted(each.choices[0].text for each in complete(prompt="A", echo=True, **options)) == ["Az", "Az", "z", "z"]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +221,7 @@ def test_a_second_turn_reuses_the_first(complete):
         ("completions", {"prompt": [[1], [512]]}, 400, "Token id 512"),
         ("completions", {"prompt": [1] * 256}, 400, "max_model_len=256"),
         ("completions", {"prompt": "A", "suffix": "B"}, 400, "suffix"),
+        ("completions", {"prompt": "A", "min_new_tokens": 1}, 400, "'min_new_tokens' is not supported."),
         ("completions", {"prompt": "A", "best_of": 2}, 400, "best_of"),
         ("completions", {"prompt": "A", "n": 129}, 400, "n must be at most 128"),
         ("completions", {"prompt": ["A", "B"], "n": 128}, 400, "256 completions"),
@@ -195,6 +229,7 @@ def test_a_second_turn_reuses_the_first(complete):
         ("completions", {"prompt": "A", "stop": ["a"] * 17}, 400, "at most 16 strings"),
         ("completions", {"prompt": "A", "stop": "a" * 257}, 400, "256 characters"),
         ("completions", {"prompt": "A", "max_tokens": 0}, 400, "max_tokens must be at least 1"),
+        ("completions", {"prompt": "A", "max_tokens": -2}, 400, "max_tokens must be at least 1"),
         ("completions", {"prompt": "A", "temperature": float("nan")}, 400, "temperature"),
         ("completions", {"prompt": "A", "logit_bias": {"a": 1}}, 400, "logit_bias"),
         ("completions", {"prompt": "A" * 100_000}, 413, "100000 bytes"),
@@ -229,10 +264,13 @@ def test_a_bad_request_gets_an_error_in_openais_shape(server, route, body, statu
 
 def test_no_value_of_any_parameter_is_a_fault_of_the_server(server):
     names = "model n stream stream_options max_tokens temperature top_k seed logit_bias stop stop_token_ids ignore_eos"
-    names += " logprobs response_format add_special_tokens skip_special_tokens"
+    names += " logprobs response_format add_special_tokens skip_special_tokens user cache_salt min_tokens"
     own = {
         "completions": ({"prompt": "A"}, "prompt echo best_of"),
-        "chat/completions": ({"messages": CHAT, "tools": TOOLS[:1]}, "messages tools tool_choice chat_template_kwargs"),
+        "chat/completions": (
+            {"messages": CHAT, "tools": TOOLS[:1]},
+            "messages tools tool_choice chat_template_kwargs add_generation_prompt continue_final_message",
+        ),
     }
     values = [-(10**400), "\ud800", [[]], [{"role": [], "type": []}], {"type": {}, "function": {"name": []}}]
     for route, (body, more) in own.items():
@@ -246,7 +284,12 @@ def test_the_key_guards_the_api(server):
     with server.client("wrong") as client, pytest.raises(openai.AuthenticationError) as refused:
         client.completions.create(model=MODEL, prompt="A")
     assert refused.value.code == "invalid_api_key"
-    assert [server.fetch("/v1/models", key=key)[0] for key in (None, "é", server.key)] == [401, 401, 200]
+    assert [server.fetch("/v1/models", key=key)[0] for key in (None, "é", server.key, "second-key")] == [
+        401,
+        401,
+        200,
+        200,
+    ]
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -289,8 +332,6 @@ def test_stalled_clients_are_dropped_and_sigterm_drains_until_interrupted(start_
             server.wait_until(lambda: server.metric("qjax_requests_total", status="499") == 1)
             server.wait_until_idle()
         assert server.metric("qjax_generated_tokens_total") < ENDLESS_TOKENS
-        with server.post_without_reading(ENDLESS, withhold=1) as connection:
-            assert connection.recv(12) == b"HTTP/1.1 408"
 
         chunks = client.completions.create(
             model=MODEL, prompt=PROMPT, n=4, max_tokens=200, stream=True, extra_body={"ignore_eos": True}

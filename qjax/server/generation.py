@@ -1,0 +1,101 @@
+"""Runs a plan, and gives its pieces with reasoning and tool calls apart. Each API only writes them down."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qjax.chat.reply import ReplyParser
+from qjax.engine.outputs import FinishReason, Piece, ToolCall
+from qjax.server.errors import ApiError
+from qjax.server.metrics import Metrics
+from qjax.server.planning import Plan
+from qjax.server.worker import Job, Worker
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    reused_tokens: int
+    generated_tokens: int
+
+
+class Generation:
+    """Nothing runs until it is read, and `close` ends what still does."""
+
+    def __init__(self, plan: Plan, worker: Worker, metrics: Metrics, arrival: float) -> None:
+        self.plan = plan
+        self._worker = worker
+        self._metrics = metrics
+        self._arrival = arrival
+        # Nothing predicts the first token, so a prompt of one has no scores.
+        self._scored = [each for _, each, _ in plan.echoes if each is not None and len(each.prompt_token_ids) > 1]
+        self._scoring = Job(self._scored)
+        self._generating = Job(plan.requests, plan.max_generated)
+        self._generated_tokens = 0
+
+    async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+        """What has arrived, each piece with the index of its request. Echoes are scored before the first."""
+        plan = self.plan
+        if self._scored:
+            async for _ in self._worker.run(self._scoring):
+                pass
+            if any(np.isnan(each.scores()[0]).any() for each in self._scored):
+                raise ApiError(500, "The prompt's logits are not finite. If the dtype is float16, try bfloat16.")
+        if plan.reporting.only_echo:
+            yield list(enumerate([Piece(text="", token_ids=[], finish_reason="length")] * len(plan.requests)))
+        else:
+            parsers = [ReplyParser(plan.chat) for _ in plan.requests] if plan.chat else None
+            async for pieces in self._worker.run(self._generating):
+                if not self._generated_tokens:
+                    self._metrics.first_token.observe(time.perf_counter() - self._arrival)
+                self._generated_tokens += len(pieces)
+                yield [(index, parsers[index].parse(piece)) for index, piece in pieces] if parsers else pieces
+        self._metrics.duration.observe(time.perf_counter() - self._arrival)
+
+    async def whole(self) -> list[Piece]:
+        """All of each request, as one piece."""
+        wholes = [_Whole() for _ in self.plan.requests]
+        async for pieces in self.pieces():
+            for index, piece in pieces:
+                wholes[index].add(piece)
+        return [whole.piece() for whole in wholes]
+
+    def usage(self) -> Usage:
+        firsts = self.plan.requests[:: self.plan.n]
+        prompt_tokens = sum(len(request.prompt_token_ids) for request in firsts)
+        return Usage(prompt_tokens, sum(request.reused_tokens for request in firsts), self._generated_tokens)
+
+    def close(self) -> None:
+        self._scoring.cancel()
+        self._generating.cancel()
+
+
+class _Whole:
+    """Keeps what is in pieces, which takes far less memory than they do."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[dict[int, float]] = []
+        self._calls: list[ToolCall] = []
+        self._finish_reason: FinishReason | None = None
+
+    def add(self, piece: Piece) -> None:
+        self._texts.append(piece.text)
+        self._thoughts.append(piece.reasoning)
+        self._token_ids += piece.token_ids
+        self._logprobs += piece.logprobs or ()
+        self._calls += piece.tool_calls
+        self._finish_reason = piece.finish_reason
+
+    def piece(self) -> Piece:
+        return Piece(
+            text="".join(self._texts),
+            reasoning="".join(self._thoughts),
+            token_ids=self._token_ids,
+            logprobs=self._logprobs or None,
+            tool_calls=self._calls,
+            finish_reason=self._finish_reason,
+        )
