@@ -25,8 +25,8 @@ CONTENTS = "contents.json"
 LOCK = ".qjax-lock"
 DATA_NAME = re.compile(r"qjax-data-[0-9a-f]{16}")
 DRAFT_NAME = re.compile(r"\.qjax-draft-[0-9a-f]{16}")
-# How TensorStore and the tokenizers library mention a full disk and the like, in exceptions of other classes.
-OS_ERROR = re.compile(r"(?:os_error_code='|\(os error )(\d+)")
+# How Python, TensorStore and the tokenizers library mention a full disk and the like. Only the first raises OSError.
+OS_ERROR = re.compile(r"(?:\[Errno |os_error_code='|\(os error )(\d+)")
 RELATIVE_NAME = re.compile(r"[^./\\:][^/\\:]*(/[^./\\:][^/\\:]*)*")
 
 
@@ -88,7 +88,7 @@ def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) ->
             os.replace(draft / MANIFEST, folder / MANIFEST)
             flush(folder)
         except Exception as error:
-            if not isinstance(error, OSError) and (code := OS_ERROR.search(str(error))):
+            if code := OS_ERROR.search(str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
             raise
         finally:

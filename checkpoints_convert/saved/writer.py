@@ -1,6 +1,9 @@
 """Writing a checkpoint as a saved model."""
 
+import errno
 import json
+import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +20,24 @@ from checkpoints_convert.settings import Settings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# More than Orbax adds for each array.
+METADATA_BYTES = 2**13
+
+
+class _ProbingWriter(ArrayWriter):
+    """Asks for a shard's room first. Where Orbax meets a full disk itself, its threads print pages of tracebacks."""
+
+    def flush(self) -> None:
+        if self._pending and hasattr(os, "posix_fallocate"):
+            size = sum(array.nbytes + METADATA_BYTES for array in self._pending.values())
+            try:
+                with tempfile.TemporaryFile(dir=self._folder) as probe:
+                    os.posix_fallocate(probe.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+        super().flush()
+
 
 def write_checkpoint(folder: Path, checkpoint: SavedCheckpoint, tokenizer: "PreTrainedTokenizerBase | None") -> None:
     """Reads the checkpoint's tensors one at a time."""
@@ -24,7 +45,7 @@ def write_checkpoint(folder: Path, checkpoint: SavedCheckpoint, tokenizer: "PreT
     def write_data(data: Path) -> dict[str, Any]:
         if tokenizer is not None:
             tokenizer.save_pretrained(data / TOKENIZER_FOLDER)
-        arrays = ArrayWriter(data)
+        arrays = _ProbingWriter(data)
         tensors = {name: write_tensor(name, tensor, arrays) for name, tensor in checkpoint.tensors.items()}
         arrays.flush()
         description = {

@@ -226,7 +226,7 @@ def test_a_failed_save_cleans_up_after_itself(doubled, version_1, tmp_path, monk
 
 
 @pytest.mark.parametrize("limit", [300, 20_000], ids=["in the tokenizer", "in the arrays"])
-def test_a_write_that_the_disk_refuses_is_an_os_error(doubled, version_1, tmp_path, limit):
+def test_a_write_that_the_disk_refuses_is_an_os_error(doubled, version_1, tmp_path, caplog, limit):
     folder, usual = shutil.copytree(version_1, tmp_path / "model"), resource.getrlimit(resource.RLIMIT_FSIZE)
     doubled.save(tmp_path / "first")  # so that nothing is left to import or compile
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
@@ -235,7 +235,7 @@ def test_a_write_that_the_disk_refuses_is_an_os_error(doubled, version_1, tmp_pa
             doubled.save(folder)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert caught.value.errno == errno.EFBIG and "\n" not in str(caught.value)
+    assert caught.value.errno == errno.EFBIG and caught.value.filename == str(folder) and not caplog.records
     assert {name: data for name, data in files(folder).items() if name.name != ".qjax-lock"} == files(version_1)
 
 
