@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import qjax
 from checkpoints_convert import CheckpointError, load_checkpoint
@@ -19,6 +20,7 @@ from checkpoints_convert.saved.config import read_config, write_config
 from checkpoints_convert.settings import Settings
 from pallas_kernels import backends, quantize
 from qjax.bench.shapes import SHAPES
+from qjax.cli import app
 from qjax.model import Decoder, ModelOptions, build_model
 from qjax.model.options import QUANTIZATIONS
 from qjax.model.rotary import rotation
@@ -62,6 +64,13 @@ def test_a_saved_longrope_model_keeps_its_choice_and_both_sets(tmp_path):
         again = qjax.load(tmp_path / "saved", max_model_len=max_model_len, **options)
         np.testing.assert_array_equal(forward(again.model, IDS), forward(original.model, IDS))
         assert again.engine.capacity.max_model_len == (max_model_len or 192)
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="convert loads with max_model_len=2")
+def test_converting_keeps_longropes_default(tmp_path):
+    source, saved = tiny.write_case(tmp_path / "source", Case(tiny.PHI4 | tiny.ONE_LAYER)), tmp_path / "saved"
+    CliRunner().invoke(app, ["convert", str(source), str(saved), "--tokenizer", str(DATA / "gemma3.gguf")])
+    assert load_checkpoint(saved).config == load_checkpoint(source).config
 
 
 def through_json(config):
