@@ -36,6 +36,16 @@ def split_fields(packed: UInt8[np.ndarray, "blocks bytes"], width: int) -> UInt8
     return np.stack(fields, axis=-1).reshape(len(packed), -1)
 
 
+def plane_of_triples(packed: UInt8[np.ndarray, "N bytes"], lowest: int, width: int) -> UInt8[np.ndarray, "N fewer"]:
+    """From an unbroken stream of 3-bit fields, `width` bits of each, packed lowest first."""
+    twelve_bits = np.arange(2**12)
+    table = sum(((twelve_bits >> (3 * i + lowest)) & (2**width - 1)) << (width * i) for i in range(4))
+    four_fields = np.asarray(table, f"u{width}")
+    first, middle, last = (packed[:, i::3].astype(np.uint16) for i in range(3))
+    lower, upper = four_fields.take(first | ((middle & 15) << 8)), four_fields.take((middle >> 4) | (last << 4))
+    return (lower | (upper << (4 * width))).view(np.uint8)
+
+
 def transpose_fields(words: UInt32[np.ndarray, "tiles fields columns"]) -> UInt32[np.ndarray, "tiles fields columns"]:
     """Make field `j` of `result[:, i]` from field `i` of `words[:, j]`, by swapping ever smaller corners."""
     tiles, count, columns = words.shape

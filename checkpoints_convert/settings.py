@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError
@@ -31,6 +31,11 @@ class Settings:
     def over(self, defaults: Mapping[str, Any]) -> "Settings":
         """With `defaults` for the keys that are left out. An explicit null stays."""
         return dataclasses.replace(self, values={**defaults, **self.values})
+
+    def filled_from(self, other: "Settings") -> "Settings":
+        """With the values of `other` for the keys that are left out or null."""
+        stated = {key: value for key, value in self.values.items() if value is not None}
+        return dataclasses.replace(self, values={**other.values, **stated})
 
     def checked(self, key: str, accepts: Callable[[Any], bool], expected: str, default: Any = REQUIRED) -> Any:
         if key not in self:
@@ -77,6 +82,14 @@ class Settings:
         for key, neutral in neutral_values.items():
             if self.get(key) not in (None, neutral):
                 raise self.unsupported(key, "this changes the model's arithmetic in a way that qjax does not implement")
+
+    def refuse_unknown(self, known: Collection[str], allowed: Mapping[str, tuple[Any, ...]] | None = None) -> None:
+        """Every key that says anything must be `known`, or have one of its `allowed` values."""
+        for key, value in self.values.items():
+            if allowed and key in allowed and key in self:
+                self.choice(key, allowed[key])
+            elif key not in known and value not in (None, {}, []):
+                raise self.unsupported(key, "qjax does not implement this key, which may change the arithmetic")
 
     def section(self, key: str) -> "Settings":
         """The object under `key`, empty if there is none."""

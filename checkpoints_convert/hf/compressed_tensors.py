@@ -102,7 +102,7 @@ def _take_nvfp4(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Group
         "nvfp4-pack-quantized",
         matrix,
         scheme,
-        plane=plane_of_bytes(pool.take(codes.name, *_codes_form(codes, matrix, scheme))),
+        planes=(plane_of_bytes(pool.take(codes.name, *_codes_form(codes, matrix, scheme))),),
         scale=pool.take(f"{path}.weight_scale", scale_shape(matrix, scheme), ("float8_e4m3fn",)),
         divisor=pool.take(f"{path}.weight_global_scale", (1, 1), ("float32",)),
     )
@@ -126,7 +126,7 @@ def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Grou
         matrix,
         scheme,
         # Packed words are already offset binary, lowest bits first.
-        plane=_plane_of_signed(codes, matrix, scheme.bits) if codes.dtype == "int8" else plane_of_bytes(codes),
+        planes=(_plane_of_signed(codes, matrix, scheme.bits) if codes.dtype == "int8" else plane_of_bytes(codes),),
         scale=scale,
         zero_point=zero_point,
         column_groups=column_groups,

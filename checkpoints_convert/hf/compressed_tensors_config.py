@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from checkpoints_convert.checkpoint import Sparsity
+from checkpoints_convert.hf.descriptive_keys import COMPRESSED_TENSORS, OBSERVERS, PRUNING
 from checkpoints_convert.hf.weight_format import Matrix
 from checkpoints_convert.settings import Settings, is_integer
 from pallas_kernels import Scheme
@@ -18,6 +19,8 @@ STORAGE_FORMATS = (
     NVFP4_FORMAT,
     "pack-quantized",
 )
+TOP_KEYS = ("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config", "attention_input_activations")
+ARGUMENT_KEYS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,16 +73,22 @@ def read_config(settings: Settings) -> CompressedTensorsConfig:
     structure = sparsity.text("sparsity_structure", "unstructured")
     if settings.section("transform_config"):
         raise settings.unsupported("transform_config", "qjax does not apply rotations")
+    settings.refuse_unknown({*TOP_KEYS, *COMPRESSED_TENSORS})
+    sparsity.refuse_unknown({"format", "sparsity_structure", "targets", "ignore", *PRUNING})
     sections = settings.section("config_groups")
     groups = []
     for name in sections.values:
         if isinstance(sections.get(name), list):
             raise sections.unsupported(name, "qjax reads groups that spell out their scheme, not named presets")
-        if not _covers_only_attention(sections.section(name)):
-            groups.append(_read_group(sections.section(name), settings))
-    kv_scheme = settings.section("kv_cache_scheme")
-    if kv_scheme:
-        _check_kv_scheme(kv_scheme)
+        group = sections.section(name)
+        if "output_activations" in group:
+            raise group.unsupported("output_activations", "qjax does not round the outputs of layers")
+        group.refuse_unknown(("targets", "weights", "input_activations", "format"))
+        if not _covers_only_attention(group):
+            groups.append(_read_group(group, settings))
+    kv_scheme = _arguments(settings, "kv_cache_scheme")
+    for arguments in filter(None, (kv_scheme, _arguments(settings, "attention_input_activations"))):
+        _check_kv_scheme(arguments)
     return CompressedTensorsConfig(
         groups=tuple(groups),
         ignore=_module_list(settings, "ignore"),
@@ -91,21 +100,31 @@ def read_config(settings: Settings) -> CompressedTensorsConfig:
     )
 
 
+def _arguments(holder: Settings, key: str) -> Settings:
+    """Stored scales and zero points have types of their own. Only those worked out at run time need the config's."""
+    arguments = holder.section(key)
+    arguments.refuse_unknown({*ARGUMENT_KEYS, "scale_dtype", "zp_dtype", *OBSERVERS})
+    if arguments.get("dynamic"):
+        scale_type = "torch.float8_e4m3fn" if arguments.get("dynamic") == "local" else "torch.float32"
+        arguments.choice("scale_dtype", (scale_type,), scale_type)
+        if not arguments.flag("symmetric", True):
+            arguments.choice("zp_dtype", ("torch.int8",), "torch.int8")
+    return arguments
+
+
 def _covers_only_attention(group: Settings) -> bool:
     """Such a group calibrates queries and the cache together. Its cache scales are found by their tensors."""
     if "weights" in group or not all(target.endswith("Attention") for target in group.texts("targets")):
         return False
-    _check_kv_scheme(group.section("input_activations"))
+    _check_kv_scheme(_arguments(group, "input_activations"))
     return True
 
 
 def _read_group(group: Settings, top: Settings) -> Group:
     storage = (group if "format" in group else top).choice("format", STORAGE_FORMATS)
-    if "output_activations" in group:
-        raise group.unsupported("output_activations", "qjax does not round the outputs of layers")
     if "weights" not in group:
         raise group.unsupported("weights", "qjax rounds the inputs only of layers whose weights are quantized")
-    weights, inputs = group.section("weights"), group.section("input_activations")
+    weights, inputs = _arguments(group, "weights"), _arguments(group, "input_activations")
     weights.choice("dynamic", (False,), False)
     order = weights.choice("actorder", (False, True, "weight", "static", "group", "dynamic"), False)
     if storage == NVFP4_FORMAT:

@@ -1,12 +1,12 @@
-"""GPTQ and AWQ: unsigned codes, zero points and scales, all stored transposed."""
+"""The tensors of GPTQ and AWQ: unsigned codes, zero points and scales, all stored transposed."""
 
 import dataclasses
-import re
+from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Int16, UInt32
+from jaxtyping import Int8, UInt8, UInt32
 
-from checkpoints_convert.bit_fields import split_fields, transpose_fields
+from checkpoints_convert.bit_fields import plane_of_triples, split_fields, transpose_fields
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf.stored_codes import (
     INDEX_TYPES,
@@ -18,96 +18,104 @@ from checkpoints_convert.hf.stored_codes import (
 )
 from checkpoints_convert.hf.weight_format import Converted, Matrix, Plain
 from checkpoints_convert.row_chunks import by_rows
-from checkpoints_convert.settings import Settings, is_integer
 from checkpoints_convert.tensor_pool import RawTensor, TensorPool
 from pallas_kernels import Scheme
 from pallas_kernels.arrays import ceil_div, pad_to, round_up
+from pallas_kernels.bit_planes import plane_fields
+
+Words = UInt32[np.ndarray, "groups words"]
 
 
+@dataclasses.dataclass(frozen=True)
 class Gptq:
-    promises_kv_scales = False
+    """`restore_zeros` undoes what the writer did to the words of its zero points. `act_order` promises a `g_idx`."""
 
-    def __init__(self, settings: Settings) -> None:
-        key = "checkpoint_format" if "checkpoint_format" in settings else "format"
-        # The first version stores each zero point less one.
-        self.zeros_short_by = int(settings.choice(key, ("gptq", "gptq_v2"), "gptq") == "gptq")
-        settings.choice("is_marlin_format", (False,), False)
-        settings.choice("rotation", (None,), None)
-        self.default = _gptq_options(settings)
-        self.overrides = []
-        rules = settings.section("dynamic")
-        for rule in rules.values:
-            try:
-                pattern = re.compile(rule.removeprefix("+:").removeprefix("-:"))
-            except re.error as error:
-                raise settings.invalid("dynamic", f"keyed by valid patterns ({error})") from error
-            changes = rules.section(rule)
-            merged = dataclasses.replace(changes, values={**settings.values, **changes.values})
-            self.overrides.append((pattern, _gptq_options(merged)))
+    scheme: Scheme
+    restore_zeros: Callable[[Words], Words] | None = None
+    act_order: bool = False
+    promises_kv_scales = False
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         if is_stored_as_float(pool, matrix):
             return Plain().convert(pool, matrix)
-        path = matrix.path
-        matching = (options for rule, options in self.overrides if any(map(rule.match, (path, *matrix.other_paths))))
-        scheme, act_order = next(matching, self.default)
-        shape = plane_shape(matrix, scheme.bits)
-        plane = _transposed(pool.take(f"{path}.qweight", shape[::-1], ("int32",)), "uint32")
-        zeros = _take_zeros(pool, matrix, scheme, np.arange(32 // scheme.bits), self.zeros_short_by)
+        path, scheme, (rows, columns) = matrix.path, self.scheme, matrix.shape
+        words = _transposed(pool.take(f"{path}.qweight", (_words(columns, scheme), rows), ("int32",)), "uint32")
+        planes = [words] if scheme.bits != 3 else [_split_plane(words, matrix, *field) for field in plane_fields(3)]
+        restore = self.restore_zeros or (lambda stored: stored)
+        zeros = _take_zeros(pool, matrix, scheme, lambda stored: _fields(restore(stored), scheme.bits))
         if scheme.symmetric:
-            plane = _if_centred(plane, zeros)
-        has_order = f"{path}.g_idx" in pool or (act_order and scheme.strategy == "group")
+            planes[0] = _if_centred(planes[0], zeros)
+        has_order = f"{path}.g_idx" in pool or (self.act_order and scheme.strategy == "group")
         weight = quantized_weight(
             "gptq",
             matrix,
             scheme,
-            plane=plane,
+            planes=tuple(planes),
             scale=_take_scales(pool, matrix, scheme),
             zero_point=None if scheme.symmetric else zeros,
-            column_groups=pool.take(f"{path}.g_idx", matrix.shape[1:], INDEX_TYPES) if has_order else None,
+            column_groups=pool.take(f"{path}.g_idx", (columns,), INDEX_TYPES) if has_order else None,
         )
         return Converted(weight)
 
 
+@dataclasses.dataclass(frozen=True)
 class Awq:
+    scheme: Scheme
     promises_kv_scales = False
-
-    def __init__(self, settings: Settings) -> None:
-        for key in ("version", "format"):
-            if settings.text(key, "gemm").lower() != "gemm":
-                raise settings.unsupported(key, "qjax reads only AWQ's 'gemm' layout")
-        if settings.get("backend") == "llm-awq":
-            raise settings.unsupported("backend", "qjax reads only AutoAWQ's layout")
-        keys = ("w_bit", "q_group_size") if "w_bit" in settings else ("bits", "group_size")
-        self.scheme = _read_scheme(settings, *keys, symmetric=False)
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         if is_stored_as_float(pool, matrix):
             return Plain().convert(pool, matrix)
         scheme, (rows, columns) = self.scheme, matrix.shape
-        per_word = 32 // scheme.bits
         # A word holds its even rows and then its odd ones. This is the field of each row.
-        fields = np.arange(per_word).reshape(2, -1).T.ravel()
-        codes = pool.take(f"{matrix.path}.qweight", (columns, ceil_div(rows, per_word)), ("int32",))
+        fields = np.arange(32 // scheme.bits).reshape(2, -1).T.ravel()
+        codes = pool.take(f"{matrix.path}.qweight", (columns, _words(rows, scheme)), ("int32",))
         plane = codes.derive(
             "uint32", plane_shape(matrix, scheme.bits), lambda: _awq_plane(codes.array().view(np.uint32), fields, rows)
         )
-        scale, zeros = _take_scales(pool, matrix, scheme), _take_zeros(pool, matrix, scheme, fields, short_by=0)
-        return Converted(quantized_weight("awq", matrix, scheme, plane=plane, scale=scale, zero_point=zeros))
+
+        def in_row_order(stored: Words) -> UInt8[np.ndarray, "groups rows"]:
+            return _fields(stored, scheme.bits).reshape(*stored.shape, -1).take(fields, axis=2).reshape(len(stored), -1)
+
+        scale, zeros = _take_scales(pool, matrix, scheme), _take_zeros(pool, matrix, scheme, in_row_order)
+        return Converted(quantized_weight("awq", matrix, scheme, planes=(plane,), scale=scale, zero_point=zeros))
 
 
-def _gptq_options(settings: Settings) -> tuple[Scheme, bool]:
-    """The scheme, and whether act-order is promised. Stored zero points are right whatever `sym` would have said."""
-    scheme = _read_scheme(settings, "bits", "group_size", symmetric=settings.flag("sym", False))
-    return scheme, settings.flag("desc_act", False)
+def plus_words(constants: tuple[int, ...], stored: Words) -> Words:
+    """Add the constants to the words of each row in turn. A field that overflows carries into the next."""
+    return stored + np.resize(np.array(constants, np.uint32), stored.shape[1])
 
 
-def _read_scheme(settings: Settings, bits_key: str, group_key: str, *, symmetric: bool) -> Scheme:
-    bits = int(settings.choice(bits_key, (4, 8)))
-    size = settings.checked(group_key, lambda n: is_integer(n) and (n > 0 or n == -1), "positive or -1")
-    if size == -1:
-        return Scheme(bits, "int", "channel", symmetric=symmetric)
-    return Scheme(bits, "int", "group", size, symmetric=symmetric)
+def plus_one_in_each_triple(stored: Words) -> Words:
+    """Add 1 to each 3-bit field, with no carry out of it."""
+    bits = np.unpackbits((_fields(stored, 3) + 1)[..., None], axis=2, count=3, bitorder="little")
+    return np.packbits(bits.reshape(len(stored), -1), axis=1, bitorder="little").view(np.uint32)
+
+
+def _words(count: int, scheme: Scheme) -> int:
+    """3-bit fields run on from word to word, in whole runs of three words."""
+    return 3 * ceil_div(count, 32) if scheme.bits == 3 else ceil_div(count * scheme.bits, 32)
+
+
+def _fields(words: Words, bits: int) -> UInt8[np.ndarray, "groups fields"]:
+    packed = words.view(np.uint8)
+    if bits != 3:
+        return split_fields(packed, bits)
+    return split_fields(plane_of_triples(packed, 0, 2), 2) | (split_fields(plane_of_triples(packed, 2, 1), 1) << 2)
+
+
+def _split_plane(stream: RawTensor, matrix: Matrix, lowest: int, width: int) -> RawTensor:
+    rows, words = plane_shape(matrix, width)
+
+    def split() -> Plane:
+        packed = stream.array().view(np.uint8)
+        return by_rows(
+            lambda chunk: plane_of_triples(packed[chunk], lowest, width).view(np.uint32)[:, :words],
+            rows,
+            4 * packed.shape[1],
+        )
+
+    return stream.derive("uint32", (rows, words), split)
 
 
 def _if_centred(plane: RawTensor, zeros: RawTensor) -> RawTensor:
@@ -137,18 +145,16 @@ def _take_scales(pool: TensorPool, matrix: Matrix, scheme: Scheme) -> RawTensor:
     return _transposed(scales, scales.dtype)
 
 
-def _take_zeros(pool: TensorPool, matrix: Matrix, scheme: Scheme, fields: np.ndarray, short_by: int) -> RawTensor:
-    """Zero points relative to the middle code. `fields` says where in a word each of its rows is."""
+def _take_zeros(pool: TensorPool, matrix: Matrix, scheme: Scheme, unpack: Callable[[Words], np.ndarray]) -> RawTensor:
+    """Zero points relative to the middle code. `unpack` gives a byte for each row."""
     rows, groups = scale_shape(matrix, scheme)
-    packed = pool.take(f"{matrix.path}.qzeros", (groups, ceil_div(rows, len(fields))), ("int32",))
-    dtype = "int16" if scheme.bits == 8 and short_by else "int8"  # 255 + 1 is 128 above the middle
+    packed = pool.take(f"{matrix.path}.qzeros", (groups, _words(rows, scheme)), ("int32",))
 
-    def unpack() -> Int16[np.ndarray, "rows groups"]:
-        stored = split_fields(packed.array().view(np.uint8), scheme.bits).reshape(groups, -1, len(fields))
-        zeros = stored.take(fields, axis=2).reshape(groups, -1)[:, :rows].astype(np.int16)
-        return (zeros + (short_by - 2 ** (scheme.bits - 1))).T.astype(dtype, order="C")
+    def signed() -> Int8[np.ndarray, "rows groups"]:
+        zeros = unpack(packed.array().view(np.uint32))[:, :rows] - np.uint8(2 ** (scheme.bits - 1))
+        return np.ascontiguousarray(zeros.T).view(np.int8)
 
-    return packed.derive(dtype, (rows, groups), unpack)
+    return packed.derive("int8", (rows, groups), signed)
 
 
 def _awq_plane(words: UInt32[np.ndarray, "K row_words"], fields: np.ndarray, rows: int) -> Plane:

@@ -27,7 +27,7 @@ def take_marlin_24(pool: TensorPool, matrix: Matrix, scheme: Scheme) -> StoredTe
     scales = pool.take(f"{path}.scale_packed", scale_shape(matrix, scheme)[::-1])
     plane = codes.derive("uint32", plane_shape(matrix, bits), lambda: _dense_plane(codes, meta, matrix, bits))
     scale = scales.derive(scales.dtype, scales.shape[::-1], lambda: _natural_scales(scales.array()))
-    return quantized_weight("marlin-24", matrix, scheme, plane=plane, scale=scale)
+    return quantized_weight("marlin-24", matrix, scheme, planes=(plane,), scale=scale)
 
 
 def _natural_scales(stored: np.ndarray) -> np.ndarray:

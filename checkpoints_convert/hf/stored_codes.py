@@ -14,6 +14,7 @@ from checkpoints_convert.scales import check_finite, read_divisor
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from pallas_kernels import QuantizedArray, Scheme
 from pallas_kernels.arrays import ceil_div, pad_to, round_up
+from pallas_kernels.bit_planes import Planes, plane_fields
 from pallas_kernels.grid import Grid, grid_shape
 from pallas_kernels.quantized_array import Encoding
 from pallas_kernels.quantizers import InputQuantizer
@@ -76,7 +77,7 @@ def quantized_weight(
     matrix: Matrix,
     scheme: Scheme,
     *,
-    plane: RawTensor,
+    planes: tuple[RawTensor, ...],
     scale: RawTensor,
     divisor: RawTensor | None = None,
     zero_point: RawTensor | None = None,
@@ -86,12 +87,12 @@ def quantized_weight(
     """`divisor` is one number that divides every scale. `column_groups` gives each column's group, for act-order."""
     block = scheme.block(matrix.shape)
 
-    def assemble(codes: Plane, order: np.ndarray | None, outer: Any, scales: Any, zeros: Any) -> QuantizedArray:
+    def assemble(codes: Planes, order: np.ndarray | None, outer: Any, scales: Any, zeros: Any) -> QuantizedArray:
         return QuantizedArray(
             matrix.shape,
             scheme,
             encoding or Encoding.of(scheme),
-            (codes,),
+            codes,
             (*([] if outer is None else [Grid(outer, matrix.shape)]), Grid(scales, block)),
             zero_point=None if zeros is None else Grid(zeros, block),
             column_order=order,
@@ -100,7 +101,10 @@ def quantized_weight(
 
     def read() -> QuantizedArray:
         order = None if column_groups is None else _column_order(column_groups, block[1])
-        codes = plane.array() if order is None else _gather_columns(plane.array(), order, scheme.bits)
+        codes = tuple(
+            plane.array() if order is None else _gather_columns(plane.array(), order, width)
+            for plane, (_, width) in zip(planes, plane_fields(scheme.bits), strict=True)
+        )
         outer, zeros = divisor and read_divisor(divisor), zero_point and zero_point.array()
         return assemble(codes, order, outer, check_finite(scale.array(), scale), zeros)
 
@@ -108,10 +112,11 @@ def quantized_weight(
         # Remote headers do not tell whether the columns are in order.
         is_known = column_groups is not None and column_groups.data is not None
         order = np.broadcast_to(np.int32(0), matrix.shape[1:]) if reorders and is_known else None
-        return assemble(plane.outline(), order, *(part and part.outline() for part in (divisor, scale, zero_point)))
+        codes = tuple(plane.outline() for plane in planes)
+        return assemble(codes, order, *(part and part.outline() for part in (divisor, scale, zero_point)))
 
     reorders = _reorders(column_groups, block)
-    nbytes = sum(part.nbytes for part in (plane, scale, divisor, zero_point) if part is not None)
+    nbytes = sum(part.nbytes for part in (*planes, scale, divisor, zero_point) if part is not None)
     return StoredTensor(source, read, nbytes=nbytes + (4 * matrix.shape[1] if reorders else 0), outline=outline)
 
 

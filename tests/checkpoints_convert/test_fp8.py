@@ -89,6 +89,18 @@ def test_power_of_two_scales(fp8):
     assert fp8.load().input_schemes[DOWN].power_of_two
 
 
+def test_scales_that_divide_with_inputs_left_alone(fp8):
+    fp8.config["quantization_config"] = {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
+    del fp8.tensors[f"{DOWN}.weight_scale"]
+    divisors = fp8.tensors[f"{DOWN}.weight_scale_inv"] = np.arange(1, 65, dtype=np.float32)
+    expected = fp8.tensors[f"{DOWN}.weight"].astype(np.float32) / divisors[:, None]
+    np.testing.assert_allclose(fp8.read(f"{DOWN}.weight").dequantize(), expected, rtol=2e-7)
+    assert not fp8.load().input_schemes
+    for divisors[3] in (0, np.inf):
+        with pytest.raises(CheckpointError, match="weight_scale_inv holds a NaN or infinite scale"):
+            fp8.read(f"{DOWN}.weight")
+
+
 def test_fbgemm(fp8, rng):
     fp8.config["quantization_config"] = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 900}
     scale = fp8.tensors[f"{DOWN}.weight_scale"] = rng.uniform(0.1, 1, (64, 1)).astype(np.float32)
@@ -111,6 +123,13 @@ def test_modelopt(fp8, in_side_file):
     checkpoint = fp8.load()
     assert checkpoint.input_schemes[DOWN].scale == 0.5
     np.testing.assert_array_equal(checkpoint.kv_scales.v, [[3, 3], [4, 4]])
+
+
+def test_modelopt_by_channel_and_token(fp8, rng):
+    fp8.config["quantization_config"] = {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    fp8.tensors[f"{DOWN}.weight_scale"] = rng.uniform(0.1, 1, 64).astype(np.float32)
+    assert fp8.read(f"{DOWN}.weight").scheme == Scheme(8, "float", "channel")
+    assert fp8.load().input_schemes[DOWN].scheme == Scheme(8, "float", "token", dynamic=True)
 
 
 def test_a_skip_list_entry_that_is_only_a_prefix(fp8):

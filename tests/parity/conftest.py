@@ -6,11 +6,10 @@ from pathlib import Path
 import jax
 import pytest
 
+DATA = Path(__file__).resolve().parents[1] / "data"
 
-def pytest_generate_tests(metafunc):
-    if "case" not in metafunc.fixturenames:
-        return
-    folder = metafunc.config.getoption("checkpoints").resolve()
+
+def read_index(folder):
     if not (folder / "index.json").is_file():
         pytest.fail(f"--checkpoints needs a folder with an index.json, and {folder} has none", pytrace=False)
     cases, kinds = json.loads((folder / "index.json").read_text(encoding="utf-8")), set()
@@ -20,9 +19,20 @@ def pytest_generate_tests(metafunc):
         kind = tuple(case.get(key) for key in ("format", "architecture", "kv_cache"))
         case["first_of_its_kind"] = kind not in kinds
         kinds.add(kind)
+    return cases
+
+
+def pytest_generate_tests(metafunc):
+    if "produced" in metafunc.fixturenames:
+        metafunc.parametrize("produced", read_index(DATA / "producers"), ids=lambda case: case["name"])
+    if "case" not in metafunc.fixturenames:
+        return
+    folder = metafunc.config.getoption("checkpoints").resolve()
+    cases = sample = read_index(folder)
     # Of the committed checkpoints, the default sample has one of each format. A folder that is asked for runs whole.
-    is_committed = folder == Path(__file__).resolve().parents[1] / "data" / "zoo"
-    sample = {case.get("format"): case for case in reversed(cases)}.values() if is_committed else cases
+    if folder == DATA / "zoo":
+        sample = {case.get("format"): case for case in reversed(cases)}.values()
+        cases = cases + read_index(DATA / "producers")
     marks = [() if case in sample or "dtype" not in metafunc.fixturenames else pytest.mark.exhaustive for case in cases]
     parameters = [pytest.param(case, id=case["name"], marks=mark) for case, mark in zip(cases, marks, strict=True)]
     metafunc.parametrize("case", parameters)

@@ -132,6 +132,30 @@ def test_logprobs(case, dtype, backend, on_hopper, record_property, pytestconfig
     assert all(gap <= tolerance for gap in gaps.values()), f"gaps {gaps} against a tolerance of {tolerance}"
 
 
+def assert_model_route_is_close(case, dtype, backend, devices, route, record_property):
+    expected = np.load(case["expected"])
+    with load(case, dtype, backend, devices) as llm:
+        gap = mean_gap(through_model(llm.model, expected["input_ids"].astype(np.int32)), expected)
+    tolerance = case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
+    record_property("gap", (case["name"], route, gap, tolerance))
+    assert gap <= tolerance
+
+
+def test_a_real_producers_file(produced, dtype, backend, record_property):
+    """One route for every file. `--exhaustive` runs them all."""
+    assert_model_route_is_close(produced, dtype, backend, 1, "model", record_property)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gptqmodel-fp8", "gptqmodel-zero-point-0", "auto-round"])
+def test_a_real_producers_larger_file(shared, name):
+    """GPTQModel's references ran in float16."""
+    folder, token_ids = shared / "producers" / name, np.arange(5, 29)
+    with jax.default_matmul_precision("highest"), qjax.load(folder, dtype="float32", kv_cache_bytes=2**24) as llm:
+        logprobs = through_model(llm.model, token_ids[None])[0, np.arange(23), token_ids[1:]]
+    assert abs(logprobs - np.load(folder / "ref.npy")).mean() <= (2e-4 if name == "auto-round" else 0.02)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 4])
 def test_on_several_devices(case, devices, dtype, backend, record_property):
@@ -140,12 +164,7 @@ def test_on_several_devices(case, devices, dtype, backend, record_property):
         pytest.skip(f"needs {devices} devices")
     if devices not in possible_counts(load_checkpoint(case["path"]).config):
         pytest.skip("the heads do not divide")
-    expected = np.load(case["expected"])
-    with load(case, dtype, backend, devices) as llm:
-        gap = mean_gap(through_model(llm.model, expected["input_ids"].astype(np.int32)), expected)
-    tolerance = case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
-    record_property("gap", (case["name"], f"{devices} devices", gap, tolerance))
-    assert gap <= tolerance
+    assert_model_route_is_close(case, dtype, backend, devices, f"{devices} devices", record_property)
 
 
 def test_tokenizer(case):
