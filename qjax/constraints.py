@@ -1,29 +1,30 @@
 """Turns a grammar into the tokens that each step allows, with llguidance."""
 
 import copy
+import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import UInt32
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
-from qjax import grammar, prompts
+from qjax import grammar, prompts, schema_trial
 from qjax.chat import markers
+from qjax.chat.template import ChatPrompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# For a replay and the spelling after it, since only a whole mask refills the lexer's fuel. It lasts a few seconds.
+_FUEL_TO_RECOVER = 20_000_000
+# A pattern or a long string. Otherwise forcing is worth having: it gives fixed text its usual tokens.
+_MAY_FORCE_MUCH = re.compile(r'"pattern(Properties)?": |(?<!\\)"(?:[^"\\]|\\.){4096}')
 
 
 class GrammarCompiler:
-    """Building one indexes the vocabulary, which takes about a second for a large one.
-
-    Attributes:
-        whole_markers: The ids of the markers that a grammar must name as tokens, since no text matches them.
-    """
+    """Building one indexes the vocabulary, which takes about a second for a large one."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", end_token_ids: Collection[int], vocab_size: int) -> None:
         if not end_token_ids:
@@ -33,73 +34,93 @@ class GrammarCompiler:
         backend.no_truncation()
         size = max(vocab_size, max(backend.get_vocab().values()) + 1)
         self._vocabulary = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(end_token_ids))
-        self._end_token_ids = frozenset(end_token_ids)
-        self._vocab_size = vocab_size
-        self.whole_markers = {
+        self.end_token_ids = frozenset(end_token_ids)
+        self.vocab_size = vocab_size
+        # A grammar must name these as tokens, since no text matches them.
+        self._whole_markers = {
             spelling: token_id
             for spelling in (*markers.REASONING, *markers.CALLS)
             if (token_id := backend.token_to_id(spelling)) is not None and self._vocabulary.is_special_token(token_id)
         }
 
-    def check(self, schemas: Mapping[str, grammar.Schema]) -> None:
-        for name, schema in schemas.items():
-            try:
-                self._matcher(f"start: {grammar.json_rule(schema)}")
-            except (ValueError, TypeError, RecursionError) as error:
-                raise ValueError(f"{name} cannot be enforced: {error}.") from None
-
-    def compile(self, lark: str) -> "GrammarConstraint":
+    def compile(
+        self, schemas: Mapping[str, grammar.Schema], chat: ChatPrompt | None, choice: grammar.ToolChoice
+    ) -> "GrammarConstraint":
+        rules = dict(zip(schemas, schema_trial.rules_for(list(schemas.values())), strict=True))
+        lark = grammar.write_grammar(rules, chat, choice, self._whole_markers)
+        if _MAY_FORCE_MUCH.search(lark):
+            lark = schema_trial.NO_FORCING + lark
         try:
-            return GrammarConstraint(self._matcher(lark), self._end_token_ids, self._vocab_size)
+            return GrammarConstraint(functools.partial(schema_trial.started_matcher, self._vocabulary, lark), self)
         except ValueError as error:
             raise ValueError(f"The schemas cannot be enforced together: {error}.") from None
 
-    def _matcher(self, lark: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-        # A warning means that a part of the schema would be ignored. Some errors show only in the first mask.
-        problems = matcher.get_grammar_warnings()
-        matcher.compute_bitmask()
-        if matcher.is_error() or problems:
-            raise ValueError(_reason(matcher.get_error() or problems[0]))
-        return matcher
+    @functools.cached_property
+    def smallest_tokens(self) -> list[int]:
+        """Those of one byte, which can spell anything, and the markers that no text can stand for."""
+        ids = range(self.vocab_size)
+        single = [token_id for token_id in ids if len(self._vocabulary.decode_bytes([token_id])) == 1]
+        return [*single, *self._whole_markers.values()]
 
 
 class GrammarConstraint:
-    """The place of one completion in a grammar. `copy.copy` of an unused one starts another completion."""
+    """The place of one completion in a grammar. `copy.copy` of an unused one starts another completion.
 
-    def __init__(self, start: LLMatcher, end_token_ids: frozenset[int], vocab_size: int) -> None:
-        self._start = start
-        self._end_token_ids = end_token_ids
-        self._num_words = -(-vocab_size // 32)
+    llguidance gives up on a step in which trying every token is too much work, as it is for some patterns. Then only
+    the smallest tokens are tried for a while: they lead to all the same texts, and no other request has to wait.
+    """
+
+    def __init__(self, new_matcher: Callable[..., LLMatcher], compiler: GrammarCompiler) -> None:
+        self._new_matcher = new_matcher
+        self._start = new_matcher()
+        self._compiler = compiler
+        self._num_words = -(-compiler.vocab_size // 32)
         self._own: LLMatcher | None = None
+        self._taken: list[int] = []
+        self._spells_until = 0
 
     def allowed(self) -> UInt32[np.ndarray, " words"]:
-        mask = self._matcher.compute_bitmask()
-        self._raise_if_lost()
-        return np.frombuffer(mask, np.uint32)[: self._num_words]
+        mask = self._mask()
+        if self._matcher.is_error() or not mask.any():
+            self._recover()
+            mask = self._mask()
+            self._raise_if_lost()
+        return mask
 
     def advance(self, token_id: int) -> None:
-        if token_id in self._end_token_ids and self._matcher.is_accepting():
+        if token_id in self._compiler.end_token_ids and self._matcher.is_accepting():
             self._own = None
             return
-        self._matcher.consume_token(token_id)
-        self._raise_if_lost()
+        is_taken = self._matcher.consume_token(token_id)
+        self._taken.append(token_id)
+        if not is_taken:
+            self._recover()
+            self._raise_if_lost()
+
+    def _mask(self) -> UInt32[np.ndarray, " words"]:
+        matcher = self._matcher
+        if len(self._taken) >= self._spells_until:
+            return np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._num_words]
+        fits = np.zeros(32 * self._num_words, bool)
+        fits[[each for each in self._compiler.smallest_tokens if matcher.validate_tokens([each])]] = True
+        fits[list(self._compiler.end_token_ids)] = matcher.is_accepting()
+        return np.packbits(fits, bitorder="little").view("<u4")
+
+    def _recover(self) -> None:
+        """A matcher never leaves its error, and its copies share the lexer that failed."""
+        self._own = self._new_matcher(initial_lexer_fuel=_FUEL_TO_RECOVER)
+        self._own.consume_tokens(self._taken)
+        self._spells_until = len(self._taken) * 5 // 4 + 16  # so that replays stay a small part of the work
 
     @property
     def _matcher(self) -> LLMatcher:
         # Copied at first use, so that requests that wait hold no parser.
         if self._own is None:
-            self._own = self._start.deep_copy()
+            self._own, self._taken = self._start.deep_copy(), []
         return self._own
 
     def _raise_if_lost(self) -> None:
         # llguidance would go on by allowing the end token, and the answer would look finished.
         if self._matcher.is_error():
-            raise ValueError(f"The schema could not be enforced to the end: {_reason(self._matcher.get_error())}.")
-
-
-def _reason(message: str) -> str:
-    """llguidance's message without its quotation of the grammar, or its advice on options that qjax lacks."""
-    message = re.split(r"\n +\d+ \| |\. Enable '|<non-verbose/>", message)[0]
-    message = message.replace("NoExtensionBias", "no token can satisfy it")
-    return " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message).split())
+            reason = schema_trial.reason(self._matcher.get_error())
+            raise ValueError(f"The schema could not be enforced to the end: {reason}.")

@@ -3,20 +3,24 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from qjax.chat import markers
 from qjax.chat.messages import Tool
 from qjax.chat.template import ChatPrompt
 from qjax.engine import checks
 
-Schema = Mapping[str, Any]
-
-# One line with at most a space after each separator. Given free white space, a model can write it for ever.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY = "(?s:.*)"
 _GAP = r"/[ \n]{1,2}/?"
+
+
+class Schema(NamedTuple):
+    """`name` is for errors. Of one that is not strict, keywords that cannot be enforced are left out."""
+
+    name: str
+    value: Mapping[str, Any]
+    is_strict: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,39 +42,33 @@ def read_response_format(value: Any) -> Schema | None:
         wrapper = value.get("json_schema")
         if not (isinstance(wrapper, Mapping) and isinstance(wrapper.get("schema"), Mapping)):
             raise checks.refusal("response_format.json_schema", "a dict with a JSON schema under 'schema'", wrapper)
-        return wrapper["schema"]
+        return Schema("response_format", wrapper["schema"], bool(wrapper.get("strict")))
     # As a plain schema, a misshapen form would allow any JSON.
     if value.keys() & {"schema", "json_schema"} or (value.get("type") in ("text", "json_object") and len(value) > 1):
         raise checks.refusal("response_format", "a schema itself, or of type 'json_schema' to hold one", value)
-    return {"type": "object"} if value.get("type") == "json_object" else value
+    return Schema("response_format", {"type": "object"} if value.get("type") == "json_object" else value)
 
 
 def schemas_to_enforce(schema: Schema | None, tools: Sequence[Tool], choice: ToolChoice) -> dict[str, Schema]:
-    """Each schema that the grammar will hold, under its name for errors. With none, the reply needs no grammar."""
+    """Each schema that the grammar will hold, under the name of its rule. With none, the reply needs no grammar."""
     is_strict = any(tool["function"].get("strict") for tool in tools)
     if schema is None and not (choice.required or is_strict or (tools and not choice.parallel)):
         return {}
-    schemas = {f"The parameters of {name!r}": each for name, each in _parameters(tools, choice).items()}
-    return schemas if schema is None else {"response_format": schema, **schemas}
+    schemas = {} if schema is None else {"answer": schema}
+    for index, function in enumerate(_callable(tools, choice)):
+        parameters = {**(function.get("parameters") or {"additionalProperties": False}), "type": "object"}
+        name = f"The parameters of {function['name']!r}"
+        schemas[f"arguments_{index}"] = Schema(name, parameters, bool(function.get("strict")))
+    return schemas
 
 
-def json_rule(schema: Schema) -> str:
-    for part in _dicts_in(schema):
-        least, required = part.get("minProperties"), part.get("required")
-        # A grammar cannot keep a free key from being repeated.
-        if isinstance(least, int | float) and least > max(1, len(required) if isinstance(required, list) else 0):
-            raise ValueError('"minProperties" above 1 needs as many "required" properties')
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT}, allow_nan=False)
-
-
-def write_grammar(schema: Schema | None, chat: ChatPrompt | None, choice: ToolChoice, whole: Mapping[str, int]) -> str:
+def write_grammar(
+    json_rules: Mapping[str, str], chat: ChatPrompt | None, choice: ToolChoice, whole: Mapping[str, int]
+) -> str:
     """`whole` has the ids of the markers that llguidance treats as tokens and not as text."""
-    rules = {} if schema is None else {"answer": json_rule(schema)}
-    if chat is None:
-        rules["start"] = "answer"
-    else:
-        rules |= _reply_rules(chat, choice, whole, is_free=schema is None)
-    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+    is_free = "answer" not in json_rules
+    rules = {"start": "answer"} if chat is None else _reply_rules(chat, choice, whole, is_free=is_free)
+    return "\n".join(f"{name}: {body}" for name, body in {**json_rules, **rules}.items())
 
 
 def _reply_rules(chat: ChatPrompt, choice: ToolChoice, whole: Mapping[str, int], *, is_free: bool) -> dict[str, str]:
@@ -93,9 +91,8 @@ def _reply_rules(chat: ChatPrompt, choice: ToolChoice, whole: Mapping[str, int],
     replies = [] if choice.required or is_free else ["answer"]
     if chat.tools:
         key, bodies = "arguments" if chat.tags_calls else "parameters", []
-        for index, (name, parameters) in enumerate(_parameters(chat.tools, choice).items()):
-            rules[f"arguments_{index}"] = json_rule(parameters)
-            opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
+        for index, function in enumerate(_callable(chat.tools, choice)):
+            opening = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{key}": '
             bodies.append(f'{json.dumps(opening)} arguments_{index} "}}"')
         rules["body"] = " | ".join(bodies)
         if chat.tags_calls:
@@ -114,20 +111,9 @@ def _reply_rules(chat: ChatPrompt, choice: ToolChoice, whole: Mapping[str, int],
     return rules | {"start": f"{reasoning[chat.reasoning]} ({' | '.join(replies)})"}
 
 
-def _parameters(tools: Sequence[Tool], choice: ToolChoice) -> dict[str, Schema]:
-    functions = [tool["function"] for tool in tools if choice.name in (None, tool["function"]["name"])]
-    nothing = {"additionalProperties": False}
-    return {each["name"]: {**(each.get("parameters") or nothing), "type": "object"} for each in functions}
+def _callable(tools: Sequence[Tool], choice: ToolChoice) -> list[Mapping[str, Any]]:
+    return [tool["function"] for tool in tools if choice.name in (None, tool["function"]["name"])]
 
 
 def _escape(spelling: str) -> str:
     return re.escape(spelling).replace("/", r"\/")
-
-
-def _dicts_in(value: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-        value = list(value.values())
-    if checks.is_list(value):
-        for item in value:
-            yield from _dicts_in(item)

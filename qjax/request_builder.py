@@ -169,10 +169,7 @@ class RequestBuilder:
         _refuse_other_endings(options, stopping, must_finish=schema is not None or choice.required)
         kind = id(response_format), chat and (chat.reasoning, chat.tags_calls)  # the chats of a call share their tools
         if kind not in compiled:
-            self._compiler.check(schemas)
-            compiled[kind] = self._compiler.compile(
-                grammar.write_grammar(schema, chat, choice, self._compiler.whole_markers)
-            )
+            compiled[kind] = self._compiler.compile(schemas, chat, choice)
         return compiled[kind]
 
     @functools.cached_property

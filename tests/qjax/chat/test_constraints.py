@@ -126,13 +126,17 @@ def test_calls_follow_their_tools_schemas(tokenizer_of, markers, tags_calls):
     assert kinds(None, ToolChoice(parallel=False), start="<tool_call>" if tags_calls else "{") == {"f", "g"}
 
 
+def strict(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"response_format": {"uniqueItems": True}}, "response_format cannot be enforced.*uniqueItems"),
-        ({"response_format": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
-        ({"response_format": {"items": {"minProperties": 2}}}, "minProperties"),
-        ({"response_format": {"type": "string", "format": "zip"}}, "format: zip"),
+        (strict({"uniqueItems": True}), "response_format cannot be enforced.*uniqueItems"),
+        (strict({"uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
+        (strict({"items": {"minProperties": 2}}), "minProperties"),
+        (strict({"type": "string", "format": "zip"}), "format: zip"),
         ({"response_format": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"response_format": {"$ref": "#"}}, "no token can satisfy it"),
         ({"response_format": {"type": "yaml"}}, "Invalid type: yaml"),
@@ -144,6 +148,7 @@ def test_calls_follow_their_tools_schemas(tokenizer_of, markers, tags_calls):
         ({"response_format": SCHEMA, "stop": "}"}, "stop cannot be used"),
         ({"response_format": SCHEMA, "stop_token_ids": [7]}, "stop_token_ids cannot be used"),
         ({"response_format": SCHEMA, "ignore_eos": True}, "ignore_eos cannot be used"),
+        ({"response_format": SCHEMA, "min_tokens": 5}, "min_tokens cannot be used"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(tokenizer_of, options, message):
