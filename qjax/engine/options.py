@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypedDict, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, cast
 
 import numpy as np
 from jaxtyping import UInt32
@@ -19,7 +19,7 @@ RandomKey = tuple[int, int]
 
 _Value = TypeVar("_Value")
 # One value for all prompts, or a list with one for each.
-Each = _Value | Sequence[_Value]
+Each: TypeAlias = _Value | Sequence[_Value]
 
 # What other libraries call our options. Spelling alone would not find these, or would find the opposite.
 _OTHER_NAMES = {
