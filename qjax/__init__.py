@@ -31,12 +31,12 @@ if TYPE_CHECKING:
     from checkpoints_convert import CheckpointError, UnsupportedError
     from qjax import lora
     from qjax.comparison import Comparison, compare
-    from qjax.engine.outputs import Completion
     from qjax.inspection import Inspection, inspect
     from qjax.llm import LLM
     from qjax.loading import generate, load
     from qjax.model import QuantizedLinear
     from qjax.scoring import Score
+    from qjax.text.outputs import Completion
     from qjax.transforms.exporting import export
     from qjax.transforms.generation import Generation, generate_tokens
     from qjax.transforms.likelihood import token_logprobs
@@ -48,7 +48,7 @@ else:
         "Cache": "qjax.transforms.stepping",
         "CheckpointError": "checkpoints_convert",
         "Comparison": "qjax.comparison",
-        "Completion": "qjax.engine.outputs",
+        "Completion": "qjax.text.outputs",
         "Generation": "qjax.transforms.generation",
         "Inspection": "qjax.inspection",
         "QuantizedLinear": "qjax.model",

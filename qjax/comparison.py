@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from qjax import scoring
-from qjax.engine import checks
+from qjax import checks, scoring
 from qjax.llm import LLM
 from qjax.loading import Source, load
 from qjax.model.mesh import outside_any_mesh
-from qjax.prompts import Prompt
+from qjax.text.prompts import Prompt
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

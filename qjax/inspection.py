@@ -5,7 +5,7 @@ import dataclasses
 import os
 
 from checkpoints_convert.survey import survey
-from qjax.engine import checks
+from qjax import checks
 
 SIZE_LABELS = {
     "num_hidden_layers": "Layers",

@@ -6,21 +6,21 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax import prompts, saving, scoring
-from qjax.chat.messages import Tool
-from qjax.chat.reply import ReplyParser, parse_reply
-from qjax.chat.template import ChatPrompt
-from qjax.engine import checks
+from qjax import checks, saving, scoring
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
-from qjax.engine.options import GenerateOptions, for_each_prompt
-from qjax.engine.outputs import Completion, Piece
+from qjax.engine.request_builder import RequestBuilder
 from qjax.model import Decoder
 from qjax.progress import progress_bar
-from qjax.prompts import Chat, Prompt
-from qjax.request_builder import RequestBuilder
+from qjax.sampling.options import GenerateOptions, for_each_prompt
 from qjax.scoring import Score
 from qjax.summary import Summary
+from qjax.text import prompts
+from qjax.text.messages import Tool
+from qjax.text.outputs import Completion, Piece
+from qjax.text.prompts import Chat, Prompt
+from qjax.text.reply import ReplyParser, parse_reply
+from qjax.text.template import ChatPrompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

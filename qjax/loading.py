@@ -18,15 +18,15 @@ from checkpoints_convert.kv_scales import read_kv_scales_file
 from checkpoints_convert.load import read_source, read_tokenizer
 from checkpoints_convert.peft import StoredAdapter, read_adapter_files
 from checkpoints_convert.sources import resolve
-from qjax.engine import checks
+from qjax import checks
 from qjax.engine.compile_cache import persistent_compiles
-from qjax.engine.options import refuse_unknown
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.llm import LLM
 from qjax.model import ModelOptions, build_model
 from qjax.model.adapters import with_stored_adapter
 from qjax.model.mesh import outside_any_mesh
 from qjax.progress import progress_bar
+from qjax.sampling.options import refuse_unknown
 from qjax.saving import with_saved_options
 
 if TYPE_CHECKING:

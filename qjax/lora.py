@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from checkpoints_convert.errors import some_of
 from checkpoints_convert.peft import LowRank, read_adapter, write_adapter
-from qjax.engine import checks
+from qjax import checks
 from qjax.model import Decoder
 from qjax.model.adapters import adapters_of, weight_shapes, with_adapters, with_stored_adapter
 from qjax.model.mesh import on_host

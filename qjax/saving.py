@@ -15,7 +15,7 @@ from checkpoints_convert.saved.folder import check_destination
 from checkpoints_convert.saved.reader import SavedCheckpoint
 from checkpoints_convert.saved.writer import write_checkpoint
 from checkpoints_convert.sources import ADAPTER_CONFIG
-from qjax.engine import checks
+from qjax import checks
 from qjax.model import Decoder, ModelOptions
 from qjax.model.adapters import adapters_of
 from qjax.model.export import input_schemes, kv_scales, unfused_tensors

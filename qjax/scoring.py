@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.kv_pages import PAGE_SIZE
-from qjax.engine import checks
+from qjax import checks
 from qjax.engine.buckets import SCORE_CHUNK, pages_for, prompt_length
 from qjax.engine.engine import Engine
 from qjax.engine.request import ScoringRequest

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from qjax.engine.outputs import Completion
 from qjax.llm import LLM
 from qjax.model import Decoder
-from qjax.prompts import Chat, Prompt, is_batch, is_chat
+from qjax.text.outputs import Completion
+from qjax.text.prompts import Chat, Prompt, is_batch, is_chat
 
 __all__ = ["check_logprobs_close", "check_teacher_forced", "greedy_outputs"]
 

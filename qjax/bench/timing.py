@@ -12,15 +12,15 @@ import numpy as np
 from checkpoints_convert import load_checkpoint, load_tokenizer
 from checkpoints_convert.synthetic import random_checkpoint
 from pallas_kernels.kv_pages import PAGE_SIZE
+from qjax import checks
 from qjax.bench.device import peak_memory, read_bandwidth
 from qjax.bench.report import Report
 from qjax.bench.shapes import SHAPES
-from qjax.engine import checks
 from qjax.engine.buckets import pages_for
-from qjax.engine.outputs import Completion
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
 from qjax.summary import step_weight_bytes
+from qjax.text.outputs import Completion
 
 DEFAULT_PREFILL_LEN = 2048
 

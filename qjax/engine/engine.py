@@ -12,13 +12,13 @@ import numpy as np
 
 from qjax.engine import hosts
 from qjax.engine.capacity import Capacity
-from qjax.engine.outputs import Completion, Piece
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.runner import Launch, Runner
 from qjax.engine.sampling import NOT_FINITE
 from qjax.engine.scheduler import Scheduler
 from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
+from qjax.text.outputs import Completion, Piece
 
 _CLOSED = "This LLM is closed. Load it again with qjax.load."
 

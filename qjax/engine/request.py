@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from jaxtyping import Float32, Int32
 
-from qjax.engine.options import USUAL_TOP_LOGPROBS, Constraint, RandomKey, Sampling
-from qjax.engine.outputs import Completion, FinishReason, Piece, Timing
-from qjax.engine.text import TextStream
+from qjax.sampling.options import USUAL_TOP_LOGPROBS, Constraint, RandomKey, Sampling
+from qjax.text.detokenizing import TextStream
+from qjax.text.outputs import Completion, FinishReason, Piece, Timing
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -17,9 +17,9 @@ from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from qjax.engine import buckets, hosts, sampling
 from qjax.engine.hosts import Placement
-from qjax.engine.options import USUAL_TOP_LOGPROBS, Sampling
 from qjax.engine.request import Request
 from qjax.engine.run_sampling import Draws
+from qjax.sampling.options import USUAL_TOP_LOGPROBS, Sampling
 
 _ENTRIES_PER_UPLOAD = 8192
 _PLAIN_GREEDY = Request(prompt_token_ids=[], max_tokens=1)

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from qjax import loading
-from qjax.chat.markers import Reasoning
-from qjax.chat.template import ChatPrompt, ChatRenderer, reasoning_after
 from qjax.llm import LLM
 from qjax.progress import progress_bar
+from qjax.text.markers import Reasoning
+from qjax.text.template import ChatPrompt, ChatRenderer, reasoning_after
 
 try:
     import lm_eval.models  # noqa: F401  The harness registers its own models only if no other came first.

@@ -7,12 +7,12 @@ from typing import Any
 
 from starlette.types import Send
 
-from qjax.engine.outputs import Piece
 from qjax.server.choices import Choice, Part, choices_of
 from qjax.server.errors import ApiError
 from qjax.server.generation import Generation, Usage
 from qjax.server.planning import Plan
 from qjax.server.writing import Output, fragments, joined, to_json
+from qjax.text.outputs import Piece
 
 _EVENT_HEADERS = {
     b"content-type": b"text/event-stream; charset=utf-8",

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from qjax.engine.outputs import Piece
 from qjax.server.planning import Echo, Plan
 from qjax.server.spelling import Speller
+from qjax.text.outputs import Piece
 
 Part = dict[str, Any]
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qjax.chat.reply import ReplyParser
-from qjax.engine.outputs import FinishReason, Piece, ToolCall
 from qjax.server.errors import ApiError
 from qjax.server.metrics import Metrics
 from qjax.server.planning import Plan
 from qjax.server.worker import Job, Worker
+from qjax.text.outputs import FinishReason, Piece, ToolCall
+from qjax.text.reply import ReplyParser
 
 
 class Usage(NamedTuple):

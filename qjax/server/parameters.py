@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, cast
 
-from qjax import prompts
-from qjax.chat.messages import read_tools
-from qjax.engine import checks
-from qjax.engine.options import GenerateOptions
-from qjax.grammar import ToolChoice
+from qjax import checks
+from qjax.sampling.grammar import ToolChoice
+from qjax.sampling.options import GenerateOptions
 from qjax.server import limits
 from qjax.server.clients import SCOPE_FIELDS
 from qjax.server.errors import ApiError
+from qjax.text import prompts
+from qjax.text.messages import read_tools
 
 _COMMON = {*GenerateOptions.__annotations__, *SCOPE_FIELDS, "model", "n", "stream", "stream_options"}
 _COMMON |= {"max_completion_tokens"}

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from qjax.chat.template import ChatPrompt
 from qjax.engine.request import Request, ScoringRequest
 from qjax.llm import LLM
 from qjax.server.errors import ApiError
 from qjax.server.parameters import Parameters, Reporting
 from qjax.server.spelling import Speller
+from qjax.text.template import ChatPrompt
 
 
 class Echo(NamedTuple):

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import TYPE_CHECKING
 
-from qjax.engine.text import Detokenizer, TextStream
+from qjax.text.detokenizing import Detokenizer, TextStream
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

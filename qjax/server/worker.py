@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from qjax.engine.engine import Engine
-from qjax.engine.outputs import Piece
 from qjax.engine.request import Request
 from qjax.server import limits
 from qjax.server.errors import ApiError
+from qjax.text.outputs import Piece
 
 _logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int32, PRNGKeyArray, Shaped
 
 from pallas_kernels.backends import compiler_options
-from qjax.engine.checks import refusal
+from qjax.checks import refusal
 from qjax.model import Decoder
 from qjax.model.decoder import known_values
 

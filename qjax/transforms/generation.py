@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float32, Int, Int32, PRNGKeyArray, UInt32
 from pallas_kernels.arrays import ceil_div
 from pallas_kernels.backends import default_device
 from pallas_kernels.kv_pages import PAGE_SIZE
-from qjax.engine import checks, sampling
+from qjax import checks
+from qjax.engine import sampling
 from qjax.model import Decoder
 from qjax.model.decoder import Cache, known_values
 from qjax.model.mesh import on_each_device

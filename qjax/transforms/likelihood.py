@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float32, Int, Int32
 
 from pallas_kernels.arrays import ceil_div, pad_to
-from qjax.engine import checks
+from qjax import checks
 from qjax.model import Decoder
 from qjax.model.mesh import on_each_device
 from qjax.transforms.arguments import check_batch, compiled, per_row

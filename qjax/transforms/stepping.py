@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32, Int, Int32
 
 from pallas_kernels.arrays import ceil_div
 from pallas_kernels.kv_pages import PAGE_SIZE
-from qjax.engine import checks
+from qjax import checks
 from qjax.model import Decoder
 from qjax.model import decoder as _decoder
 from qjax.model.mesh import on_each_device

@@ -15,8 +15,8 @@ from checkpoints_convert.synthetic import FORMATS
 from qjax import cli
 from qjax.bench import SHAPES
 from qjax.cli.printing import print_stream
-from qjax.engine.options import GenerateOptions
-from qjax.engine.outputs import Piece
+from qjax.sampling.options import GenerateOptions
+from qjax.text.outputs import Piece
 
 PROMPT = "A class definition"
 

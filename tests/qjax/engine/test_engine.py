@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from qjax import scoring
-from qjax.engine.options import Sampling
 from qjax.engine.request import Request
 from qjax.engine.scheduler import Scheduler
+from qjax.sampling.options import Sampling
 
 PROMPT = "If the exception is not handled,"
 

@@ -10,8 +10,8 @@ import pytest
 
 from qjax.engine import run_sampling
 from qjax.engine.engine import Engine
-from qjax.engine.options import Sampling
 from qjax.engine.request import Request
+from qjax.sampling.options import Sampling
 
 FEW = {40: 30.0, 41: 30.0, 42: 30.0}
 SETTINGS = [

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from qjax import prompts
-from qjax.engine import checks
+from qjax import checks
+from qjax.text import prompts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
-from qjax.engine.options import Constraint, Sampling
+from qjax.sampling.options import Constraint, Sampling
 
 
 class Bans:

@@ -7,12 +7,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from qjax import prompts
-from qjax.chat import markers
-from qjax.chat.arrival import refuse_what_is_lost
-from qjax.chat.control_tokens import ControlTokens
-from qjax.chat.messages import Tool, read_messages, read_tools
-from qjax.engine import checks
+from qjax import checks
+from qjax.text import markers, prompts
+from qjax.text.arrival import refuse_what_is_lost
+from qjax.text.control_tokens import ControlTokens
+from qjax.text.messages import Tool, read_messages, read_tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from qjax.chat.markers import THINK_CLOSE, THINK_OPEN, Reasoning
+from qjax.text.markers import THINK_CLOSE, THINK_OPEN, Reasoning
 
 # A skipped token that a stop string spells is searched for as a lone surrogate, which no valid text has.
 _MARKS = [chr(code) for code in range(0xD800, 0xE000)]

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from qjax.chat.markers import Reasoning
-from qjax.engine.stops import StopStrings
+from qjax.text.markers import Reasoning
+from qjax.text.stops import StopStrings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax.chat.reply import parse_reply
-from qjax.chat.template import ChatPrompt
-from qjax.grammar import ToolChoice
-from qjax.request_builder import RequestBuilder
+from qjax.engine.request_builder import RequestBuilder
+from qjax.sampling.grammar import ToolChoice
+from qjax.text.reply import parse_reply
+from qjax.text.template import ChatPrompt
 
 VOCAB_SIZE = 530
 SCHEMA = {

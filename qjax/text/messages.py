@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from qjax.engine import checks
+from qjax import checks
 
 Tool = Mapping[str, Any]
 

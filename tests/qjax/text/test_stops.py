@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax.chat.reply import parse_reply
-from qjax.chat.template import ChatPrompt
-from qjax.request_builder import RequestBuilder
+from qjax.engine.request_builder import RequestBuilder
+from qjax.text.reply import parse_reply
+from qjax.text.template import ChatPrompt
 
 
 @functools.cache

@@ -4,10 +4,10 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 
-from qjax.chat.calls import Call, ends_inside_string, read_builtin_call, read_json_calls
-from qjax.chat.markers import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN
-from qjax.chat.template import ChatPrompt
-from qjax.engine.outputs import Completion, Piece, ToolCall
+from qjax.text.calls import Call, ends_inside_string, read_builtin_call, read_json_calls
+from qjax.text.markers import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN
+from qjax.text.outputs import Completion, Piece, ToolCall
+from qjax.text.template import ChatPrompt
 
 
 def parse_reply(prompt: ChatPrompt, completion: Completion) -> Completion:

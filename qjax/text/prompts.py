@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from qjax.engine import checks
+from qjax import checks
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

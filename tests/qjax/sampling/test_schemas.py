@@ -11,10 +11,10 @@ import pydantic
 import pytest
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax import schema_trial
-from qjax.chat.template import ChatPrompt
-from qjax.grammar import ToolChoice
-from qjax.request_builder import RequestBuilder
+from qjax.engine.request_builder import RequestBuilder
+from qjax.sampling import schema_trial
+from qjax.sampling.grammar import ToolChoice
+from qjax.text.template import ChatPrompt
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +185,7 @@ def test_a_schema_past_a_limit_is_refused(builder, schema, message):
     ],
 )
 def test_what_would_overflow_the_stack_or_never_compile_is_refused(schema, message):
-    code = "import sys, json, qjax.schema_trial as t; t.rules_for([('It', json.load(sys.stdin), False)])"
+    code = "import sys, json, qjax.sampling.schema_trial as t; t.rules_for([('It', json.load(sys.stdin), False)])"
     root = pathlib.Path(__file__).parents[3]
     ended = subprocess.run(
         [sys.executable, "-c", code], input=json.dumps(schema), cwd=root, capture_output=True, text=True

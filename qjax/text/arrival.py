@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from qjax.chat.markers import THINK_CLOSE, THINK_OPEN
+from qjax.text.markers import THINK_CLOSE, THINK_OPEN
 
 Message = Mapping[str, Any]
 

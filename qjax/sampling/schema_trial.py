@@ -20,7 +20,15 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 import qjax
-from qjax.schema_shape import Node, SchemaGraph, listed, named, patterns_of, refuse_depth, refuse_required_repeats
+from qjax.sampling.schema_shape import (
+    Node,
+    SchemaGraph,
+    listed,
+    named,
+    patterns_of,
+    refuse_depth,
+    refuse_required_repeats,
+)
 
 # For all the schemas of a request.
 MAX_SCHEMAS = 512
@@ -91,7 +99,7 @@ def reason(message: str) -> str:
 @functools.lru_cache(maxsize=32)
 def _ask(lines: str) -> list[dict[str, str]]:
     """The trial's answer to each line, as far as it got."""
-    path = [*sys.path, str(pathlib.Path(qjax.__file__).parents[1])]
+    path = [*map(str, sys.path), str(pathlib.Path(qjax.__file__).parents[1])]
     command, environment = [sys.executable, "-PSm", __name__], os.environ | {"PYTHONPATH": os.pathsep.join(path)}
     trial = subprocess.run(command, input=lines, env=environment, capture_output=True, text=True, timeout=60)
     started, *answers = trial.stdout.split("\n")

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax import grammar, prompts
-from qjax.bans import Bans
-from qjax.chat import markers
-from qjax.chat.template import ChatPrompt, ChatRenderer
-from qjax.engine import checks
-from qjax.engine.options import (
+from qjax import checks
+from qjax.engine.request import Request
+from qjax.sampling import grammar
+from qjax.sampling.bans import Bans
+from qjax.sampling.grammar import ToolChoice
+from qjax.sampling.options import (
     GenerateOptions,
     Stopping,
     for_each_prompt,
@@ -23,14 +23,14 @@ from qjax.engine.options import (
     read_stopping,
     refuse_unknown,
 )
-from qjax.engine.request import Request
-from qjax.engine.text import Detokenizer, TextStream
-from qjax.grammar import ToolChoice
+from qjax.text import markers, prompts
+from qjax.text.detokenizing import Detokenizer, TextStream
+from qjax.text.template import ChatPrompt, ChatRenderer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from qjax.constraints import GrammarCompiler, GrammarConstraint
+    from qjax.sampling.constraints import GrammarCompiler, GrammarConstraint
 
 _ANY_TOOL = ToolChoice()
 
@@ -176,7 +176,7 @@ class RequestBuilder:
     def _compiler(self) -> "GrammarCompiler":
         if self.tokenizer is None:
             raise ValueError("response_format needs a tokenizer, and this model has none.")
-        from qjax.constraints import GrammarCompiler  # Only constrained decoding loads llguidance.
+        from qjax.sampling.constraints import GrammarCompiler  # Only constrained decoding loads llguidance.
 
         end_token_ids = {token_id for token_id in self._eos_token_ids if token_id < self.num_tokens}
         return GrammarCompiler(self.tokenizer, end_token_ids, self.vocab_size)

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import UInt32
 from llguidance import LLMatcher, LLTokenizer
 
-from qjax import grammar, prompts, schema_trial
-from qjax.chat import markers
-from qjax.chat.template import ChatPrompt
+from qjax.sampling import grammar, schema_trial
+from qjax.text import markers, prompts
+from qjax.text.template import ChatPrompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax.chat.reply import ReplyParser, parse_reply
-from qjax.chat.template import ChatPrompt
-from qjax.engine.outputs import Completion, Piece
-from qjax.request_builder import RequestBuilder
+from qjax.engine.request_builder import RequestBuilder
+from qjax.text.outputs import Completion, Piece
+from qjax.text.reply import ReplyParser, parse_reply
+from qjax.text.template import ChatPrompt
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 F, G = '{"name": "f", "arguments": {"x": "é"}}', '{"name": "g", "parameters": {}}'

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from checkpoints_convert import load_tokenizer
-from qjax.engine.text import Detokenizer, TextStream
+from qjax.text.detokenizing import Detokenizer, TextStream
 
 TEXT = "Hello  world! It's 12345 café\n\n\t日本語 🙂 x+=1; "
 

@@ -17,7 +17,7 @@ from checkpoints_convert.generation import (
     write_generation,
 )
 from checkpoints_convert.settings import Settings
-from qjax.request_builder import RequestBuilder
+from qjax.engine.request_builder import RequestBuilder
 
 
 def saved_and_read(defaults):

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qjax.chat import markers
-from qjax.chat.messages import Tool
-from qjax.chat.template import ChatPrompt
-from qjax.engine import checks
+from qjax import checks
+from qjax.text import markers
+from qjax.text.messages import Tool
+from qjax.text.template import ChatPrompt
 
 _ANY = "(?s:.*)"
 _GAP = r"/[ \n]{1,2}/?"

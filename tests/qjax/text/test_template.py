@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from qjax.chat.template import ChatRenderer
+from qjax.text.template import ChatRenderer
 
 TEMPLATE = """\
 {% for tool in tools or [] %}TOOL {{ tool.function | tojson }}

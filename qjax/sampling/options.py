@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import UInt32
 
 from checkpoints_convert.generation import GenerationDefaults
-from qjax.engine import checks
+from qjax import checks
 
 DEFAULT_MAX_TOKENS = 256
 # Requests for up to this many log-probabilities share their programs.

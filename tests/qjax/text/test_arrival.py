@@ -2,7 +2,7 @@
 
 import pytest
 
-from qjax.chat.template import ChatRenderer
+from qjax.text.template import ChatRenderer
 
 
 def said(role, content, **more):
