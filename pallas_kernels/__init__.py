@@ -1,22 +1,98 @@
-"""Packed weights, a paged cache, and the operations on them, each with an XLA form and a Hopper kernel."""
+"""Packed weights, a paged cache, and the operations on them, each with an XLA form and a Hopper kernel.
 
-from pallas_kernels.attention.api import paged_attention
+Other packages import only from here.
+"""
+
+from pallas_kernels.arrays.basics import AnyArray, ceil_div, namespace, pad_to, round_up
+from pallas_kernels.arrays.bit_planes import Planes, pack_planes, plane_fields, unpack_planes
+from pallas_kernels.arrays.grid import Grid, grid_shape, product
+from pallas_kernels.arrays.quantized_array import Encoding, QuantizedArray
+from pallas_kernels.arrays.quantizers import InputQuantizer, RowCut, quantize
+from pallas_kernels.arrays.rearrange import (
+    can_concatenate,
+    concatenate_columns,
+    concatenate_rows,
+    slice_columns,
+    slice_rows,
+    take_rows,
+)
+from pallas_kernels.arrays.scheme import NumberType, Scheme
+from pallas_kernels.arrays.stacks import Stacking, each_expert, quantize_each, stackable, view_rows
+from pallas_kernels.arrays.sums import Norm, Sum
+from pallas_kernels.attention.api import AttentionChoice, attend, attend_texts, explain_attention, paged_attention
+from pallas_kernels.attention.heads import Heads, Rotation
+from pallas_kernels.attention.pages import PAGE_SIZE, KVFormat, KVPages, init_kv_pages, pages_for, write_kv
+from pallas_kernels.attention.places import STRIP, Places, Texts
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.block_fp8.api import per_block_cast_to_fp8, per_token_group_quant_fp8, w8a8_block_fp8_matmul
-from pallas_kernels.kv_pages import init_kv_pages, write_kv
-from pallas_kernels.matmul.api import quantized_matmul
-from pallas_kernels.quantized_array import QuantizedArray
-from pallas_kernels.quantizers import quantize
-from pallas_kernels.scheme import Scheme
+from pallas_kernels.experts.api import Experts, explain_experts, prepare_experts, route_experts
+from pallas_kernels.linear.api import explain_linear, matmul, prepare, quantized_matmul
+from pallas_kernels.linear.projection import Linear, project
+from pallas_kernels.target import Target, default_device
 
 __all__ = [
+    "PAGE_SIZE",
+    "STRIP",
+    "AnyArray",
+    "AttentionChoice",
+    "Encoding",
+    "Experts",
+    "Grid",
+    "Heads",
+    "InputQuantizer",
+    "KVFormat",
+    "KVPages",
+    "Linear",
+    "Norm",
+    "NumberType",
+    "Places",
+    "Planes",
     "QuantizedArray",
+    "Rotation",
+    "RowCut",
     "Scheme",
+    "Scoring",
+    "Stacking",
+    "Sum",
+    "Target",
+    "Texts",
+    "attend",
+    "attend_texts",
+    "can_concatenate",
+    "ceil_div",
+    "concatenate_columns",
+    "concatenate_rows",
+    "default_device",
+    "each_expert",
+    "explain_attention",
+    "explain_experts",
+    "explain_linear",
+    "grid_shape",
     "init_kv_pages",
+    "matmul",
+    "namespace",
+    "pack_planes",
+    "pad_to",
     "paged_attention",
+    "pages_for",
     "per_block_cast_to_fp8",
     "per_token_group_quant_fp8",
+    "plane_fields",
+    "prepare",
+    "prepare_experts",
+    "product",
+    "project",
     "quantize",
+    "quantize_each",
     "quantized_matmul",
+    "round_up",
+    "route_experts",
+    "slice_columns",
+    "slice_rows",
+    "stackable",
+    "take_rows",
+    "unpack_planes",
+    "view_rows",
     "w8a8_block_fp8_matmul",
     "write_kv",
 ]

@@ -1,58 +1,68 @@
 """The attention functions, and the choice of what runs them."""
 
+import dataclasses
 import functools
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float, Int32
 
-from pallas_kernels import backends
-from pallas_kernels.arrays import mapped_as
-from pallas_kernels.attention import cudnn, reference
+from pallas_kernels.arrays.basics import mapped_as, pad_to, round_up
+from pallas_kernels.attention import cudnn, gathering, reference
 from pallas_kernels.attention.heads import Heads
+from pallas_kernels.attention.pages import PAGE_SIZE, KVFormat, KVPages, write_tokens
+from pallas_kernels.attention.places import STRIP, Places, Texts
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.kv_pages import PAGE_SIZE, KVPages, write_kv
+from pallas_kernels.target import ATTENTION_BACKENDS, Target, dtype_obstacle
 
-ATTENTION_BACKENDS = (*backends.BACKENDS, "cudnn")
 KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256)
 # The decode kernel reads the cache once for each query token, so longer runs of queries go to the kernel for chunks.
 MOST_DECODE_TOKENS = 8
+# A step's table is as wide as the longest context, so its chunks are shared out as if they saw this many pages.
+USUAL_PAGES = 32
 
 
-def choose_paged(
-    backend: str, dtype: DTypeLike, cache_dtype: DTypeLike, head_size: int, soft_cap: float | None = None
-) -> tuple[str, str | None]:
-    """What attends to pages, and why if that is not the kernel."""
-    if backend == "cudnn":
-        return choose_causal(backend, dtype, head_size, soft_cap), "backend='cudnn' was asked for"
+class AttentionChoice(NamedTuple):
+    """What attends to pages from `single` tokens and from `chunks`, and within `texts` that have no cache.
+
+    Attributes:
+        notes: Sentences on why something quicker does not.
+        lone_pages: A lone token pays for all of its table, so it is worth compiling for these widths as well.
+    """
+
+    single: str
+    chunks: str
+    texts: str
+    notes: tuple[str, ...]
+    lone_pages: tuple[int, ...] = ()
+
+
+def explain_attention(
+    dtype: DTypeLike, cache_dtype: DTypeLike, head_size: int, soft_cap: float | None, target: Target
+) -> AttentionChoice:
+    asked = target.backend if target.attention_backend == "auto" else target.attention_backend
+    no_cudnn = cudnn.obstacle(dtype, head_size, soft_cap, target)
+    if asked == "cudnn":
+        if no_cudnn:
+            raise ValueError(f"attention_backend='cudnn' cannot run: {no_cudnn}. Use 'auto' or 'xla'.")
+        note = "Decode attention is not on its kernel: cuDNN was asked for."
+        return AttentionChoice(asked, asked, asked, (note,), gathering.WIDTHS)
     sizes = f"the attention kernel takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
     types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {jnp.dtype(cache_dtype).name}"
-    reason = backends.why_not_pallas(
-        backend,
-        backends.dtype_obstacle(dtype),
+    no_kernel = dataclasses.replace(target, backend=asked).why_no_kernel(
+        dtype_obstacle(dtype),
         None if head_size in KERNEL_HEAD_SIZES else sizes,
         None if jnp.dtype(cache_dtype).itemsize == 1 or jnp.dtype(cache_dtype) == dtype else types,
     )
-    return "xla" if reason else "pallas", reason
-
-
-def choose_causal(backend: str, dtype: DTypeLike, head_size: int, soft_cap: float | None = None) -> str:
-    """What attends within a whole prompt: "cudnn" or "xla"."""
-    obstacle = cudnn.obstacle(dtype, head_size, soft_cap)
-    if obstacle and backend == "cudnn":
-        raise ValueError(f"attention_backend='cudnn' cannot run: {obstacle}. Use 'auto' or 'xla'.")
-    return "xla" if obstacle or backend == "xla" else "cudnn"
-
-
-def choose_first_chunk(paged: str, causal: str) -> str:
-    """What attends to a prompt's first chunk as it is cached. The kernel takes what cuDNN cannot."""
-    return paged if paged == "pallas" and causal == "xla" else causal
-
-
-def choose_chunk(paged: str, causal: str) -> str:
-    """What attends to a chunk that follows cached tokens, given those two choices."""
-    return paged if paged == "pallas" else causal
+    texts = "xla" if no_cudnn or target.attention_backend == "xla" else "cudnn"
+    notes = [f"Decode attention is not on its kernel: {no_kernel}."] if no_kernel else []
+    if no_cudnn and target.capability and target.attention_backend != "xla":
+        notes.append(f"Attention with no cache, as in llm.model(ids), runs on XLA: {no_cudnn}.")
+    if no_kernel:
+        return AttentionChoice("xla", texts, texts, tuple(notes), () if target.is_cpu else gathering.WIDTHS)
+    return AttentionChoice("pallas", "pallas", texts, tuple(notes))
 
 
 def paged_attention(
@@ -64,7 +74,7 @@ def paged_attention(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
-    backend: str = "auto",
+    backend: str | Target = "auto",
 ) -> Float[Array, "B T heads D"]:
     """Causal attention of each sequence's last T tokens to its pages.
 
@@ -81,93 +91,94 @@ def paged_attention(
     page_table, lengths = jnp.asarray(page_table, jnp.int32), jnp.asarray(lengths, jnp.int32)
     if q.ndim != 4 or q.shape[2] % pages.kv_heads or q.shape[3] != pages.head_size:
         raise ValueError(f"q must be [batch, tokens, a multiple of {pages.kv_heads}, {pages.head_size}], not {q.shape}")
-    batch, tokens, heads, size = q.shape
-    if page_table.ndim != 2 or len(page_table) != batch or lengths.shape != (batch,):
-        raise ValueError(f"page_table {page_table.shape} and lengths {lengths.shape} must each have q's {batch} rows")
-    scoring = Scoring.of(size, page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
-    chosen, _ = choose_paged(backend, q.dtype, pages.format.dtype, size, soft_cap)
-    if chosen == "xla":
-        return reference.paged_attention(q, pages, page_table, lengths, scoring)
-    if tokens > MOST_DECODE_TOKENS:
-        return _attend_chunk(chosen, q, pages, page_table, lengths, scoring, lengths[:, None] + jnp.arange(-tokens, 0))
-    if chosen == "cudnn":
-        decode = cudnn.decode_attention
-    else:
-        from pallas_kernels.attention.hopper import decode_attention as decode
-    # Each query token is a sequence of its own, which ends at that token.
-    ends = jnp.maximum(lengths[:, None] + jnp.arange(1 - tokens, 1), 0).reshape(-1) if tokens > 1 else lengths
-    return decode(q.reshape(-1, heads, size), pages, page_table.repeat(tokens, axis=0), ends, scoring).reshape(q.shape)
+    if page_table.ndim != 2 or len(page_table) != len(q) or lengths.shape != (len(q),):
+        raise ValueError(f"page_table {page_table.shape} and lengths {lengths.shape} must each have q's {len(q)} rows")
+    if not isinstance(backend, Target) and backend not in ATTENTION_BACKENDS:
+        raise ValueError(f"backend must be one of {ATTENTION_BACKENDS}, not {backend!r}")
+    target = backend if isinstance(backend, Target) else Target.of(attention_backend=backend)
+    places = Places(lengths[:, None] + jnp.arange(-q.shape[1], 0), page_table)
+    return read_pages(q, pages, places, Scoring.of(q.shape[3], scale, window, soft_cap), target)
 
 
-def decode_step(
-    heads: Heads,
-    pages: KVPages,
-    page_table: Int32[Array, "B W"],
-    lengths: Int32[Array, " B"],
-    *,
-    scale: float | None = None,
-    window: int | None = None,
-    soft_cap: float | None = None,
-    backend: str = "auto",
-) -> tuple[Float[Array, "B 1 heads D"], KVPages]:
-    """Caches one new token of each sequence, which `lengths` counts, and attends from it. On Hopper, in one kernel."""
+def attend_texts(
+    heads: Heads, stored: KVFormat, texts: Texts, scoring: Scoring, target: Target
+) -> Float[Array, "B T heads D"]:
+    """Attention with no cache. It sees keys and values as a cache would store them."""
+    q, k, v = heads.value()
+    k, v = stored.as_stored(k, v, heads.dtype)
+    choice = explain_attention(q.dtype, stored.dtype, heads.size, scoring.soft_cap, target)
+    attend = cudnn.attend_texts if choice.texts == "cudnn" else reference.attend_texts
+    return attend(q, k, v, texts, scoring.over(q.shape[1]))
 
-    def in_turn(heads: Heads, pages: KVPages, page_table: Array, lengths: Array) -> tuple[Array, KVPages]:
+
+def attend(
+    heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target
+) -> tuple[Float[Array, "B T heads D"], KVPages]:
+    """Caches new tokens and attends from them. For a single token of each sequence, Hopper takes one kernel."""
+
+    def in_turn(heads: Heads, pages: KVPages, places: Places) -> tuple[Array, KVPages]:
         q, k, v = heads.value()
-        pages = write_kv(pages, k, v, page_table, lengths[:, None] - 1)
-        options: dict[str, Any] = {"scale": scale, "window": window, "soft_cap": soft_cap, "backend": backend}
-        return paged_attention(q, pages, page_table, lengths, **options), pages
+        pages = write_tokens(pages, k, v, places)
+        return read_pages(q, pages, places, scoring, target), pages
 
-    chosen, _ = choose_paged(backend, heads.dtype, pages.format.dtype, heads.size, soft_cap)
-    if chosen != "pallas" or (heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size):
-        return in_turn(heads, pages, page_table, lengths)
-    from pallas_kernels.attention import hopper
+    choice = explain_attention(heads.dtype, pages.format.dtype, heads.size, scoring.soft_cap, target)
+    is_partly_rotated = heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size
+    if choice.single != "pallas" or places.positions.shape[1] > 1 or is_partly_rotated:
+        return in_turn(heads, pages, places)
+    from pallas_kernels.attention.sm90.decode import decode_step
 
-    scoring = Scoring.of(heads.size, page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
-    # A kernel that writes in place cannot be mapped.
-    return mapped_as(functools.partial(hopper.decode_step, scoring=scoring), in_turn)(heads, pages, page_table, lengths)
+    at_once = functools.partial(decode_step, scoring=scoring.over(places.table.shape[1] * PAGE_SIZE), target=target)
+    return mapped_as(at_once, in_turn)(heads, pages, places)  # a kernel that writes in place cannot be mapped
 
 
-def chunk_attention(
-    q: Float[Array, "B T heads D"],
+def read_pages(
+    q: Float[Array, "B T heads D"], pages: KVPages, places: Places, scoring: Scoring, target: Target
+) -> Float[Array, "B T heads D"]:
+    """Attention to pages that already hold the queries' own tokens. Padding gives zeros."""
+    choice = explain_attention(q.dtype, pages.format.dtype, q.shape[3], scoring.soft_cap, target)
+    scoring, (batch, tokens, *head) = scoring.over(places.table.shape[1] * PAGE_SIZE), q.shape
+    if places.strips is not None:
+        return _mixed(q[0], pages, places, choice, scoring, target)[None]
+    table, positions = places.table, places.positions
+    if choice.chunks != "pallas":
+        backend = choice.single if tokens == 1 else choice.chunks
+        return gathering.attend(backend, q, pages, table, positions, scoring, target)
+    from pallas_kernels.attention.sm90 import chunk, decode
+
+    if tokens <= MOST_DECODE_TOKENS:  # each is a sequence of its own, which ends at that token
+        each = q.reshape(-1, *head), pages, table.repeat(tokens, axis=0), positions.reshape(-1) + 1
+        return decode.decode_attention(*each, scoring, target).reshape(q.shape)
+    padded = round_up(tokens, STRIP)
+    strips = jnp.arange(batch, dtype=jnp.int32).repeat(padded // STRIP)
+    places = Places(pad_to(positions, (padded,), -1).reshape(1, -1), table, strips)
+    extent = chunk.Extent(batch, batch, scoring.most_pages(table.shape[1], tokens))
+    out = chunk.chunk_attention(pad_to(q, (padded, *head)).reshape(-1, *head), pages, places, scoring, extent, target)
+    return out.reshape(batch, padded, *head)[:, :tokens]
+
+
+def _mixed(
+    q: Float[Array, "T heads D"],
     pages: KVPages,
-    page_table: Int32[Array, "B W"],
-    lengths: Int32[Array, " B"],
-    positions: Int32[Array, "B T"],
-    *,
-    scale: float | None = None,
-    window: int | None = None,
-    soft_cap: float | None = None,
-    backend: str = "xla",
-) -> Float[Array, "B T heads D"]:
-    """Attention of a run of new tokens to their sequence's pages. A negative position marks padding."""
-    scoring = Scoring.of(q.shape[-1], page_table.shape[1] * PAGE_SIZE, scale, window, soft_cap)
-    paged, _ = choose_paged(backend, q.dtype, pages.format.dtype, q.shape[-1], soft_cap)
-    chosen = choose_chunk(paged, choose_causal(backend, q.dtype, q.shape[-1], soft_cap))
-    return _attend_chunk(chosen, q, pages, page_table, lengths, scoring, positions)
+    places: Places,
+    choice: AttentionChoice,
+    scoring: Scoring,
+    target: Target,
+) -> Float[Array, "T heads D"]:
+    """Chunks and single tokens each take their own way, in which the others are padding."""
+    assert places.strips is not None
+    table, strips, is_chunk = places.table, places.strips, places.strips.repeat(STRIP) >= 0
+    chunks = Places(jnp.where(is_chunk, places.positions, -1), table, strips)
+    if choice.chunks == "pallas":
+        from pallas_kernels.attention.sm90 import chunk
 
-
-def _attend_chunk(chosen: str, *arguments: Any) -> Float[Array, "B T heads D"]:
-    if chosen == "pallas":
-        from pallas_kernels.attention import hopper_chunk
-
-        return hopper_chunk.chunk_attention(*arguments)
-    return (cudnn.chunk_attention if chosen == "cudnn" else reference.paged_attention)(*arguments)
-
-
-def causal_attention(
-    q: Float[Array, "B T heads D"],
-    k: Float[Array, "B T kv_heads D"],
-    v: Float[Array, "B T kv_heads D"],
-    *,
-    key_mask: Bool[Array, "B T"] | None = None,
-    scale: float | None = None,
-    window: int | None = None,
-    soft_cap: float | None = None,
-    backend: str = "auto",
-) -> Float[Array, "B T heads D"]:
-    """Attention within whole sequences, with no cache. Keys where `key_mask` is false are hidden."""
-    scoring = Scoring.of(q.shape[-1], q.shape[1], scale, window, soft_cap)
-    if choose_causal(backend, q.dtype, q.shape[-1], soft_cap) == "cudnn":
-        return cudnn.causal_attention(q, k, v, scoring, key_mask)
-    return reference.attend(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scoring, key_mask)
+        extent = chunk.Extent(1, len(strips), min(USUAL_PAGES, scoring.most_pages(table.shape[1], len(q))))
+        out = chunk.chunk_attention(q, pages, chunks, scoring, extent, target)
+    else:
+        rows = q.reshape(-1, STRIP, *q.shape[1:]), pages, table[strips], chunks.positions.reshape(-1, STRIP)
+        out = gathering.attend(choice.chunks, *rows, scoring, target).reshape(q.shape)
+    if not (most := min(len(table) - 1, len(q) - STRIP)):  # a chunk takes a sequence and a strip
+        return out
+    singles = Places(jnp.where(is_chunk, -1, places.positions[0])[:most, None], table[:most])
+    from_singles = read_pages(q[:most, None], pages, singles, scoring, target)[:, 0]
+    out = jax.lax.optimization_barrier(out)  # or XLA fails as it tries to fuse the update with the kernel
+    return out.at[:most].set(jnp.where(is_chunk[:most, None, None], out[:most], from_singles))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.arrays import sum_terms
+from pallas_kernels.arrays.basics import sum_terms
+from pallas_kernels.arrays.sums import Norm
 
 
 class Rotation(NamedTuple):
@@ -24,7 +25,7 @@ class Heads:
     """The sum of `terms`, rounded to `dtype`: `query_heads` queries, then `kv_heads` keys and as many values.
 
     Attributes:
-        gains: Ask for an RMS norm of each query and each key. It multiplies by these, or with `adds_one` by 1 + these.
+        norms: RMS norms of each query and of each key.
         rotation: Turns the queries and keys, after any norm.
     """
 
@@ -33,9 +34,7 @@ class Heads:
     kv_heads: int = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     rotation: Rotation | None = None
-    gains: tuple[Float[Array, " D"], Float[Array, " D"]] | None = None
-    eps: float = dataclasses.field(default=0.0, metadata={"static": True})
-    adds_one: bool = dataclasses.field(default=False, metadata={"static": True})
+    norms: tuple[Norm, Norm] | None = None
 
     @property
     def size(self) -> int:
@@ -47,17 +46,11 @@ class Heads:
         """The definition, in XLA. Keys are left for the cache to round."""
         x = self.terms[0] if len(self.terms) == 1 else sum_terms(self.terms)
         q, k, v = jnp.split(x.astype(self.dtype), [self.query_heads, self.query_heads + self.kv_heads], axis=2)
-        if self.gains is not None:
-            q, k = map(self._normed, (q, k), self.gains)
+        if self.norms is not None:
+            q, k = self.norms[0](q), self.norms[1](k)
         if self.rotation is not None:
             q, k = _rotated(q, self.rotation), _rotated(k, self.rotation)
         return q.astype(self.dtype), k, v
-
-    def _normed(self, x: Float[Array, "*batch D"], gain: Float[Array, " D"]) -> Float32[Array, "*batch D"]:
-        x, gain = x.astype(jnp.float32), gain.astype(jnp.float32)
-        return x * (
-            jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * (1 + gain if self.adds_one else gain)
-        )
 
 
 def _rotated(x: Float[Array, "B T heads D"], by: Rotation) -> Float32[Array, "B T heads D"]:

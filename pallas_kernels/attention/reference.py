@@ -6,18 +6,86 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.arrays import ceil_div, pad_to
+from pallas_kernels.arrays.basics import ceil_div, pad_to
+from pallas_kernels.attention.places import Texts
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 
 MOST_SCORES_AT_ONCE = 2**26
+LOWEST_PEAK = -1e30  # finite, so that a query that has seen no key yet gives no NaN
 
 
-def visible_keys(positions: Int32[Array, "*batch T"], keys: int, window: int | None) -> Bool[Array, "*batch T S"]:
-    index, own = jnp.arange(keys), positions[..., None]
-    return index <= own if window is None else (index <= own) & (index > own - window)
+class Share(NamedTuple):
+    """Queries' attention to some of their keys: a weighted sum of values, and the weights' sum over `exp(peak)`."""
+
+    values: Float32[Array, "B T heads D"]
+    weight: Float32[Array, "B T heads 1"]
+    peak: Float32[Array, "B T heads 1"]
+
+    @classmethod
+    def nothing(cls, like: "Share") -> "Share":
+        fills = zip(like, (0, 0, LOWEST_PEAK), strict=True)
+        return cls(*(jnp.full(each.shape, fill, jnp.float32) for each, fill in fills))
+
+    def joined(self, other: "Share") -> "Share":
+        peak = jnp.maximum(self.peak, other.peak)
+        own, others = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        return Share(self.values * own + other.values * others, self.weight * own + other.weight * others, peak)
+
+    def mean(self) -> Float32[Array, "B T heads D"]:
+        return self.values / jnp.maximum(self.weight, 0.5)  # the peak weighs 1, so this only lifts an empty share
+
+
+def attend_share(
+    q: Float[Array, "B T heads D"],
+    k: Float[Array, "B S kv_heads D"],
+    v: Float[Array, "B S kv_heads D"],
+    queries: Int32[Array, "B T"],
+    scoring: Scoring,
+    texts: Texts | None = None,
+) -> Share:
+    """Query (b, t) stands at index `queries[b, t]` of the keys, which may lie before or beyond them."""
+    visible: Bool[Array, "B 1 1 T S"] = (texts or Texts()).visible(queries, k.shape[1], scoring.window)[:, None, None]
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    scores = jnp.einsum("bthgd,bshd->bhgts", grouped, k, precision="highest", preferred_element_type=jnp.float32)
+    scores *= scoring.scale
+    if scoring.soft_cap is not None:
+        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+    scores = jnp.where(visible, scores, -jnp.inf)
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=LOWEST_PEAK))
+    weights = jnp.exp(scores - peak)
+    values = jnp.einsum(
+        "bhgts,bshd->bhgtd", weights.astype(v.dtype), v, precision="highest", preferred_element_type=jnp.float32
+    )
+    by_head = (each.transpose(0, 3, 1, 2, 4) for each in (values, weights.sum(-1, keepdims=True), peak))
+    return Share(*(each.reshape(*q.shape[:3], -1) for each in by_head))
+
+
+def attend_cached(
+    q: Float[Array, "B T heads D"],
+    k: Float[Array, "B S kv_heads D"],
+    v: Float[Array, "B S kv_heads D"],
+    queries: Int32[Array, "B T"],
+    scoring: Scoring,
+    texts: Texts | None = None,
+) -> Float[Array, "B T heads D"]:
+    """A query that sees no key gives zeros."""
+
+    def attend_some(q: Float[Array, "B some heads D"], queries: Int32[Array, "B some"]) -> Array:
+        return attend_share(q, k, v, queries, scoring, texts).mean().astype(q.dtype)
+
+    return by_chunks(attend_some, q, queries, max(1, MOST_SCORES_AT_ONCE // (len(q) * q.shape[2] * k.shape[1])))
+
+
+def attend_texts(
+    q: Float[Array, "B T heads D"],
+    k: Float[Array, "B T kv_heads D"],
+    v: Float[Array, "B T kv_heads D"],
+    texts: Texts,
+    scoring: Scoring,
+) -> Float[Array, "B T heads D"]:
+    return attend_cached(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scoring, texts)
 
 
 def by_chunks(
@@ -28,6 +96,8 @@ def by_chunks(
 ) -> Float[Array, "B T heads D"]:
     """`attend_some(q, positions)`, for at most so many queries at a time."""
     batch, tokens, heads, size = q.shape
+    if tokens <= most:
+        return attend_some(q, positions)
     count = ceil_div(tokens, most)
     chunk = ceil_div(tokens, count)
     queries = pad_to(q, (count * chunk, heads, size)).reshape(batch, count, chunk, heads, size)
@@ -35,80 +105,3 @@ def by_chunks(
     # A gradient works out each chunk's scores again, or it would hold them all.
     out = lax.map(jax.checkpoint(lambda each: attend_some(*each)), (queries.swapaxes(0, 1), places.swapaxes(0, 1)))
     return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :tokens]
-
-
-def attend(
-    q: Float[Array, "B T heads D"],
-    k: Float[Array, "B S kv_heads D"],
-    v: Float[Array, "B S kv_heads D"],
-    positions: Int32[Array, "B T"],
-    scoring: Scoring,
-    key_mask: Bool[Array, "B S"] | None = None,
-) -> Float[Array, "B T heads D"]:
-    """Query (b, t) sees the unmasked keys up to index `positions[b, t]`. One that sees none gives zeros."""
-    batch, tokens, heads, size = q.shape
-    chunk = max(1, MOST_SCORES_AT_ONCE // (batch * heads * k.shape[1]))
-    if tokens > chunk:
-        return by_chunks(lambda q, positions: attend(q, k, v, positions, scoring, key_mask), q, positions, chunk)
-
-    visible = visible_keys(positions, k.shape[1], scoring.window)
-    if key_mask is not None:
-        visible &= key_mask[:, None]
-    grouped = q.reshape(batch, tokens, k.shape[2], -1, size)
-    scores = jnp.einsum("bthgd,bshd->bhgts", grouped, k, precision="highest", preferred_element_type=jnp.float32)
-    scores *= scoring.scale
-    if scoring.soft_cap is not None:
-        scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
-    weights = jax.nn.softmax(scores, where=visible[:, None, None]).astype(v.dtype)
-    out = jnp.einsum("bhgts,bshd->bhgtd", weights, v, precision="highest", preferred_element_type=jnp.float32)
-    return out.transpose(0, 3, 1, 2, 4).reshape(q.shape).astype(q.dtype)
-
-
-def gather_pages(
-    pages: KVPages, page_table: Int32[Array, "B W"], lengths: Int32[Array, " B"], dtype: jnp.dtype
-) -> tuple[Float[Array, "B S kv_heads D"], Float[Array, "B S kv_heads D"]]:
-    """Each sequence's keys and values, and zeros past its end, where another sequence may have left anything."""
-    rows = pages.rows.at[page_table].get(mode="clip").swapaxes(2, 3)
-    rows = rows.reshape(len(page_table), -1, *rows.shape[3:])
-    written = jnp.arange(rows.shape[1]) < lengths[:, None]
-    return pages.format.decode(jnp.where(written[..., None, None], rows, 0), dtype)
-
-
-class Gathered(NamedTuple):
-    """`positions` are the queries' own, counted from the first of these keys."""
-
-    k: Float[Array, "B S kv_heads D"]
-    v: Float[Array, "B S kv_heads D"]
-    positions: Int32[Array, "B T"]
-
-
-def gather_visible(
-    pages: KVPages,
-    page_table: Int32[Array, "B W"],
-    lengths: Int32[Array, " B"],
-    positions: Int32[Array, "B T"],
-    scoring: Scoring,
-    dtype: jnp.dtype,
-) -> Gathered:
-    """The pages that a run of queries at consecutive `positions` can see. A negative position is padding."""
-    if scoring.window is not None:
-        earliest = jnp.where(positions >= 0, positions, lengths[:, None]).min(axis=1)
-        first = jnp.maximum(earliest - scoring.window + 1, 0) // PAGE_SIZE
-        entries = first[:, None] + jnp.arange(scoring.most_pages(page_table.shape[1], positions.shape[1]))
-        page_table = jnp.take_along_axis(page_table, entries, axis=1, mode="clip")
-        lengths, positions = lengths - first * PAGE_SIZE, positions - first[:, None] * PAGE_SIZE
-    return Gathered(*gather_pages(pages, page_table, lengths, dtype), positions)
-
-
-def paged_attention(
-    q: Float[Array, "B T heads D"],
-    pages: KVPages,
-    page_table: Int32[Array, "B W"],
-    lengths: Int32[Array, " B"],
-    scoring: Scoring,
-    positions: Int32[Array, "B T"] | None = None,
-) -> Float[Array, "B T heads D"]:
-    """The queries are each sequence's last T tokens, unless `positions` places them. A negative one is padding."""
-    if positions is None:
-        positions = lengths[:, None] + jnp.arange(-q.shape[1], 0)
-    return attend(q, *gather_visible(pages, page_table, lengths, positions, scoring, q.dtype), scoring)

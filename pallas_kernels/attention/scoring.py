@@ -4,9 +4,9 @@ import dataclasses
 import math
 import numbers
 
-from pallas_kernels.arrays import ceil_div
-from pallas_kernels.kv_pages import PAGE_SIZE
-from pallas_kernels.scheme import is_positive_integer
+from pallas_kernels.arrays.basics import ceil_div
+from pallas_kernels.arrays.scheme import is_positive_integer
+from pallas_kernels.attention.pages import PAGE_SIZE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,18 +19,22 @@ class Scoring:
 
     @classmethod
     def of(
-        cls, head_size: int, keys: int, scale: float | None, window: int | None, soft_cap: float | None
+        cls, head_size: int, scale: float | None = None, window: int | None = None, soft_cap: float | None = None
     ) -> "Scoring":
-        """Checks a caller's options. A window that holds all `keys` is dropped."""
+        """Checks a caller's options."""
         if window is not None and not is_positive_integer(window):
             raise ValueError(f"window must be a positive integer or None, not {window!r}")
         if soft_cap is not None and not (isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf):
             raise ValueError(f"soft_cap must be a finite, positive number or None, not {soft_cap!r}")
         return cls(
             head_size**-0.5 if scale is None else float(scale),
-            None if window is None or window >= keys else int(window),
+            None if window is None else int(window),
             None if soft_cap is None else float(soft_cap),
         )
+
+    def over(self, keys: int) -> "Scoring":
+        """Without a window that holds all `keys`."""
+        return dataclasses.replace(self, window=None) if self.window is not None and self.window >= keys else self
 
     def most_pages(self, table_width: int, queries: int = 1) -> int:
         """The most pages that a run of queries can see."""

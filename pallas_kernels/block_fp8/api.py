@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels import backends
-from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels.arrays.basics import pad_to, round_up
+from pallas_kernels.arrays.grid import Grid
+from pallas_kernels.arrays.quantizers import refusing_gradients, round_blocks
+from pallas_kernels.arrays.scheme import Scheme
 from pallas_kernels.block_fp8 import reference
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales, OuterScales
-from pallas_kernels.grid import Grid
-from pallas_kernels.quantizers import round_blocks
-from pallas_kernels.scheme import Scheme
+from pallas_kernels.target import Target
 
 MOST_NARROW_ROWS = 32
 KERNEL_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -23,7 +23,7 @@ _round_blocks = jax.jit(round_blocks, static_argnums=(1, 2))
 
 
 def per_token_group_quant_fp8(
-    x: Float[Array, "*batch K"], group_size: int, *, backend: str = "auto"
+    x: Float[Array, "*batch K"], group_size: int, *, backend: str | Target = "auto"
 ) -> tuple[Float[Array, "*batch K"], Float32[Array, "*batch groups"]]:
     """e4m3 codes, and the scale `max|x| / 448` of each `group_size` columns. The last group may be partial."""
     x = jnp.asarray(x)
@@ -34,7 +34,7 @@ def per_token_group_quant_fp8(
 
 
 def per_block_cast_to_fp8(
-    w: Float[Array, "N K"], block_size: Sequence[int] = (128, 128), *, backend: str = "auto"
+    w: Float[Array, "N K"], block_size: Sequence[int] = (128, 128), *, backend: str | Target = "auto"
 ) -> tuple[Float[Array, "N K"], Float32[Array, "row_blocks column_blocks"]]:
     """e4m3 codes, and the scale `max|w| / 448` of each block. Edge blocks may be partial."""
     w = jnp.asarray(w)
@@ -51,7 +51,7 @@ def w8a8_block_fp8_matmul(
     block_size: Sequence[int] = (128, 128),
     out_dtype: DTypeLike = jnp.bfloat16,
     *,
-    backend: str = "auto",
+    backend: str | Target = "auto",
 ) -> Float[Array, "*batch N"]:
     """`(a * a_scales) @ (b * b_scales).T` for e4m3 codes, summed in float32.
 
@@ -72,17 +72,18 @@ def w8a8_block_fp8_matmul(
         obstacle = (
             f"the kernel takes blocks in multiples of 128 and gives 16- or 32-bit floats, not {block}, {out_dtype}"
         )
-    multiply = reference.block_matmul if backends.why_not_pallas(backend, obstacle) else kernel_matmul
-    return multiply(rows, b, a_grid, b_grid, out_dtype).reshape(*a.shape[:-1], -1)
+    target = Target.of(backend)
+    multiply = reference.block_matmul if target.why_no_kernel(obstacle) else kernel_matmul
+    return multiply(rows, b, a_grid, b_grid, out_dtype, target).reshape(*a.shape[:-1], -1)
 
 
-@functools.partial(jax.jit, static_argnames="out_dtype")
+@functools.partial(jax.jit, static_argnames=("out_dtype", "target"))
 def kernel_matmul(
-    a: Float[Array, "M K"], b: Float[Array, "N K"], a_scales: Grid, b_scales: Grid, out_dtype: DTypeLike
+    a: Float[Array, "M K"], b: Float[Array, "N K"], a_scales: Grid, b_scales: Grid, out_dtype: DTypeLike, target: Target
 ) -> Float[Array, "M N"]:
     """The product on Hopper. Along K, each scale covers whole rows or multiples of 128 columns."""
-    from pallas_kernels.block_fp8.hopper_narrow import narrow_matmul
-    from pallas_kernels.block_fp8.hopper_wide import wide_matmul
+    from pallas_kernels.block_fp8.sm90.narrow import narrow_matmul
+    from pallas_kernels.block_fp8.sm90.wide import wide_matmul
 
     m, columns = len(a), len(b)
     n, k = round_up(columns, BLOCK), round_up(b.shape[1], BLOCK)
@@ -97,8 +98,8 @@ def kernel_matmul(
     else:
         scales = BlockScales.of(a_scales, b_scales, m, n, k)
     if m > MOST_NARROW_ROWS:
-        return wide_matmul(a, b, scales, outer, out_dtype)[:, :columns]
-    y = narrow_matmul(a, b, scales, out_dtype if outer.columns is None else jnp.float32)
+        return wide_matmul(a, b, scales, outer, out_dtype, target)[:, :columns]
+    y = narrow_matmul(a, b, scales, out_dtype if outer.columns is None else jnp.float32, target)
     y = y if outer.rows is None else y * outer.rows[:, None]
     return (y if outer.columns is None else y * outer.columns)[:, :columns].astype(out_dtype)
 
@@ -108,8 +109,9 @@ def _block_scheme(block_size: Sequence[int]) -> Scheme:
 
 
 def _round_to_fp8(
-    x: Float[Array, "M K"], scheme: Scheme, backend: str
+    x: Float[Array, "M K"], scheme: Scheme, backend: str | Target
 ) -> tuple[Float[Array, "M K"], Float32[Array, "R C"]]:
+    x = refusing_gradients(x)
     block = rows, columns = scheme.block((x.shape[0], x.shape[1]))
     obstacle = None
     if rows not in (1, 64, 128) or columns % 64 or max(rows, 64) * columns > 2**15 or x.dtype not in KERNEL_FLOATS:
@@ -117,8 +119,8 @@ def _round_to_fp8(
             "the kernel rounds 16- or 32-bit floats in groups of up to 512 columns or blocks of up to 128 x 256, "
             f"all multiples of 64, not {x.dtype} in {rows} x {columns}"
         )
-    if backends.why_not_pallas(backend, obstacle):
+    if Target.of(backend).why_no_kernel(obstacle):
         return _round_blocks(x, scheme, block)[:2]
-    from pallas_kernels.block_fp8.hopper_quantize import round_to_fp8
+    from pallas_kernels.block_fp8.sm90.quantize import round_to_fp8
 
     return round_to_fp8(x, block)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.grid import Grid, product
-from pallas_kernels.matmul.reference import dot
+from pallas_kernels.arrays.grid import Grid, product
+from pallas_kernels.linear.reference import dot
+from pallas_kernels.target import Target
 
 # The kernels' blocks are this many rows and columns.
 BLOCK = 128
@@ -34,11 +35,11 @@ class OuterScales(NamedTuple):
     columns: Float[Array, " N"] | None = None
 
 
-@functools.partial(jax.jit, static_argnames="out_dtype")
+@functools.partial(jax.jit, static_argnames=("out_dtype", "target"))
 def block_matmul(
-    a: Float[Array, "M K"], b: Float[Array, "N K"], a_scales: Grid, b_scales: Grid, out_dtype: DTypeLike
+    a: Float[Array, "M K"], b: Float[Array, "N K"], a_scales: Grid, b_scales: Grid, out_dtype: DTypeLike, target: Target
 ) -> Float[Array, "M N"]:
     def widen(codes: Float[Array, "R K"], scales: Grid) -> Float32[Array, "R K"]:
         return codes.astype(jnp.float32) * product((scales,), (codes.shape[0], codes.shape[1]), (1, 1))
 
-    return dot(widen(a, a_scales), widen(b, b_scales), out_dtype)
+    return dot(widen(a, a_scales), widen(b, b_scales), out_dtype, target)

@@ -1,51 +1,84 @@
-"""The grouped matmul, and the choice of what runs it."""
+"""Sending tokens through their experts, the grouped matmul that does it, and the choice of what runs that."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels import backends
+from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.arrays.quantizers import InputQuantizer
+from pallas_kernels.arrays.stacks import Stacking
+from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.experts import reference
+from pallas_kernels.experts.dispatch import IDLE, Dispatch
 from pallas_kernels.experts.reference import Stack
-from pallas_kernels.experts.stacks import Stacking
-from pallas_kernels.matmul import api as matmul
-from pallas_kernels.matmul.byte_layout import ByteLayout
-from pallas_kernels.matmul.word_layout import ROW_TILE, WordLayout
-from pallas_kernels.quantized_array import QuantizedArray
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels.linear import api as linear
+from pallas_kernels.linear.sm90.byte_layout import ByteLayout
+from pallas_kernels.linear.sm90.word_layout import ROW_TILE, WordLayout
+from pallas_kernels.target import Target
 
 
-def why_no_kernel(w: QuantizedArray, rows_each: int, dtype: DTypeLike, backend: str) -> str | None:
+class Experts(NamedTuple):
+    """A float or prepared stack, how it is stacked, and how its input is rounded."""
+
+    weight: Stack
+    stacking: Stacking
+    inputs: InputQuantizer | None
+
+
+def route_experts(
+    x: Float[Array, "M K"],
+    chosen: Int32[Array, "M k"],
+    weights: Float32[Array, "M k"],
+    expand: Sequence[Experts],
+    contract: Experts,
+    activation: str,
+    target: Target,
+) -> Float32[Array, "M K"]:
+    """Each token's weighted sum of the gated MLPs that it has chosen. A choice outside the stacks costs nothing."""
+    count = contract.stacking.experts
+    dispatch = Dispatch.of(jnp.where((chosen >= 0) & (chosen < count), chosen, IDLE), count)
+
+    def through(rows: Float[Array, "rows K"], each: Experts) -> Float[Array, "rows N"]:
+        return grouped_matmul(rows, each.weight, dispatch.tile_experts, each.stacking, each.inputs, target=target)
+
+    rows = dispatch.spread(x)
+    inner = Sum.of(jnp.concatenate([through(rows, each) for each in expand], axis=-1))
+    return dispatch.combine(through(inner.activated(activation, gated=True).value(), contract), weights)
+
+
+def explain_experts(w: Stack, rows_each: int, dtype: DTypeLike, target: Target) -> str | None:
+    """Why no kernel multiplies this stack by `dtype` activations, or None if one does."""
     uneven = f"the kernel takes experts of a multiple of {ROW_TILE} rows, not {rows_each}"
-    return matmul.why_no_kernel(w, dtype, backend) or backends.why_not_pallas(
-        backend, uneven if rows_each % ROW_TILE else None
-    )
+    return linear.explain_linear(w, dtype, target) or target.why_no_kernel(uneven if rows_each % ROW_TILE else None)
 
 
-def prepare(
-    w: QuantizedArray, stacking: Stacking, dtype: DTypeLike, inputs: InputQuantizer | None, backend: str
-) -> QuantizedArray:
+def prepare_experts(
+    w: Stack, stacking: Stacking, dtype: DTypeLike, inputs: InputQuantizer | None, target: Target
+) -> Stack:
     """The stack in the layout of whatever will multiply it. `w.canonical()` undoes this."""
-    if why_no_kernel(w, stacking.rows, dtype, backend):
+    if isinstance(w, QuantizedArray) and explain_experts(w, stacking.rows, dtype, target):
         return w.canonical()
     # The byte kernels need experts of whole blocks. Others are widened, and meet inputs that are rounded just the same.
-    return matmul.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, backend, may_fold=False)
+    return linear.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, target, may_fold=False)
 
 
-@functools.partial(jax.jit, static_argnames="stacking")
+@functools.partial(jax.jit, static_argnames=("stacking", "target"))
 def grouped_matmul(
     x: Float[Array, "rows K"],
     w: Stack,
     tile_experts: Int32[Array, " tiles"],
     stacking: Stacking,
     inputs: InputQuantizer | None = None,
+    *,
+    target: Target,
 ) -> Float[Array, "rows N"]:
     """Each tile of a `Dispatch` times its expert, from a float stack or a prepared one. An idle tile gives anything.
 
@@ -56,8 +89,9 @@ def grouped_matmul(
     if isinstance(w, QuantizedArray) and w.column_order is not None:
         raise ValueError("a stack of experts cannot have act-order")
     # Each element of a `vmap` has tiles of its own.
-    multiply = jax.custom_vjp(sequential_vmap(lambda x, w, experts, inputs: _product(x, w, experts, inputs, stacking)))
-    transposed = sequential_vmap(lambda y, w, experts: reference.transposed_product(y, w, experts, stacking))
+    product = sequential_vmap(lambda x, w, experts, inputs: _product(x, w, experts, inputs, stacking, target))
+    multiply = jax.custom_vjp(product)
+    transposed = sequential_vmap(lambda y, w, experts: reference.transposed_product(y, w, experts, stacking, target))
 
     def forward(*primals: Any) -> tuple[Array, Any]:
         x, *rest = custom_vjp_primal_tree_values(primals)
@@ -79,19 +113,20 @@ def _product(
     tile_experts: Int32[Array, " tiles"],
     inputs: InputQuantizer | None,
     stacking: Stacking,
+    target: Target,
 ) -> Float[Array, "rows N"]:
     if isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout):
-        from pallas_kernels.experts.hopper_bytes import grouped_byte_matmul
+        from pallas_kernels.experts.sm90.byte_product import grouped_byte_matmul
 
         assert inputs is not None
         rounded = _for_each_row(inputs, tile_experts, len(x)).round(x)
-        return grouped_byte_matmul(rounded, inputs.group_size(x.shape[1]), w, tile_experts, stacking, x.dtype)
+        return grouped_byte_matmul(rounded, inputs.group_size(x.shape[1]), w, tile_experts, stacking, x.dtype, target)
     rows = _rounded(x, tile_experts, inputs)
     if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout):
-        from pallas_kernels.experts.hopper_words import grouped_word_matmul
+        from pallas_kernels.experts.sm90.word_product import grouped_word_matmul
 
-        return grouped_word_matmul(rows.astype(x.dtype), w, tile_experts, stacking)
-    return reference.grouped_product(rows, w, tile_experts, stacking, x.dtype)
+        return grouped_word_matmul(rows.astype(x.dtype), w, tile_experts, stacking, target)
+    return reference.grouped_product(rows, w, tile_experts, stacking, x.dtype, target)
 
 
 def _rounded(

@@ -13,39 +13,44 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.backends import default_device
+from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.arrays.rearrange import take_rows
+from pallas_kernels.arrays.stacks import Stacking
 from pallas_kernels.experts.dispatch import IDLE
-from pallas_kernels.experts.stacks import Stacking
-from pallas_kernels.matmul import reference
-from pallas_kernels.quantized_array import QuantizedArray
-from pallas_kernels.rearrange import take_rows
+from pallas_kernels.linear import reference
+from pallas_kernels.target import Target
 
 Stack = QuantizedArray | Float[Array, "stacked K"]
 
 
 def grouped_product(
-    x: Float[Array, "rows K"], w: Stack, tile_experts: Int32[Array, " tiles"], stacking: Stacking, dtype: DTypeLike
+    x: Float[Array, "rows K"],
+    w: Stack,
+    tile_experts: Int32[Array, " tiles"],
+    stacking: Stacking,
+    dtype: DTypeLike,
+    target: Target,
 ) -> Float[Array, "rows N"]:
     """Where the weights have to be widened, both operands become `dtype`, which is also the result's."""
 
     def multiply(tile: Float[Array, "size K"], expert: Any) -> Float[Array, "size N"]:
         if isinstance(expert, QuantizedArray):
-            return reference.packed_matmul(tile, expert, dtype, dtype)
-        return reference.float_matmul(tile.astype(dtype), expert, dtype)
+            return reference.packed_matmul(tile, expert, dtype, dtype, target)
+        return reference.float_matmul(tile.astype(dtype), expert, dtype, target)
 
-    return _each_tile(multiply, x, w, tile_experts, stacking)
+    return _each_tile(multiply, x, w, tile_experts, stacking, target)
 
 
 def transposed_product(
-    y: Float[Array, "rows N"], w: Stack, tile_experts: Int32[Array, " tiles"], stacking: Stacking
+    y: Float[Array, "rows N"], w: Stack, tile_experts: Int32[Array, " tiles"], stacking: Stacking, target: Target
 ) -> Float[Array, "rows K"]:
     """For the backward pass. `w` may be in any layout."""
 
     def multiply(tile: Float[Array, "size N"], expert: Any) -> Float[Array, "size K"]:
         wide = expert.dequantize(y.dtype) if isinstance(expert, QuantizedArray) else expert.astype(y.dtype)
-        return reference.dot(tile, wide.T, y.dtype)
+        return reference.dot(tile, wide.T, y.dtype, target)
 
-    return _each_tile(multiply, y, w, tile_experts, stacking)
+    return _each_tile(multiply, y, w, tile_experts, stacking, target)
 
 
 def weight_gradient(
@@ -75,9 +80,8 @@ def _each_tile(
     w: Stack,
     tile_experts: Int32[Array, " tiles"],
     stacking: Stacking,
+    target: Target,
 ) -> Array:
-    on_cpu = default_device().platform == "cpu"
-
     def one(tile: tuple[Array, Array]) -> Array:
         rows, expert = tile
 
@@ -87,7 +91,7 @@ def _each_tile(
                 return multiply(rows, take_rows(w, wanted))
             return multiply(rows, jnp.asarray(w).at[wanted].get(mode="promise_in_bounds"))
 
-        if not on_cpu:  # a branch would make the device wait for the host
+        if not target.is_cpu:  # a branch would make the device wait for the host
             return jnp.where(expert == IDLE, 0, product())
         return lax.cond(expert == IDLE, lambda: jnp.zeros_like(jax.eval_shape(product)), product)
 

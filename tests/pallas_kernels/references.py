@@ -5,10 +5,7 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.bit_planes import pack_planes
-from pallas_kernels.grid import Grid
-from pallas_kernels.quantized_array import Encoding
+from pallas_kernels import Encoding, Grid, QuantizedArray, Scheme, pack_planes
 
 BF16, E4M3, E2M1 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -6,9 +7,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pallas_kernels import init_kv_pages, paged_attention, write_kv
-from pallas_kernels.attention import cudnn, reference
-from pallas_kernels.attention.api import causal_attention, chunk_attention
+from pallas_kernels import (
+    Heads,
+    KVFormat,
+    Places,
+    Scoring,
+    Target,
+    Texts,
+    attend_texts,
+    init_kv_pages,
+    paged_attention,
+    write_kv,
+)
+from pallas_kernels.attention import gathering, reference
+from pallas_kernels.attention.api import read_pages
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
 
 E5M2 = ml_dtypes.float8_e5m2
@@ -46,6 +58,16 @@ def case(lengths, heads, kv_heads, size, dtype, cache_dtype, tokens=1, **options
         for b in range(batch)
     ]
     return (q, pages, table, np.array(lengths, np.int32)), np.array(want)
+
+
+def causal_attention(q, k, v, texts=None, backend="auto", **options):
+    heads = Heads(jnp.concatenate([q, k, v], axis=2)[None], q.shape[2], k.shape[2], np.dtype(q.dtype))
+    scoring = Scoring.of(heads.size, **options)
+    return attend_texts(heads, KVFormat(heads.dtype), texts or Texts(), scoring, Target.of(backend))
+
+
+def chunk_attention(q, pages, table, lengths, positions, backend, **options):
+    return read_pages(q, pages, Places(positions, table), Scoring.of(q.shape[3], **options), Target.of(backend))
 
 
 def assert_close(got, want):
@@ -131,14 +153,32 @@ def test_windows_caps_and_other_head_sizes(check, size, cache_dtype, options):
     check(functools.partial(paged_attention, **options), arguments, lambda got: assert_close(got, want))
 
 
-@pytest.fixture(params=["xla", "cudnn"])
+@pytest.fixture(params=["cpu", "xla", "cudnn"])
 def prefill_backend(request, monkeypatch):
     """Without a GPU, JAX's own attention stands in for cuDNN, which checks what it is asked for."""
-    if request.param == "cudnn" and cudnn.obstacle(BF16, 32):
+    if request.param == "cpu":
+        return Target("cpu", "cpu")
+    if Target.of().capability < 8:
         attend = jax.nn.dot_product_attention
-        monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)
         monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: attend(*a, **k))
-    return request.param
+    return dataclasses.replace(Target.H100, attention_backend=request.param)
+
+
+@pytest.mark.parametrize("lengths", [[3, 0, 500], [513, 40, 2100]])
+def test_only_the_pages_that_are_needed_are_gathered(prefill_backend, monkeypatch, lengths):
+    monkeypatch.setattr(gathering, "MOST_PAGES_AT_ONCE", 64)
+    (q, pages, table, lengths), want = case(lengths, 2, 1, 32, BF16, BF16)
+    table = np.pad(table, ((0, 0), (0, 45 - table.shape[1])))
+    assert_close(jax.jit(functools.partial(paged_attention, backend=prefill_backend))(q, pages, table, lengths), want)
+
+
+def test_segments_see_only_themselves_and_count_their_own_window(prefill_backend):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 12, 2, 32)).astype(BF16)
+    segments = np.array([[0, 0, 0, 1, 1, 1, 1, 0, 0, 2, 2, 2]])
+    own = [np.flatnonzero(segments[0, : t + 1] == segments[0, t]) for t in range(12)]
+    texts = Texts(segments=segments, ranks=np.array([[len(each) - 1 for each in own]]))
+    want = [softmax_attention(q[0, t], k[0, each], v[0, each], window=3) for t, each in enumerate(own)]
+    assert_close(causal_attention(q, k, v, texts, prefill_backend, window=3), np.array([want]))
 
 
 def test_a_padded_chunk_with_a_window(prefill_backend):
@@ -157,7 +197,7 @@ def test_causal_attention_with_a_window(prefill_backend, first):
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, 21, 2, 32)).astype(BF16)
     options = {"window": 7, "scale": 0.3}
     attend = jax.jit(functools.partial(causal_attention, backend=prefill_backend, **options))
-    got = attend(q, k, v, key_mask=np.arange(21)[None] >= first if first else None)
+    got = attend(q, k, v, Texts(np.arange(21)[None] >= first if first else None))
     want = [softmax_attention(q[0, t], k[0, first : t + 1], v[0, first : t + 1], **options) for t in range(first, 21)]
     assert_close(got[:, first:], np.array([want]))
 
@@ -195,8 +235,8 @@ def test_real_shapes(backend, cache_dtype, lengths):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 @pytest.mark.parametrize("splits", [3, 20])
 def test_shares_merge_by_their_weights(splits):
-    from pallas_kernels.attention.hopper import HIDDEN
-    from pallas_kernels.attention.hopper_merge import merge_shares
+    from pallas_kernels.attention.sm90.decode import HIDDEN
+    from pallas_kernels.attention.sm90.merge import merge_shares
 
     rng = np.random.default_rng(0)
     means, log_weights = rng.normal(size=(splits, 2, 5)), rng.normal(size=(splits, 2, 1))
@@ -217,7 +257,7 @@ def test_causal_attention(masked):
         np.random.default_rng(i).normal(size=(2, 21, heads, 32)).astype(BF16) for i, heads in enumerate((4, 2, 2))
     )
     first = 5 if masked else 0
-    got = causal_attention(q, k, v, key_mask=jnp.tile(jnp.arange(21) >= first, (2, 1)) if masked else None)
+    got = causal_attention(q, k, v, Texts(jnp.tile(jnp.arange(21) >= first, (2, 1)) if masked else None))
     want = [
         [softmax_attention(q[b, t], k[b, first : t + 1], v[b, first : t + 1]) for t in range(first, 21)]
         for b in range(2)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 import os
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import per_block_cast_to_fp8, per_token_group_quant_fp8, w8a8_block_fp8_matmul
-from tests.pallas_kernels.conftest import lowers
+from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
 
 BOUND = 0.001
@@ -75,17 +76,19 @@ def test_product(check, m, n, k, dtype):
         pytest.param(256, 128, 3584, 4, (128, 128, 2), marks=pytest.mark.slow),
     ],
 )
-def test_each_shape_of_tile(check, monkeypatch, m, n, k, multiprocessors, tile):
-    from pallas_kernels.block_fp8.tiling import Tiling
+def test_each_shape_of_tile(check, m, n, k, multiprocessors, tile):
+    from pallas_kernels.block_fp8.sm90.tiling import Tiling
 
-    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: multiprocessors)
-    tiling, operands = Tiling.of(m, n, k, BF16), random_operands(m, n, k)
+    tiling, operands = (
+        Tiling.of(m, n, k, BF16, dataclasses.replace(HOPPER, multiprocessors=multiprocessors)),
+        random_operands(m, n, k),
+    )
     assert (tiling.rows, tiling.columns, tiling.splits) == tile
 
     def verify(y):
         assert relative_error(y, expected(*operands)) < BOUND
 
-    check(w8a8_block_fp8_matmul, operands, verify)
+    check(w8a8_block_fp8_matmul, operands, verify, multiprocessors=multiprocessors)
 
 
 @pytest.mark.gpu

@@ -5,10 +5,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pallas_kernels import paged_attention
-from pallas_kernels.attention.api import chunk_attention
-from pallas_kernels.kv_pages import PAGE_SIZE, KVFormat, KVPages
+from pallas_kernels import PAGE_SIZE, KVFormat, KVPages, Places, Scoring, paged_attention
+from pallas_kernels.attention.api import read_pages
+from tests.pallas_kernels.conftest import execute
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
+from tests.pallas_kernels.test_attention import chunk_attention
 
 E5M2, F16 = ml_dtypes.float8_e5m2, np.float16
 TOLERANCE = {"bfloat16": 2**-7 * 0.75, "float16": 2**-10}
@@ -71,12 +72,56 @@ def case(runs, tokens, heads, kv_heads, size, cache_dtype, dtype=BF16, pads_left
     return (q, pages, table, lengths, positions), verify
 
 
-def test_ragged_chunks_of_whole_strips(check, monkeypatch):
-    if jax.__version_info__ >= (0, 11, 2):
-        monkeypatch.setattr(
-            "pallas_kernels.mosaic.multiprocessors", lambda: 2
-        )  # a full card takes three strips a block
-    check(chunk_attention, *case([(270, 50), (0, 0), (0, 7)], 64, 3, 1, 64, E4M3))
+def test_ragged_chunks_of_whole_strips(check):
+    # A full card takes three strips a block.
+    check(chunk_attention, *case([(270, 50), (0, 0), (0, 7)], 64, 3, 1, 64, E4M3), multiprocessors=2)
+
+
+def mixed_case(singles, chunks, tokens, heads, kv_heads, size, cache_dtype, **options):
+    """One step of `tokens` for sequences with so many cached tokens, and for chunks of (cached, new) tokens."""
+    runs = [*((cached, 1) for cached in singles), *chunks]
+    (q, pages, table, _, positions), verify = case(
+        runs, max(new for _, new in runs), heads, kv_heads, size, cache_dtype, **options
+    )
+    flat_q, flat_positions = np.full((1, tokens, heads, size), np.nan, q.dtype), np.full((1, tokens), -1, np.int32)
+    strips, spans, start = np.full(tokens // 64, -1, np.int32), [], 0
+    for row, (_, new) in enumerate(runs):
+        if row >= len(singles):
+            start += -start % 64
+            strips[start // 64 : -(-(start + new) // 64)] = row
+        spans.append(slice(start, start := start + new))
+        flat_q[0, spans[-1]], flat_positions[0, spans[-1]] = q[row, :new], positions[row, :new]
+
+    def attend(q, pages, places, backend):
+        return read_pages(q, pages, places, Scoring.of(size, **options), backend)
+
+    def verify_rows(got):
+        got, rows = np.asarray(got), np.zeros_like(q)
+        assert not got[flat_positions < 0].any()
+        for row, span in zip(rows, spans, strict=True):
+            row[: span.stop - span.start] = got[0, span]
+        verify(rows)
+
+    return attend, (flat_q, pages, Places(flat_positions, table, strips)), verify_rows
+
+
+def test_a_mixed_step(check):
+    """Tiles of three strips would reach from one chunk into the next."""
+    check(*mixed_case([130, 0], [(64, 70), (0, 3)], 320, 2, 1, 64, BF16), multiprocessors=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("singles", "chunks", "tokens", "heads", "cache_dtype", "options"),
+    [
+        ([], [(0, 20)], 128, (32, 8, 128), BF16, {}),
+        (range(5, 700, 10), [(3000, 129), (0, 64), (64, 1)], 512, (32, 8, 128), E4M3, {}),
+        ([2000], [(0, 1000), (640, 900)], 2048, (28, 4, 128), BF16, {}),
+        ([2000, 3], [(1200, 130), (0, 65)], 512, (4, 4, 256), E4M3, {"window": 200}),
+    ],
+)
+def test_mixed_steps_at_real_sizes(singles, chunks, tokens, heads, cache_dtype, options):
+    execute("pallas", *mixed_case(singles, chunks, tokens, *heads, cache_dtype, **options))
 
 
 def test_a_short_run_with_a_window_and_a_cap_in_splits(check):

@@ -7,9 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import init_kv_pages, write_kv
-from pallas_kernels.attention.api import decode_step
-from pallas_kernels.attention.heads import Heads, Rotation
+from pallas_kernels import Heads, Norm, Places, Rotation, Scoring, attend, init_kv_pages, write_kv
 from tests.pallas_kernels.references import BF16, E4M3
 from tests.pallas_kernels.test_attention import E5M2, assert_close, softmax_attention
 
@@ -24,7 +22,7 @@ def random_heads(rng, batch, heads, kv_heads, size, dtype, *, terms=1, rotated=1
     q, k, v = np.split(x, [heads, heads + kv_heads], axis=1)
     if adds_one is not None:
         gains = rng.uniform(0.3, 0.9, (2, size)).astype(dtype)
-        recipe = dataclasses.replace(recipe, gains=tuple(gains), eps=EPS, adds_one=adds_one)
+        recipe = dataclasses.replace(recipe, norms=tuple(Norm(gain, eps=EPS, adds_one=adds_one) for gain in gains))
         q, k = (
             each / np.sqrt(np.mean(each**2, -1, keepdims=True) + EPS) * (gain.astype(np.float64) + adds_one)
             for each, gain in zip((q, k), gains, strict=True)
@@ -67,6 +65,10 @@ def case(lengths, heads, kv_heads, size, dtype, cache_dtype, recipe, options):
         assert np.count_nonzero(np.abs(got - stored) > 0) <= 2
 
     return (new, pages, table, np.array(lengths, np.int32)), verify
+
+
+def decode_step(heads, pages, table, lengths, *, backend, **options):
+    return attend(heads, pages, Places(lengths[:, None] - 1, table), Scoring.of(heads.size, **options), backend)
 
 
 def slow(*values):

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Scheme, backends, quantize
-from pallas_kernels.experts.api import grouped_matmul, prepare
+from pallas_kernels import InputQuantizer, Scheme, Stacking, Target, prepare_experts, quantize
+from pallas_kernels.experts.api import grouped_matmul
 from pallas_kernels.experts.dispatch import IDLE, Dispatch
-from pallas_kernels.experts.stacks import Stacking
-from pallas_kernels.quantizers import InputQuantizer
+from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, random_weight, relative_error, rounded
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -23,8 +22,11 @@ INT8_ZEROS = InputQuantizer(Scheme(8, "int", "token", symmetric=False, dynamic=T
 
 def mixture(x, w, chosen, weights, inputs=None, *, stacking, backend):
     dispatch = Dispatch.of(chosen, stacking.experts)
-    w = w if isinstance(w, jax.Array) else prepare(w, stacking, x.dtype, inputs, backend)
-    return dispatch.combine(grouped_matmul(dispatch.spread(x), w, dispatch.tile_experts, stacking, inputs), weights)
+    target = Target.of(backend)
+    w = prepare_experts(w, stacking, x.dtype, inputs, target)
+    return dispatch.combine(
+        grouped_matmul(dispatch.spread(x), w, dispatch.tile_experts, stacking, inputs, target=target), weights
+    )
 
 
 def routing(tokens, experts, per_token=2):
@@ -138,9 +140,9 @@ def test_xla_never_holds_a_copy_of_all_experts(tokens, packed):
     assert compiled.memory_analysis().temp_size_in_bytes < stacking.total_rows * 512 // 4
 
 
-def test_the_kernel_refuses_experts_of_odd_sizes(monkeypatch):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+@lowers
+def test_the_kernel_refuses_experts_of_odd_sizes():
     w, _ = random_weight("int4-group128", (96, 128))
-    assert prepare(w, Stacking(2, 48), BF16, None, "auto").layout is None
+    assert prepare_experts(w, Stacking(2, 48), BF16, None, Target.H100).layout is None
     with pytest.raises(ValueError, match="a multiple of 64 rows, not 48"):
-        prepare(w, Stacking(2, 48), BF16, None, "pallas")
+        prepare_experts(w, Stacking(2, 48), BF16, None, HOPPER)

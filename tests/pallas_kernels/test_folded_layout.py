@@ -4,12 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import Scheme, backends, quantized_matmul
-from pallas_kernels.matmul.api import prepare
-from pallas_kernels.matmul.byte_layout import ByteLayout
-from pallas_kernels.matmul.folded_layout import FoldedLayout
-from pallas_kernels.quantizers import InputQuantizer
-from pallas_kernels.rearrange import take_rows
+from pallas_kernels import InputQuantizer, Scheme, prepare, quantized_matmul, take_rows
+from pallas_kernels.linear.sm90.byte_layout import ByteLayout
+from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
+from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error
 from tests.pallas_kernels.test_matmul import TOLERANCE, activations
 from tests.pallas_kernels.test_transforms import pulled_back
@@ -68,18 +66,18 @@ def test_folding_is_reversible_to_the_bit(name):
 
 @pytest.mark.parametrize("name", ["int4-group128", "int5-group32", "int8-channel"])
 @pytest.mark.parametrize("width", [576, 896, 960, 1152, 1376])
-def test_real_widths_stay_packed(monkeypatch, name, width):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+@lowers
+def test_real_widths_stay_packed(name, width):
     w = random_weight(name, (1024, width))[0]
-    assert jax.eval_shape(lambda w: prepare(w, BF16, None, "pallas"), w).nbytes <= 1.07 * w.nbytes
+    assert jax.eval_shape(lambda w: prepare(w, BF16, None, HOPPER), w).nbytes <= 1.07 * w.nbytes
 
 
 @pytest.mark.parametrize(("width", "layout"), [(376, ByteLayout), (576, FoldedLayout), (896, ByteLayout)])
-def test_rounded_inputs_meet_bytes_unless_those_need_much_padding(monkeypatch, width, layout):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+@lowers
+def test_rounded_inputs_meet_bytes_unless_those_need_much_padding(width, layout):
     w, inputs = (
         random_weight("fp8-channel", (1024, width))[0],
         InputQuantizer(Scheme(8, "float", "token", dynamic=True)),
     )
-    prepared = jax.eval_shape(lambda w: prepare(w, BF16, inputs, "pallas"), w)
+    prepared = jax.eval_shape(lambda w: prepare(w, BF16, inputs, HOPPER), w)
     assert isinstance(prepared.layout, layout) and prepared.nbytes <= 1.08 * w.nbytes

@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import Scheme, quantize, quantized_matmul
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer, Scheme, quantize, quantized_matmul
 from tests.pallas_kernels.references import BF16, E2M1, E4M3
 
 X = (np.random.default_rng(0).normal(size=(6, 64)) * np.logspace(-1, 3, 6)[:, None]).astype(np.float32)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -5,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Scheme, backends, quantize, quantized_matmul
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer, Scheme, Target, quantize, quantized_matmul
 from tests.pallas_kernels.conftest import execute, lowers
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
@@ -55,15 +55,13 @@ def test_row_counts(check, name, m, n, k):
 
 @lowers
 @pytest.mark.parametrize("name", ["nested4-offset", "int8-group32"])
-def test_a_band_refills_its_activations(check, monkeypatch, name):
-    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 1)
-    check_product(check, name, 128, 128, 1280, BF16)
+def test_a_band_refills_its_activations(check, name):
+    check_product(functools.partial(check, multiprocessors=1), name, 128, 128, 1280, BF16)
 
 
 @lowers
-def test_a_block_does_several_jobs_of_many_tokens(check, monkeypatch):
-    monkeypatch.setattr("pallas_kernels.mosaic.multiprocessors", lambda: 1)
-    check_product(check, "nested4-offset", 300, 192, 512, BF16)
+def test_a_block_does_several_jobs_of_many_tokens(check):
+    check_product(functools.partial(check, multiprocessors=1), "nested4-offset", 300, 192, 512, BF16)
 
 
 @pytest.mark.gpu
@@ -177,12 +175,16 @@ def test_bad_arguments(columns, options, message):
 
 
 @pytest.mark.parametrize(
-    ("obstacle", "dtype", "group", "message"),
-    [("no Hopper", BF16, 32, "no Hopper"), (None, np.float32, 32, "not float32"), (None, BF16, 8, "multiple of 16")],
+    ("capability", "dtype", "group", "message"),
+    [
+        (8.0, BF16, 32, "need a Hopper"),
+        pytest.param(9.0, np.float32, 32, "not float32", marks=lowers),
+        pytest.param(9.0, BF16, 8, "multiple of 16", marks=lowers),
+    ],
 )
-def test_pallas_raises_where_auto_takes_xla(monkeypatch, obstacle, dtype, group, message):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: obstacle)
+def test_pallas_raises_where_auto_takes_xla(capability, dtype, group, message):
     w, x = quantize(jnp.ones((8, 64)), Scheme(8, "float", "group", group)), jnp.ones((1, 64), dtype)
-    np.testing.assert_allclose(quantized_matmul(x, w).astype(np.float32), 64, rtol=1e-5)
+    target = dataclasses.replace(Target.H100, capability=capability)
+    np.testing.assert_allclose(quantized_matmul(x, w, backend=target).astype(np.float32), 64, rtol=1e-5)
     with pytest.raises(ValueError, match=message):
-        quantized_matmul(x, w, backend="pallas")
+        quantized_matmul(x, w, backend=dataclasses.replace(target, backend="pallas"))

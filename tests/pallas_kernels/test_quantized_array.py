@@ -2,10 +2,18 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import QuantizedArray, Scheme, backends, quantize
-from pallas_kernels.matmul.api import prepare
-from pallas_kernels.quantizers import InputQuantizer
-from pallas_kernels.rearrange import can_concatenate, concatenate_rows, slice_columns, take_rows
+from pallas_kernels import (
+    InputQuantizer,
+    QuantizedArray,
+    Scheme,
+    can_concatenate,
+    concatenate_rows,
+    prepare,
+    quantize,
+    slice_columns,
+    take_rows,
+)
+from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, E4M3, FORMATS, random_weight, spread
 
 SHAPE = (150, 600)
@@ -39,12 +47,12 @@ def test_columns_can_be_cut_inside_a_block(name):
     + [("int8-tensor", Scheme(8, "int", "token", symmetric=False, dynamic=True))]
     + [("fp8-block", Scheme(8, "float", "group", 128, dynamic=True))],
 )
-def test_prepare_is_reversible_to_the_bit(monkeypatch, name, inputs):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+@lowers
+def test_prepare_is_reversible_to_the_bit(name, inputs):
     (w, matrix), rows = random_weight(name, SHAPE), np.array([149, 0, 130])
     # Transposing bfloat16 crashes XLA's compiler for some CPUs, where only this test rearranges weights for a kernel.
     w = jax.tree.map(lambda leaf: leaf.astype(np.float32) if leaf.dtype == BF16 else leaf, w)
-    prepared = prepare(w, BF16, InputQuantizer.of(inputs), "pallas", may_fold=inputs is None)
+    prepared = prepare(w, BF16, InputQuantizer.of(inputs), HOPPER, may_fold=inputs is None)
     restored, taken = jax.jit(lambda w: (w.canonical(), take_rows(w, rows)))(prepared)
     assert prepared.layout is not None
     assert jax.tree.structure(restored) == jax.tree.structure(w)
@@ -56,10 +64,10 @@ def test_prepare_is_reversible_to_the_bit(monkeypatch, name, inputs):
 @pytest.mark.parametrize(
     ("name", "bits_per_weight"), [("int4-group128", 4.125), ("nested4-offset", 4.625), ("nested6-group16", 6.5625)]
 )
-def test_prepared_weights_stay_packed(monkeypatch, name, bits_per_weight):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+@lowers
+def test_prepared_weights_stay_packed(name, bits_per_weight):
     w, _ = random_weight(name, (64, 512))
-    assert w.nbytes == prepare(w, BF16, None, "pallas").nbytes == 64 * 512 * bits_per_weight / 8
+    assert w.nbytes == prepare(w, BF16, None, HOPPER).nbytes == 64 * 512 * bits_per_weight / 8
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Scheme, quantized_matmul
-from pallas_kernels.kv_pages import KVFormat
+from pallas_kernels import (
+    KVFormat,
+    Scheme,
+    per_block_cast_to_fp8,
+    per_token_group_quant_fp8,
+    quantize,
+    quantized_matmul,
+)
 from tests.pallas_kernels.references import BF16, E4M3, FORMATS, random_weight, relative_error
 from tests.pallas_kernels.test_matmul import TOLERANCE, activations
 
@@ -70,3 +76,24 @@ def test_vmap_over_weights():
     x, both = activations(3, 256, np.float32), jax.tree.map(lambda *leaves: np.stack(leaves), a, b)
     got = jax.jit(jax.vmap(quantized_matmul, (None, 0)))(x, both)
     np.testing.assert_allclose(got, [x @ a_matrix.T, x @ b_matrix.T], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        lambda w: quantize(w, Scheme(4, "int", "group", 128)).dequantize(),
+        lambda w: per_token_group_quant_fp8(w, 128)[1],
+        lambda w: per_block_cast_to_fp8(w)[1],
+    ],
+)
+def test_rounding_to_codes_refuses_a_gradient(rounded):
+    with pytest.raises(TypeError, match="straight through"):
+        jax.grad(lambda w: rounded(w).sum())(np.ones((2, 128), np.float32))
+
+
+def test_the_recipe_for_a_straight_through_gradient():
+    def total(w):
+        rounded = quantize(jax.lax.stop_gradient(w), Scheme(4, "int", "group", 128)).dequantize()
+        return (w + jax.lax.stop_gradient(rounded - w)).sum()
+
+    assert (jax.jit(jax.grad(total))(np.ones((2, 128), np.float32)) == 1).all()

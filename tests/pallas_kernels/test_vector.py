@@ -9,14 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Scheme
-from pallas_kernels.arrays import sum_terms
-from pallas_kernels.matmul.api import matmul, prepare
-from pallas_kernels.matmul.rows import rounds_rows, rows_matmul
-from pallas_kernels.quantizers import InputQuantizer
-from pallas_kernels.vector import api
-from pallas_kernels.vector.plan import Plan
-from pallas_kernels.vector.row import Row
+from pallas_kernels import InputQuantizer, Linear, Norm, Scheme, Sum, prepare, project
+from pallas_kernels.linear.sm90.vector import api
+from tests.pallas_kernels.conftest import execute
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
 INPUTS = {
@@ -26,8 +21,8 @@ INPUTS = {
     "fp8-block": InputQuantizer(Scheme(8, "float", "group", 128, dynamic=True)),
 }
 GATES = {
-    "silu": (jax.nn.silu, lambda x: x / (1 + np.exp(-x))),
-    "gelu": (jax.nn.gelu, lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
 }
 
 
@@ -38,20 +33,18 @@ def random_row(recipe, width, dtype):
     terms[0, [7, -width + 7]] = 9  # a positive extreme clips to 127 whichever way its tie at 127.5 falls
     x, options = terms.astype(np.float64).sum(0), {}
     if recipe in GATES:
-        x, options = GATES[recipe][1](x[:width]) * x[width:], {"gate": GATES[recipe][0]}
+        x, options = GATES[recipe](x[:width]) * x[width:], {"activation": recipe, "gated": True}
     elif recipe != "sum":
         gain, adds_one = rng.uniform(0.8, 1.2, width).astype(BF16), recipe == "norm+1"
         x *= (gain.astype(np.float64) + adds_one) / np.sqrt(np.mean(x**2) + 0.25)
-        options = {"gain": gain, "eps": 0.25, "adds_one": adds_one}
-    return Row(terms, np.dtype(dtype), **options), x.astype(dtype).astype(np.float64)
+        options = {"norm": Norm(gain, eps=0.25, adds_one=adds_one)}
+    return Sum(terms, np.dtype(dtype), **options), x.astype(dtype).astype(np.float64)
 
 
 def multiply(row, w, inputs, onto, backend):
     w = prepare(w, row.dtype, inputs, backend)
-    if backend == "xla":
-        return matmul(row.value(), w, inputs, out_dtype=jnp.float32) + sum_terms(onto)
-    assert api.suits(w, inputs)
-    return sum_terms(api.vector_matmul(row, [(w, inputs)], onto))
+    assert backend.backend == "xla" or api.suits(w, inputs)
+    return project(row, [Linear(w, inputs)], backend, onto=Sum(onto, row.dtype), out_dtype=jnp.float32)[0].total()
 
 
 def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
@@ -71,7 +64,7 @@ def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
     [
         ("nested4-offset", (100, 2304), "norm", BF16),  # two uneven splits, and idle warpgroups
         ("nested6-group16", (64, 512), "silu", BF16),
-        ("int4-group64-zeros", (64, 256), "gelu", np.float16),
+        ("int4-group64-zeros", (64, 256), "gelu_tanh", np.float16),
         ("nested-table", (64, 256), "sum", BF16),
     ],
 )
@@ -84,10 +77,8 @@ def test_bytes(check, name, recipe):
     check_product(check, name, (192, 1536), recipe, rounds=True)
 
 
-def test_a_block_takes_several_tiles(check, monkeypatch):
-    choices = Plan.choices
-    monkeypatch.setattr(Plan, "choices", lambda tiles, steps, _: choices(tiles, steps, 2))
-    check_product(check, "int4-channel", (9 * 64, 256), "sum")
+def test_a_block_takes_several_tiles(check):
+    check_product(functools.partial(check, multiprocessors=2), "int4-channel", (9 * 64, 256), "sum")
 
 
 def test_matrices_of_different_formats_share_a_launch(check):
@@ -95,10 +86,8 @@ def test_matrices_of_different_formats_share_a_launch(check):
     weights, matrices = zip(*itertools.starmap(random_weight, pairs), strict=True)
 
     def multiply(row, weights, backend):
-        weights = [prepare(w, row.dtype, None, backend) for w in weights]
-        if backend == "xla":
-            return jnp.concatenate([matmul(row.value(), w, out_dtype=jnp.float32) for w in weights])
-        return sum_terms(api.vector_matmul(row, [(w, None) for w in weights]))
+        linears = [Linear(prepare(w, row.dtype, None, backend)) for w in weights]
+        return project(row, linears, backend, out_dtype=jnp.float32)[0].total()
 
     def verify(y):
         assert relative_error(y, np.vstack(matrices) @ x) < 2e-4
@@ -112,18 +101,16 @@ def check_rows(check, name, tokens, shape, recipe):
     turned = np.arange(shape[1]) - np.arange(tokens)[:, None]
     terms = row.terms.reshape(2, -1, shape[1])[..., turned].swapaxes(1, 2).reshape(2, tokens, -1)
     rows, x = dataclasses.replace(row, terms=terms), x[turned]
-    if row.gain is not None:
-        gain = row.gain.astype(np.float64) + row.adds_one
-        x = (terms.sum(0) * gain / np.sqrt(np.mean(terms.sum(0) ** 2.0, -1, keepdims=True) + row.eps)).astype(BF16)
+    if row.norm is not None:
+        gain = row.norm.weight.astype(np.float64) + row.norm.adds_one
+        x = (terms.sum(0) * gain / np.sqrt(np.mean(terms.sum(0) ** 2.0, -1, keepdims=True) + row.norm.eps)).astype(BF16)
         rows = dataclasses.replace(row, terms=terms[1:], residual=terms[0])
     want = rounded(x.astype(np.float64), inputs.scheme, inputs.scale) @ matrix.T
 
     def multiply(rows, w, inputs, backend):
         w = prepare(w, rows.dtype, inputs, backend)
-        if backend == "xla":
-            return matmul(rows.value(), w, inputs, out_dtype=jnp.float32), rows.total()
-        assert rounds_rows(w, inputs)
-        return rows_matmul(rows, w, inputs, jnp.float32)
+        assert backend.backend == "xla" or api.rounds_rows(rows, w, inputs)
+        return [each.total() for each in project(rows, [Linear(w, inputs)], backend, out_dtype=jnp.float32)]
 
     def verify(result):
         assert relative_error(result[0], want) < 2e-3
@@ -137,7 +124,7 @@ def check_rows(check, name, tokens, shape, recipe):
     [
         ("fp8-channel", "norm"),
         ("fp8-block", "silu"),
-        pytest.param("int8-channel", "gelu", marks=pytest.mark.slow),
+        pytest.param("int8-channel", "gelu_tanh", marks=pytest.mark.slow),
         pytest.param("fp8-tensor", "norm+1", marks=pytest.mark.slow),
     ],
 )
@@ -151,8 +138,25 @@ def test_ties_in_many_rows_fall_as_defined(check):
     check_rows(check, "fp8-block", 2, (128, 6144), "norm")
 
 
-def on_hopper(operation, arguments, verify):
-    verify(jax.jit(functools.partial(operation, backend="pallas"))(*arguments))
+@pytest.mark.parametrize(("name", "tokens"), [("int8-group32", 1), ("fp8-channel", 1), ("fp8-channel", 3)])
+def test_the_gradient_is_that_of_the_definition(check, name, tokens):
+    (w, matrix), inputs = random_weight(name, (128, 512)), INPUTS.get(name)
+    x, gain = np.random.default_rng(0).normal(size=(tokens, 512)).astype(np.float32), np.full(512, 1.5, np.float32)
+    want = jax.grad(lambda x: jnp.sum(Norm(gain)(x) @ matrix.T.astype(np.float32)))(x)
+
+    def gradient(x, w, backend):
+        linear = Linear(prepare(w, BF16, inputs, backend), inputs)
+        return jax.value_and_grad(
+            lambda x: project(Sum.of(x, BF16).normed(Norm(gain)), [linear], backend)[0].total().sum()
+        )(x)
+
+    def verify(result):
+        assert relative_error(result[1], want) < 2**-7
+
+    check(gradient, (x, w), verify)
+
+
+on_hopper = functools.partial(execute, "pallas")
 
 
 @pytest.mark.gpu
@@ -170,7 +174,7 @@ def test_every_format(name):
         ("fp8-channel", (1000, 14336), "silu", True),
         ("fp8-tensor", (9000, 768), "norm", True),
         ("fp8-block", (9000, 2048), "norm", True),
-        ("int8-channel", (1000, 8960), "gelu", True),
+        ("int8-channel", (1000, 8960), "gelu_tanh", True),
     ],
 )
 def test_real_shapes(name, shape, recipe, rounds):
@@ -185,7 +189,7 @@ def test_real_shapes(name, shape, recipe, rounds):
         ("fp8-tensor", 40, (900, 768), "norm"),
         ("fp8-block", 70, (900, 3584), "norm"),
         ("int8-channel", 150, (1000, 8960), "sum"),
-        ("fp8-channel", 2, (128, 28672), "gelu"),
+        ("fp8-channel", 2, (128, 28672), "gelu_tanh"),
     ],
 )
 def test_many_rows_at_real_shapes(name, tokens, shape, recipe):

@@ -1,0 +1,1 @@
+"""What the operations take: packed matrices, stacks of them, and activations that are yet to be summed."""

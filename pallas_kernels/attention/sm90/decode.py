@@ -1,0 +1,242 @@
+"""Paged attention for one new token a sequence, on Hopper.
+
+A block is one warpgroup, with one sequence, one head of the cache and a share of its pages, which it
+streams into shared memory itself. Everything is transposed (scores are K q^T, the output is V^T p), so a
+page's 64 tokens are wgmma's wide side and the few query heads that share them its narrow one. fp8 pages
+are widened to float16, keys in registers and values through shared memory, so tensor cores never sum in
+fp8. When there are too few sequences to fill the card, their pages are split among blocks, and
+`merge` joins the results. With a window, only the pages that reach into it are shared out.
+
+Given `Heads` in place of queries, each block works out its own while its first pages travel. The block with a
+sequence's last page also attends to the new token, and writes it into that page in place.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.arrays.basics import pad_to, round_up
+from pallas_kernels.attention.heads import Heads
+from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.places import Places
+from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.sm90 import new_heads
+from pallas_kernels.attention.sm90.merge import FEW_SPLITS, SPLIT_MULTIPLE, merge_decoded
+from pallas_kernels.sm90 import mosaic
+from pallas_kernels.sm90.mosaic import WGMMA, Ref, along_columns
+from pallas_kernels.target import Target
+
+HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
+STAGES = 2
+MOST_SPLITS = 64
+# More than a few splits take longer to merge, so each must have this many pages.
+PAGES_OF_A_LONG_SPLIT = 8
+
+
+def decode_attention(
+    q: Float[Array, "B heads D"],
+    pages: KVPages,
+    page_table: Int32[Array, "B W"],
+    lengths: Int32[Array, " B"],
+    scoring: Scoring,
+    target: Target,
+) -> Float[Array, "B heads D"]:
+    """The pages already hold the queries' own tokens."""
+    batch, heads, size = q.shape
+    grouped = q.reshape(batch, pages.kv_heads, -1, size).astype(_operand_dtype(q.dtype, pages))
+    grouped = pad_to(grouped, (round_up(heads // pages.kv_heads, 8), size))
+    means, log_weights, _ = attend_shares(grouped, pages, page_table, lengths, scoring, target)
+    return merge_decoded(means, log_weights, heads, size, q.dtype)
+
+
+def decode_step(
+    heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target
+) -> tuple[Float[Array, "B 1 heads D"], KVPages]:
+    """The kernel also works out the new tokens' heads, and caches them."""
+    last_read = heads.query_heads + -(heads.query_heads // heads.kv_heads) % 8  # each group is read in eights
+    heads = dataclasses.replace(heads, terms=pad_to(heads.terms, (max(last_read, heads.terms.shape[3]), heads.size)))
+    means, log_weights, pages = attend_shares(heads, pages, places.table, places.positions[:, 0] + 1, scoring, target)
+    return merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)[:, None], pages
+
+
+def _operand_dtype(dtype: jnp.dtype, pages: KVPages) -> jnp.dtype:
+    return jnp.dtype(jnp.float16) if pages.format.dtype.itemsize == 1 else dtype
+
+
+def _splits(pages: KVPages, page_table: Int32[Array, "B W"], scoring: Scoring, target: Target) -> int:
+    most_pages, streams = scoring.most_pages(page_table.shape[1]), len(page_table) * pages.kv_heads
+    # Three blocks to a multiprocessor read long shares a fifth faster than four.
+    # But a batch that is too large for that is still split in two, as long as four hold it.
+    filling = max(3 * target.multiprocessors // streams, 2 if streams <= 2 * target.multiprocessors else 1)
+    worthwhile = min(max(FEW_SPLITS, most_pages // PAGES_OF_A_LONG_SPLIT), MOST_SPLITS)
+    splits = max(1, min(filling, most_pages, worthwhile))
+    return splits if splits <= FEW_SPLITS else splits - splits % SPLIT_MULTIPLE
+
+
+def _in_bits(products: Float32[Array, "64 G"], k_scale: Any, scoring: Scoring) -> Float32[Array, "64 G"]:
+    """The scores, as exponents of 2."""
+    if scoring.soft_cap is None:
+        return products * (k_scale * (scoring.scale * math.log2(math.e)))
+    # tanh by way of an exponential, since the card's own has only 11 bits and the cap multiplies its error.
+    doubled = products * (k_scale * (2 * scoring.scale / scoring.soft_cap * math.log2(math.e)))
+    return (1 - 2 / (jnp.exp2(jnp.minimum(doubled, 64)) + 1)) * (scoring.soft_cap * math.log2(math.e))
+
+
+def _value_slots(shape: tuple[int, int, int], dtype: jnp.dtype, head_size: int) -> Ref:
+    """A copy's tiles must divide a cache row, and 128 bytes do not divide that of a head of 96 in fp8."""
+    if 2 * head_size * dtype.itemsize % 128 == 0:
+        return mosaic.swizzled(shape, dtype)
+    return plgpu.SMEM(shape, dtype, transforms=mosaic.swizzle(dtype, 64))
+
+
+@functools.partial(jax.jit, static_argnames=("scoring", "target"))
+def attend_shares(
+    q: Float[Array, "B kv_heads G D"] | Heads,
+    pages: KVPages,
+    page_table: Int32[Array, "B W"],
+    lengths: Int32[Array, " B"],
+    scoring: Scoring,
+    target: Target,
+) -> tuple[Float32[Array, "splits B kv_heads G value_size"], Float32[Array, "splits B kv_heads G"], KVPages]:
+    """For each share of the pages, its weighted mean of the values and log2 of its total weight. Then the pages."""
+    batch, kv_heads, size, dtype = len(lengths), pages.kv_heads, pages.head_size, _operand_dtype(q.dtype, pages)
+    capacity, writes = page_table.shape[1] * PAGE_SIZE, isinstance(q, Heads)
+    group = round_up(q.query_heads // kv_heads, 8) if isinstance(q, Heads) else q.shape[2]
+    splits = _splits(pages, page_table, scoring, target)
+    stored, narrow = pages.format.dtype, pages.format.dtype.itemsize == 1
+    # wgmma's wide side is a multiple of 64, so a head of 32 or 96 brings the end of its key along, which is ignored.
+    value_size = round_up(size, 64)
+
+    rows = lax.bitcast_convert_type(pages.rows, stored)
+    written_rows = jax.new_ref(rows) if writes else None
+
+    def paged_attention(
+        q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, lengths_gmem: Ref, *refs: Ref
+    ) -> None:
+        mean_gmem, log_weight_gmem, q_smem, k_smem, v_smem, wide_smem, p_smem, new_smem, ready, q_ready = refs
+        rows_gmem = written_rows if writes else rows_gmem
+        part, b, h = lax.axis_index("split"), lax.axis_index("sequence"), lax.axis_index("head")
+        full_length = lengths_gmem[b]
+        scales = (None, None) if scales_gmem is None else (scales_gmem[h, 0], scales_gmem[h, 1])
+        k_scale, v_scale = (1.0 if scale is None else scale for scale in scales)
+        length = cached = jnp.clip(full_length, 0, capacity)
+        if writes:
+            loaded, is_new = new_heads.load(q_gmem, b, h, group), (full_length > 0) & (full_length <= capacity)
+            cached, adds_new = length - is_new.astype(jnp.int32), is_new & (part == splits - 1)
+        else:
+            plgpu.copy_gmem_to_smem(q_gmem.at[b, h], q_smem, q_ready)
+        page_count = lax.div(length + PAGE_SIZE - 1, PAGE_SIZE)
+        if scoring.window is None:
+            first, count = mosaic.share(page_count, part, splits)
+        else:
+            skipped = lax.div(jnp.maximum(length - scoring.window, 0), PAGE_SIZE)
+            first, count = mosaic.share(page_count - skipped, part, splits)
+            first += skipped
+
+        def page_at(index: Any) -> Ref:
+            return rows_gmem.at[jnp.clip(table_gmem[b, index], 0, len(pages.rows) - 1), h]
+
+        def fetch(index: Any, slot: Any) -> None:
+            page = page_at(index)
+            plgpu.copy_gmem_to_smem(page.at[:, :size], k_smem.at[slot], ready.at[slot])
+            plgpu.copy_gmem_to_smem(page.at[:, 2 * size - value_size :], v_smem.at[slot], ready.at[slot])
+
+        def widen(ref: Ref) -> Float[Array, "64 columns"]:
+            return plgpu.layout_cast(plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_2X), WGMMA).astype(dtype)
+
+        def written(index: Any, columns: int) -> Any:
+            return plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, columns), 0, layout=WGMMA) < cached - index * PAGE_SIZE
+
+        def visible(index: Any) -> Any:
+            if scoring.window is None:
+                return written(index, group)
+            tokens = plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, group), 0, layout=WGMMA) + index * PAGE_SIZE
+            return (tokens < cached) & (tokens >= length - scoring.window)
+
+        def consume(index: Any, slot: Any, carry: Any) -> Any:
+            out, peak, weights = carry
+            values = wide_smem if narrow else v_smem.at[slot]
+            if narrow:
+                values[...] = widen(v_smem.at[slot])
+
+            @pl.when((index + 1) * PAGE_SIZE > cached)
+            def _() -> None:  # an earlier sequence may have left NaN there, which a weight of 0 would not hide
+                values[...] = jnp.where(written(index, value_size), plgpu.load(values, layout=WGMMA), 0)
+
+            scores = mosaic.multiply(widen(k_smem.at[slot]) if narrow else k_smem.at[slot], q_smem.T)
+            scores = jnp.where(visible(index), _in_bits(scores, k_scale, scoring), HIDDEN)
+            new_peak = jnp.maximum(peak, scores.max(axis=0))
+            decay = jnp.exp2(peak - new_peak)
+            p = jnp.exp2(scores - along_columns(new_peak, PAGE_SIZE)).astype(dtype)
+            p_smem.T[...] = mosaic.transposed(p)
+            plgpu.commit_smem()
+            out = out * along_columns(decay, value_size) + mosaic.multiply(values.T, p_smem.T)
+            return out, new_peak, weights * along_columns(decay, PAGE_SIZE) + p.astype(jnp.float32)
+
+        def nothing() -> Any:
+            peak = plgpu.layout_cast(jnp.full((group,), HIDDEN, jnp.float32), mosaic.PER_COLUMN)
+            return mosaic.zeros((value_size, group)), peak, mosaic.zeros((PAGE_SIZE, group))
+
+        def with_queries() -> Any:
+            plgpu.barrier_wait(q_ready)
+            return nothing()
+
+        def with_new_token() -> Any:
+            """The last share begins with it, straight from registers, so that no read waits for its write."""
+            queries, key = new_heads.work_out(q_gmem, loaded)
+            new_row = [new_heads.encoded(*each, stored) for each in zip((key, loaded.v), scales, strict=True)]
+            key, value = (each.astype(dtype).astype(jnp.float32) for each in new_row)
+            queries, (row_smem, products_smem, value_smem) = queries.astype(dtype), new_smem
+            mosaic.store(row_smem, jnp.concatenate(new_row))
+            mosaic.store(q_smem, queries)
+            mosaic.store(products_smem, (queries.astype(jnp.float32) * along_columns(key, group)).sum(axis=1))
+            mosaic.store(value_smem.at[value_size - size :], value)
+            plgpu.commit_smem()
+            score = _in_bits(plgpu.load(products_smem, layout=mosaic.PER_COLUMN, optimized=False), k_scale, scoring)
+            out = mosaic.along_rows(plgpu.load(value_smem, layout=mosaic.PER_ROW, optimized=False), group)
+            is_first = plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, group), 0, layout=WGMMA) == 0
+            return lax.cond(adds_new, lambda: (out, score, jnp.where(is_first, 1.0, 0.0)), nothing)
+
+        start = with_new_token if writes else with_queries
+        out, peak, weights = mosaic.stream(first, count, ready, STAGES, fetch, consume, start)
+        if writes:
+
+            @pl.when(adds_new)
+            def _() -> None:
+                row = page_at(lax.div(cached, PAGE_SIZE)).at[lax.rem(cached, PAGE_SIZE)]
+                mosaic.store(row, plgpu.load(new_smem[0], layout=new_heads.layout(size).reduce(0), optimized=False))
+
+        total = jnp.maximum(weights.sum(axis=0), 1.0)  # the peak itself weighs 1, so this only lifts an empty share
+        mosaic.store(mean_gmem.at[part, b, h].T, mosaic.transposed(out * along_columns(v_scale / total, value_size)))
+        mosaic.store(log_weight_gmem.at[part, b, h], peak + jnp.log2(total))
+
+    new_token_buffers = [plgpu.SMEM((2 * size,), stored), *(plgpu.SMEM((n,), jnp.float32) for n in (group, value_size))]
+    shares = (splits, batch, kv_heads, group)
+    means, log_weights = plgpu.kernel(
+        paged_attention,
+        out_type=(jax.ShapeDtypeStruct((*shares, value_size), jnp.float32), jax.ShapeDtypeStruct(shares, jnp.float32)),
+        scratch_types=[
+            mosaic.swizzled((group, size), dtype),
+            mosaic.swizzled((STAGES, PAGE_SIZE, size), stored),
+            _value_slots((STAGES, PAGE_SIZE, value_size), stored, size),
+            mosaic.swizzled((PAGE_SIZE, value_size), dtype) if narrow else None,
+            mosaic.swizzled((group, PAGE_SIZE), dtype),
+            new_token_buffers if writes else None,
+            plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+            plgpu.Barrier(),
+        ],
+        grid=(batch, splits, kv_heads),
+        grid_names=("sequence", "split", "head"),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+    )(q, None if writes else rows, pages.format.scales, page_table, lengths)
+    if written_rows is not None:
+        pages = KVPages(lax.bitcast_convert_type(jax.freeze(written_rows), pages.rows.dtype), pages.format)
+    return means, log_weights, pages

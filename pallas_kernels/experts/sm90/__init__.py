@@ -1,0 +1,1 @@
+"""The grouped matmul on Hopper."""

@@ -1,0 +1,203 @@
+"""Tiles of 16-bit activations times a stack in `WordLayout`, on Hopper.
+
+Small tiles: a block is one warpgroup, with one tile, 64 rows of its expert and a share of K. It streams both
+into shared memory itself, and widens the weights in registers as wgmma's wide operand. An idle tile's blocks
+read nothing.
+
+Tiles of 128: one block stays on each multiprocessor and works through the busy tiles, 128 weight rows at a
+time. Its third warpgroup copies into a ring of slots. The other two widen 64 weight rows each, and multiply
+them by the same activations.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.arrays.basics import pad_to
+from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.arrays.stacks import Stacking, TileExperts
+from pallas_kernels.experts.dispatch import LARGEST_TILE
+from pallas_kernels.experts.sm90.tiling import narrow_plan, padded_tiles, sum_tiles
+from pallas_kernels.linear.sm90 import word_tile
+from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP, WordLayout, without_row_scale
+from pallas_kernels.sm90 import mosaic
+from pallas_kernels.sm90.mosaic import Ref
+from pallas_kernels.sm90.split_k import Plan
+from pallas_kernels.target import Target
+
+MULTIPLIERS = 2
+STAGES = 2
+# Results leave this many tokens at a time, which is what shared memory has room for.
+STORED_TOKENS = 64
+# The wide kernel's slots have room for this many bytes of each weight row's step.
+MOST_STEP_BYTES = 320
+
+
+def grouped_word_matmul(
+    x: Float[Array, "rows K"],
+    w: QuantizedArray,
+    tile_experts: Int32[Array, " tiles"],
+    stacking: Stacking,
+    target: Target,
+) -> Float[Array, "rows N"]:
+    assert isinstance(w.layout, WordLayout)
+    (steps, stacked, _), experts = w.planes[0].shape, TileExperts(tile_experts, stacking)
+    x, size = w.layout.to_positions(pad_to(x, (steps * STEP,))), len(x) // len(tile_experts)
+    tiled, row_scale = without_row_scale(w)
+    row_scale = None if row_scale is None else row_scale.astype(jnp.float32)
+    fits = stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and tiled.nbytes <= MOST_STEP_BYTES * steps * stacked
+    if size == LARGEST_TILE and fits:
+        return tiled_product(x, tiled, row_scale, experts, target)
+    plan = narrow_plan(size, len(tile_experts), stacking.outputs, steps, target)
+    y = sum_tiles(streamed_product(padded_tiles(x, plan), tiled, experts, plan), plan, len(x))
+    return (y if row_scale is None else y * experts.for_each_row(row_scale, len(x))).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def streamed_product(
+    x: Float[Array, "rows K"], w: QuantizedArray, experts: TileExperts, plan: Plan
+) -> Float32[Array, "splits rows N"]:
+    steps, outputs = len(w.planes[0]), experts.stacking.outputs
+    w_buffers = word_tile.buffers(w, plan.stages)
+
+    def grouped_word_matmul(x_gmem: Ref, w_gmem: Ref, e_gmem: TileExperts, out_gmem: Ref, *scratch: Ref) -> None:
+        x_smem, w_smem, ready = scratch
+        tile, part, first_output = lax.axis_index("tile"), lax.axis_index("split"), lax.axis_index("rows") * ROW_TILE
+        my_tokens, w_tile = pl.ds(tile * plan.tokens, plan.tokens), lax.div(e_gmem.row(tile, first_output), ROW_TILE)
+        first, count = mosaic.share(steps, part, plan.splits)
+        count = jnp.where(e_gmem.is_busy(tile), count, 0)
+
+        def fetch(step: Any, slot: Any) -> None:
+            word_tile.fetch(w_gmem, w_smem, w_tile, step, slot, ready.at[slot])
+            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
+
+        def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
+            def consume(step: Any, slot: Any, _: None) -> None:
+                plgpu.wgmma(total, word_tile.values(w_gmem, w_smem, slot, x.dtype), x_smem.at[slot].T)
+                plgpu.wgmma_wait(0)
+
+            mosaic.stream(first, count, ready, plan.stages, fetch, consume)
+            return total[...]
+
+        total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))
+        mosaic.store(out_gmem.at[part, my_tokens, pl.ds(first_output, ROW_TILE)].T, mosaic.transposed(total))
+
+    return plgpu.kernel(
+        grouped_word_matmul,
+        out_type=jax.ShapeDtypeStruct((plan.splits, len(x), outputs), jnp.float32),
+        scratch_types=[
+            mosaic.swizzled((plan.stages, plan.tokens, STEP), x.dtype),
+            w_buffers,
+            plgpu.Barrier(num_arrivals=1 + len(w_buffers), num_barriers=plan.stages),
+        ],
+        grid=(plan.splits, outputs // ROW_TILE, plan.token_tiles),
+        grid_names=("split", "rows", "tile"),
+        # Threads only read shared memory, and `stream` commits before each refill.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )(x, w, experts)
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def tiled_product(
+    x: Float[Array, "rows K"],
+    w: QuantizedArray,
+    row_scale: Float32[Array, " stacked"] | None,
+    experts: TileExperts,
+    target: Target,
+) -> Float[Array, "rows N"]:
+    steps, outputs = len(w.planes[0]), experts.stacking.outputs
+    bands = outputs // (MULTIPLIERS * ROW_TILE)
+    workers = min(target.multiprocessors, len(experts.experts) * bands)
+    w_buffers = word_tile.buffers(w, STAGES * MULTIPLIERS)
+
+    def grouped_word_matmul(
+        x_gmem: Ref, w_gmem: Ref, s_gmem: Ref, e_gmem: TileExperts, busy_gmem: Ref, out_gmem: Ref, *scratch: Ref
+    ) -> None:
+        x_smem, w_smem, out_smem, ready, free = scratch
+        role, me = lax.axis_index("role"), lax.axis_index("sm")
+
+        def each_band(work: Callable[[Any, Any, Any], None]) -> None:
+            """Call `work(tile, first output, steps so far)` for this block's share."""
+
+            @pl.loop(0, lax.div(busy_gmem[0] * bands - me + workers - 1, workers))
+            def _(turn: Any) -> None:
+                index = turn * workers + me
+                work(lax.div(index, bands), lax.rem(index, bands) * (MULTIPLIERS * ROW_TILE), turn * steps)
+
+        def copy(tile: Any, first_output: Any, done: Any) -> None:
+            w_tiles = [lax.div(e_gmem.row(tile, first_output + i * ROW_TILE), ROW_TILE) for i in range(MULTIPLIERS)]
+
+            @pl.loop(0, steps)
+            def _(step: Any) -> None:
+                slot = lax.rem(done + step, STAGES)
+                plgpu.barrier_wait(free.at[slot])
+                for i, w_tile in enumerate(w_tiles):
+                    word_tile.fetch(w_gmem, w_smem, w_tile, step, slot * MULTIPLIERS + i, ready.at[slot])
+                tokens = x_gmem.at[pl.ds(tile * LARGEST_TILE, LARGEST_TILE), pl.ds(step * STEP, STEP)]
+                plgpu.copy_gmem_to_smem(tokens, x_smem.at[slot], ready.at[slot])
+
+        def multiply(tile: Any, first_output: Any, done: Any) -> None:
+            def accumulate(total: Ref) -> Float32[Array, "64 128"]:
+                @pl.loop(0, steps)
+                def _(step: Any) -> None:
+                    slot = lax.rem(done + step, STAGES)
+                    plgpu.barrier_wait(ready.at[slot])
+                    values = word_tile.values(w_gmem, w_smem, slot * MULTIPLIERS + role, x.dtype)
+                    plgpu.wgmma(total, values, x_smem.at[slot].T)
+                    plgpu.wgmma_wait(0)
+                    plgpu.commit_smem()  # orders this slot's loads before the copy that refills it
+                    plgpu.barrier_arrive(free.at[slot])
+
+                return total[...]
+
+            total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, LARGEST_TILE), jnp.float32))
+            mine = first_output + role * ROW_TILE
+            if s_gmem is not None:
+                scales = s_gmem.at[pl.ds(e_gmem.row(tile, mine), ROW_TILE)]
+                total *= mosaic.along_rows(plgpu.load(scales, layout=mosaic.PER_ROW, optimized=False), LARGEST_TILE)
+            for start in range(0, LARGEST_TILE, STORED_TOKENS):
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                out_smem.at[role].T[...] = mosaic.transposed(total[:, start : start + STORED_TOKENS].astype(x.dtype))
+                plgpu.commit_smem()
+                tokens = pl.ds(tile * LARGEST_TILE + start, STORED_TOKENS)
+                plgpu.copy_smem_to_gmem(out_smem.at[role], out_gmem.at[tokens, pl.ds(mine, ROW_TILE)])
+
+        @pl.when(role == MULTIPLIERS)
+        def _copy() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            each_band(copy)
+            for slot in range(STAGES):  # every arrival must be waited for
+                plgpu.barrier_wait(free.at[slot])
+
+        @pl.when(role < MULTIPLIERS)
+        def _multiply() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            for slot in range(STAGES):
+                plgpu.barrier_arrive(free.at[slot])
+            each_band(multiply)
+            plgpu.wait_smem_to_gmem(0)
+
+    return plgpu.kernel(
+        grouped_word_matmul,
+        out_type=jax.ShapeDtypeStruct((len(x), outputs), x.dtype),
+        scratch_types=[
+            mosaic.swizzled((STAGES, LARGEST_TILE, STEP), x.dtype),
+            w_buffers,
+            mosaic.swizzled((MULTIPLIERS, STORED_TOKENS, ROW_TILE), x.dtype),
+            plgpu.Barrier(num_arrivals=1 + MULTIPLIERS * len(w_buffers), num_barriers=STAGES),
+            plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=STAGES),
+        ],
+        grid=(workers,),
+        grid_names=("sm",),
+        num_threads=MULTIPLIERS + 1,
+        thread_name="role",
+        # No thread both reads and writes a buffer, and commits order the rest.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )(x, w, row_scale, experts, experts.busy_count())

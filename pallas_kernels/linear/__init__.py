@@ -1,0 +1,1 @@
+"""Activations times packed or float weights."""

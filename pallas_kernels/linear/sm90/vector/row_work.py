@@ -1,0 +1,113 @@
+"""Working out a `Sum` in a block: each warpgroup takes a span of it, and they pool what needs the whole row."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32, Shaped
+
+from pallas_kernels.arrays.basics import ceil_div, round_up
+from pallas_kernels.arrays.quantizers import SMALLEST_RANGE, InputQuantizer
+from pallas_kernels.arrays.sums import ACTIVATIONS, Sum
+from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.linear.sm90.vector import threads
+from pallas_kernels.linear.sm90.vector.plan import WARPGROUPS, chunk_for
+from pallas_kernels.sm90 import mosaic
+from pallas_kernels.sm90.mosaic import Ref
+
+# Each warp's sum of squares, and its largest magnitude.
+POOL_SHAPE = (2, WARPGROUPS * threads.WARPS)
+
+
+class Spans(NamedTuple):
+    """The warpgroups' spans lie side by side in shared memory. One that would leave the row is moved back into it."""
+
+    size: int
+    width: int
+    first: Any = 0
+
+    @classmethod
+    def over(cls, columns: int, width: int) -> "Spans":
+        return cls(round_up(ceil_div(columns, WARPGROUPS), chunk_for(width)), width)
+
+    def start(self, group: Any) -> Any:
+        return jnp.minimum(self.first + group * self.size, self.width - self.size)
+
+    def place(self, column: Any) -> Any:
+        group = lax.div(column - self.first, self.size)
+        return group * self.size + column - self.start(group)
+
+
+def work_out(
+    row: Sum, spans: Spans, group: Any, pool: Ref, meet: Callable[[], None], *, finds_peak: bool
+) -> tuple[Float32[Array, " span"], Float32[Array, ""] | None, Float32[Array, " span"]]:
+    """Warpgroup `group`'s span, rounded to the row's dtype; if asked, the row's largest magnitude; and the span's sum.
+
+    The leaves of `row` are references. `meet` waits for the block's other warpgroups.
+    """
+    start, terms = spans.start(group), row.terms
+
+    def read(ref: Ref, shift: int = 0) -> Float32[Array, " span"]:
+        return threads.load(ref.at[pl.ds(start + shift, spans.size)]).astype(jnp.float32)
+
+    def total(shift: int) -> Float32[Array, " span"]:
+        refs = [terms.at[term] for term in range(terms.shape[0])] + ([] if row.residual is None else [row.residual])
+        return functools.reduce(operator.add, (read(ref, shift) for ref in refs))
+
+    def pooled(kind: int, combine: Callable[[Any, Any], Any]) -> Float32[Array, ""]:
+        return functools.reduce(combine, (pool[kind, warp] for warp in range(POOL_SHAPE[1])))
+
+    def rounded(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
+        return (x if row.norm is None else x * factor).astype(row.dtype).astype(jnp.float32)
+
+    x = summed = total(0)
+    own_warps = pl.ds(group * threads.WARPS, threads.WARPS)
+    if row.activation is not None:
+        x = ACTIVATIONS[row.activation](x) * total(row.width)
+    if row.norm is not None:
+        squares = x * x
+        if WARPGROUPS * spans.size > row.width:
+            squares = jnp.where(threads.iota(spans.size) >= group * spans.size - start, squares, 0.0)
+        threads.store_warp_totals(pool.at[0, own_warps], squares, "sum")
+        x *= read(row.norm.weight) + 1 if row.norm.adds_one else read(row.norm.weight)
+    if finds_peak:
+        threads.store_warp_totals(pool.at[1, own_warps], jnp.abs(x), "max")
+    if row.norm is not None or finds_peak:
+        meet()
+    if row.norm is not None:
+        factor = lax.rsqrt(pooled(0, operator.add) * (1 / row.width) + row.norm.eps)
+    return rounded(x), rounded(pooled(1, jnp.maximum)) if finds_peak else None, summed
+
+
+def for_kernel(inputs: InputQuantizer) -> InputQuantizer:
+    """With any stored scale as a vector, since a kernel takes no scalars."""
+    stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)
+    return InputQuantizer(inputs.scheme, stored)
+
+
+def needs_peak(inputs: InputQuantizer) -> bool:
+    return inputs.scheme.dynamic and inputs.scheme.group_size is None
+
+
+def to_codes(
+    x: Float32[Array, " span"], peak: Float32[Array, ""] | None, inputs: InputQuantizer
+) -> tuple[Shaped[Array, " span"], Float32[Array, " span"]]:
+    """Each element's code and scale. The leaves of `inputs` are references."""
+    scheme, (low, high) = inputs.scheme, inputs.scheme.code_range
+    if inputs.scale is not None:
+        scale: Any = inputs.scale[0]
+    else:
+        largest = threads.group_totals(jnp.abs(x), BLOCK, "max") if peak is None else peak
+        scale = mosaic.divide(jnp.maximum(largest, SMALLEST_RANGE), (high - low) / 2)
+    scale = plgpu.layout_cast(jnp.broadcast_to(scale, x.shape), threads.layout(len(x)))
+    codes = mosaic.divide(x, scale)
+    if scheme.type == "int":
+        codes = jnp.clip(jnp.round(codes), low, high).astype(jnp.int32)
+    else:
+        codes = jnp.clip(codes, low, high)
+    return codes.astype(scheme.dtype), scale

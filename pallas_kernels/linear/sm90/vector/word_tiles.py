@@ -1,0 +1,127 @@
+"""One token times a tile in `WordLayout`, with no arithmetic on single weights.
+
+The tensor cores' narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of
+their own, and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as
+they come from their bits, too large by a constant. That, zero points and offsets are all multiples of the group's
+summed input.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.arrays.basics import AnyArray
+from pallas_kernels.arrays.grid import Grid, combine
+from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.linear.sm90 import word_tile
+from pallas_kernels.linear.sm90.vector import threads
+from pallas_kernels.linear.sm90.vector.lane_product import lane_products
+from pallas_kernels.linear.sm90.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, pair_table
+from pallas_kernels.linear.sm90.vector.plan import WARPGROUPS
+from pallas_kernels.linear.sm90.widen import cheapest_centre, widen
+from pallas_kernels.linear.sm90.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
+from pallas_kernels.sm90 import mosaic
+from pallas_kernels.sm90.mosaic import WGMMA, Ref
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class WordTiles:
+    """A weight without its row scale. In a kernel, its leaves are references."""
+
+    w: QuantizedArray
+    pairs: Int32[AnyArray, " size"] | None
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    needs_peak = False
+
+    @classmethod
+    def of(cls, w: QuantizedArray, dtype: np.dtype) -> "WordTiles":
+        return cls(w, None if w.encoding.table is None else pair_table(w.encoding.table, dtype), dtype)
+
+    @property
+    def group(self) -> int:
+        """The columns that each of the row's numbers covers. Here a number is their sum."""
+        return min([LANE_COLUMNS, *(grid.block[1] for grid in self.w.grids)])
+
+    @property
+    def copies(self) -> int:
+        return len(jax.tree.leaves(self.w))
+
+    def buffers(self, slots: int) -> list[Ref]:
+        return [
+            word_tile.buffers(self.w, slots),
+            None if self.pairs is None else plgpu.SMEM((PAIR_TABLE_SIZE,), jnp.int32),
+        ]
+
+    def set_up(self, buffers: list[Ref], group: Any) -> None:
+        pairs: Ref = self.pairs
+        if pairs is not None:
+            own = pl.ds(group * (PAIR_TABLE_SIZE // WARPGROUPS), PAIR_TABLE_SIZE // WARPGROUPS)
+            mosaic.store(buffers[1].at[own], threads.load(pairs.at[own]))
+
+    def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
+        word_tile.fetch(self.w, buffers[0], tile, step, slot, barrier)
+
+    def look_ahead(self, tile: Any, step: Any) -> tuple[()]:
+        return ()
+
+    def encode(self, x: Float32[Array, " span"], peak: None) -> tuple[Array, Array, Array]:
+        """What the tensor cores get, each element's number, and that number's place among the span's."""
+        column = threads.iota(len(x))
+        if self.group == LANE_COLUMNS:
+            place = column >> 5
+        else:  # a step's first half of each lane, and then its second
+            place = ((column >> 8) << 4) + ((column & 16) >> 1) + ((column >> 5) & 7)
+        return x.astype(self.dtype), threads.group_totals(x, self.group, "sum"), place
+
+    def product(
+        self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: tuple[()], release: Callable[[], None]
+    ) -> Float32[Array, "64 8"]:
+        """Summed over its lanes, the step's product. `release` frees the slot."""
+        w, run = word_tile.in_slot(self.w, buffers[0], slot), self.group * LANES
+        planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
+        starts = range(0, STEP, run)
+        factors = [
+            [[_by_lane(grid, start) for grid in grids] for grids in (w.scale, w.offset, filter(None, [w.zero_point]))]
+            for start in starts
+        ]
+        release()
+        centre = cheapest_centre(w.scheme.bits, w.encoding, self.dtype)
+        if self.pairs is None:
+            codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, self.dtype), axis=1)
+        else:
+            codes = look_up_pairs(planes[0], buffers[1], self.dtype)
+        assert isinstance(w.layout, WordLayout)
+        products, terms = lane_products(codes, x, len(starts), interleaved=w.layout.interleaved), []
+        for start, term, (scale, offset, zero_point) in zip(starts, products, factors, strict=True):
+            sums = plgpu.load(numbers.at[pl.ds(start // self.group, LANES)], layout=mosaic.PER_COLUMN, optimized=False)
+            sums = mosaic.along_columns(sums, ROW_TILE)
+            if zero_point or centre:
+                term += (centre - zero_point[0] if zero_point else centre) * sums
+            if scale:
+                term *= combine(scale, w.scale_divides)
+            terms.append(term + combine(offset) * sums if offset else term)
+        return functools.reduce(jnp.add, terms)
+
+    def sum_lanes(self, total: Float32[Array, "64 8"]) -> Float32[Array, " 64"]:
+        return total.sum(axis=1)
+
+
+def _by_lane(grid: Grid, position: int) -> Float32[Array, "64 8"]:
+    """A grid's number for each lane. Wider groups than a lane's are stored by row."""
+    columns = grid.block[1]
+    factor = word_tile.load_factor(grid, position)
+    for start in range(columns, STEP, columns) if columns > LANE_COLUMNS else ():
+        lane = plgpu.broadcasted_iota(jnp.int32, (ROW_TILE, LANES), 1, layout=WGMMA)
+        factor = lax.select(lane >= start // LANE_COLUMNS, word_tile.load_factor(grid, start), factor)
+    return factor

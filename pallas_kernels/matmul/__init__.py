@@ -1,1 +1,0 @@
-"""Activations times packed weights."""

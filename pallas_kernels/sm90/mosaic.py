@@ -1,0 +1,168 @@
+"""Pieces that the Hopper kernels share. Importing this needs jax 0.11.2 or later."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float32, Shaped
+
+# A reference to global or shared memory, a barrier or an accumulator.
+Ref = Any
+
+WGMMA = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
+# Of a block's 227 kB, less what barriers and the alignment of a few buffers take.
+SHARED_BYTES = 219 * 1024
+
+
+def interpreting() -> bool:
+    """Whether kernels are being traced for the CPU interpreter, which cannot run PTX."""
+    from jax._src.config import pallas_tpu_interpret_mode_context_manager as mode  # JAX has no public getter
+
+    return mode.value is not None
+
+
+def swizzle(dtype: DTypeLike, row_bytes: int = 128) -> tuple[Any, Any]:
+    """Tiles of 8 rows of so many bytes, in which a row's number shuffles its pieces of 16."""
+    columns = row_bytes * 8 // jax.dtypes.itemsize_bits(dtype)
+    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
+    """Shared memory that tensor cores and `ldmatrix` can read without bank conflicts."""
+    row_bytes = plgpu.find_swizzle(shape[-1] * jax.dtypes.itemsize_bits(dtype))
+    return plgpu.SMEM(shape, dtype, transforms=swizzle(dtype, row_bytes))
+
+
+def bytes_of(buffers: Any) -> int:
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(buffers))
+
+
+def address(ref: Any, place: Any, element_type: Any) -> Any:
+    """Inside `inline_mgpu`: a pointer to element `place` of a reference, taken as a flat array of that type."""
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(ref), [place], element_type)
+
+
+def zeros(shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Shaped[Array, "R C"]:
+    return plgpu.layout_cast(jnp.zeros(shape, dtype), WGMMA)
+
+
+def along_rows(per_row: Shaped[Array, " R"], columns: int) -> Shaped[Array, "R C"]:
+    return lax.broadcast_in_dim(per_row, (len(per_row), columns), [0])
+
+
+def along_columns(per_column: Shaped[Array, " C"], rows: int) -> Shaped[Array, "R C"]:
+    return lax.broadcast_in_dim(per_column, (rows, len(per_column)), [1])
+
+
+def multiply(lhs: Any, rhs: Ref) -> Shaped[Array, "R C"]:
+    """`lhs @ rhs` on the tensor cores, in a fresh accumulator."""
+
+    def run(accumulator: Ref) -> Shaped[Array, "R C"]:
+        plgpu.wgmma(accumulator, lhs, rhs)
+        return accumulator[...]
+
+    total = jnp.int32 if rhs.dtype == jnp.int8 else jnp.float32
+    return pl.run_scoped(run, plgpu.ACC((lhs.shape[0], rhs.shape[1]), total))
+
+
+class Turns(NamedTuple):
+    """Warpgroup `role` of one or two `takers` of turns at the tensor cores. Each has a barrier.
+
+    Left alone, two fall into step, and both do their other work while the tensor cores idle.
+    """
+
+    barriers: Ref
+    role: Any
+    takers: int
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """Within this, each must `wait` and `hand_on` equally often."""
+        if self.takers > 1:
+            pl.when(self.role == 1)(lambda: plgpu.barrier_arrive(self.barriers.at[0]))
+        yield
+        if self.takers > 1:
+            pl.when(self.role == 0)(lambda: plgpu.barrier_wait(self.barriers.at[0]))
+
+    def wait(self) -> None:
+        """Call it before making a fresh accumulator, or ptxas spends 32 instructions on clearing that."""
+        if self.takers > 1:
+            plgpu.barrier_wait(self.barriers.at[self.role])
+
+    def hand_on(self) -> None:
+        if self.takers > 1:
+            plgpu.barrier_arrive(self.barriers.at[1 - self.role])
+
+
+def meet(barrier: Ref) -> None:
+    """Waits for the block's other warpgroups, and for what they have stored in shared memory."""
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | float) -> Float32[Array, "..."]:
+    """A GPU's quotient may be off by two roundings, which decides ties. Its fused multiply-add finds the remainder."""
+    if interpreting():
+        return a / lax.optimization_barrier(jnp.asarray(b, jnp.float32))  # or XLA uses a constant's reciprocal
+    quotient = a / b
+    return quotient + (a - quotient * b) / b
+
+
+def share(total: Any, part: Any, parts: int) -> tuple[Any, Any]:
+    """The first of `total` steps that falls to `part`, and how many do."""
+    first = lax.div(total * part, parts)
+    return first, lax.div(total * (part + 1), parts) - first
+
+
+def stream(
+    first: Any,
+    count: Any,
+    ready: Ref,
+    stages: int,
+    fetch: Callable[[Any, Any], None],
+    consume: Callable[[Any, Any, Any], Any],
+    start: Callable[[], Any] = lambda: None,
+) -> Any:
+    """Fold `consume(step, slot, carry)` over `count` steps, with the next `stages` already on their way.
+
+    `fetch(step, slot)` starts the copies that arrive on `ready.at[slot]`. `consume` waits for its own wgmmas.
+    `start` makes the first carry, while the first copies travel.
+    """
+
+    def fetch_if_any(index: Any, slot: Any) -> None:
+        pl.when(index < count)(lambda: fetch(first + index, slot))
+
+    pl.loop(0, stages)(lambda slot: fetch_if_any(slot, slot))
+
+    def advance(index: Any, carry: Any) -> Any:
+        slot = lax.rem(index, stages)
+        plgpu.barrier_wait(ready.at[slot])
+        carry = consume(first + index, slot, carry)
+        plgpu.commit_smem()  # orders this slot's loads before the copy that refills it
+        fetch_if_any(index + stages, slot)
+        return carry
+
+    return lax.fori_loop(0, count, advance, start())
+
+
+def store(ref: Ref, values: Shaped[Array, "..."]) -> None:
+    """Store a few values however their layout falls. From jax 0.12, plain assignment insists on whole cache lines."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values
+
+
+def transposed(tile: Shaped[Array, "R C"]) -> Shaped[Array, "R C"]:
+    """The same tile, laid out for a store through a transposed reference."""
+    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
