@@ -11,9 +11,7 @@ from jaxtyping import Float32
 from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.ownership import owned
-from pallas_kernels import QuantizedArray
-from pallas_kernels.experts.stacks import each_expert
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer, QuantizedArray, each_expert
 
 
 @dataclasses.dataclass(frozen=True)

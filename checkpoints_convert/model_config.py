@@ -102,6 +102,3 @@ class ModelConfig:
             extended_context=longest if longest > context else None,
             rope_frequencies=frequencies,
         )
-
-    def rope_frequencies_for(self, max_model_len: int | None) -> tuple[float, ...] | None:
-        return self.for_context(max_model_len).rope_frequencies

@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.errors import UnsupportedError
-from pallas_kernels import QuantizedArray
-from pallas_kernels.experts.stacks import stackable, view_rows
-from pallas_kernels.grid import Grid
-from pallas_kernels.rearrange import can_concatenate
+from pallas_kernels import Grid, QuantizedArray, can_concatenate, stackable, view_rows
 
 
 def cut(fused: StoredTensor, start: int, stop: int) -> StoredTensor:
@@ -32,10 +30,10 @@ def stack(experts: Mapping[str, StoredTensor]) -> StoredTensor:
     (first_name, first), *others = experts.items()
     like = first.outline and first.outline()
     for name, expert in others:
-        outline = expert.outline and expert.outline()
-        if any(getattr(each, "column_order", None) is not None for each in (like, outline)):
+        own = expert.outline and expert.outline()
+        if any(getattr(each, "column_order", None) is not None for each in (like, own)):
             raise UnsupportedError(f"{first_name} and its fellow experts have act-order, which qjax cannot stack")
-        if expert.source != first.source or not _are_alike(like, outline):
+        if expert.source != first.source or not _are_alike(like, own):
             raise UnsupportedError(
                 f"{name} ({expert.source}) is not stored like {first_name} ({first.source}); "
                 "qjax runs a layer's experts as one matrix, so they need one scheme"
@@ -51,8 +49,16 @@ def stack(experts: Mapping[str, StoredTensor]) -> StoredTensor:
         rows, width = parts[0].shape
         return parts[0].with_grids(grids, shape=(len(parts) * rows, width), planes=planes)
 
+    def outline() -> np.ndarray | QuantizedArray:
+        def taller(leaf: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), leaf.dtype), (len(experts) * len(leaf), *leaf.shape[1:]))
+
+        whole = jax.tree.map(taller, one := stackable(like))
+        is_packed = isinstance(one, QuantizedArray)
+        return dataclasses.replace(whole, shape=(len(experts) * one.shape[0], one.shape[1])) if is_packed else whole
+
     nbytes = first.nbytes if like is None else stackable(like).nbytes
-    return StoredTensor(first.source, read, first.sparsity, nbytes and nbytes * len(experts))
+    return StoredTensor(first.source, read, first.sparsity, nbytes and nbytes * len(experts), first.outline and outline)
 
 
 def _are_alike(a: Any, b: Any) -> bool:

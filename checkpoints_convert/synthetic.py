@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,7 @@ from checkpoints_convert.gguf.tensors import read_tensor
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import Module, expected_modules
 from checkpoints_convert.tensor_pool import RawTensor
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.grid import Grid, grid_shape
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import Grid, InputQuantizer, QuantizedArray, Scheme, grid_shape
 
 
 class _Recipe(NamedTuple):
@@ -74,13 +72,13 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
             weight = _constant(module.shape, 0 if config.norm_adds_one else 1)
         elif format in _GGUF_MIXES and module.kind != "router":
             kind = gguf_type(_GGUF_MIXES[format], module, config)
-            weight = StoredTensor(kind, functools.partial(_random_quantized, seed, module.shape, kind, gain))
+            weight = _made(kind, functools.partial(_random_quantized, seed, module.shape, kind, gain))
         elif recipe is not None:
-            weight = StoredTensor(format, functools.partial(_random_quantized, seed, module.shape, recipe))
+            weight = _made(format, functools.partial(_random_quantized, seed, module.shape, recipe))
             if recipe.inputs is not None:
                 input_schemes[path] = InputQuantizer(recipe.inputs)
         else:
-            weight = StoredTensor("bfloat16", functools.partial(_random_floats, seed, module.shape, gain))
+            weight = _made("bfloat16", functools.partial(_random_floats, seed, module.shape, gain))
         tensors[f"{path}.weight"] = weight
         if config.model_type in ("qwen2", "qwen2_moe") and module.name in _PATHS.qkv:
             tensors[f"{path}.bias"] = _constant(module.shape[:1], 0)
@@ -110,8 +108,12 @@ def gguf_type(main: str, module: Module, config: ModelConfig) -> str:
     return _NARROW_TYPES.get(kind, kind) if module.shape[1] % 256 else kind
 
 
+def _made(source: str, make: Callable[[], Any]) -> StoredTensor:
+    return StoredTensor(source, make, outline=lambda: jax.eval_shape(make))
+
+
 def _constant(shape: tuple[int, ...], value: float) -> StoredTensor:
-    return StoredTensor("bfloat16", lambda: np.full(shape, value, jnp.bfloat16))
+    return _made("bfloat16", lambda: np.full(shape, value, jnp.bfloat16))
 
 
 def _key(seed: int) -> PRNGKeyArray:

@@ -20,7 +20,6 @@ from qjax.model import Decoder, ModelOptions
 from qjax.model.adapters import adapters_of
 from qjax.model.export import input_schemes, kv_scales, unfused_tensors
 from qjax.model.mesh import outside_any_mesh
-from qjax.summary import Summary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -60,7 +59,6 @@ def save(
     folder: Path,
     model: Decoder,
     tokenizer: "PreTrainedTokenizerBase | None",
-    summary: Summary,
     defaults: GenerationDefaults,
 ) -> None:
     if model.mesh is not None and model.mesh.is_multi_process:
@@ -74,7 +72,7 @@ def save(
     config = dataclasses.replace(model.config, tie_word_embeddings=model.embed_tokens is None)
     checkpoint = SavedCheckpoint(
         config=config,
-        tensors=unfused_tensors(model, summary.layers),
+        tensors=unfused_tensors(model),
         paths=model.paths,
         input_schemes=input_schemes(model),
         kv_scales=_kv_scales(model),
@@ -94,7 +92,7 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
 def _kv_scales(model: Decoder) -> KVScales | None:
     """An e4m3 cache always gets scales, and a plain one none, so that "auto" chooses the same cache again."""
     stored = kv_scales(model)
-    if stored[0] is None and model.layers[0].attention.kv_format.dtype != jnp.float8_e4m3fn:
+    if stored[0] is None and model.layers[0].mixer.kv_format.dtype != jnp.float8_e4m3fn:
         return None
     ones = np.ones((model.config.num_key_value_heads, 2), np.float32)
     scales = np.stack([ones if each is None else each for each in stored])
@@ -104,7 +102,7 @@ def _kv_scales(model: Decoder) -> KVScales | None:
 def _options(model: Decoder) -> dict[str, str]:
     """Only a departure from "auto" is kept, so that a model converted on a CPU does not run in float32 on a GPU."""
     is_automatic = model.dtype == ModelOptions().activation_dtype(model.config.dtype)
-    is_e5m2 = model.layers[0].attention.kv_format.dtype == jnp.float8_e5m2
+    is_e5m2 = model.layers[0].mixer.kv_format.dtype == jnp.float8_e5m2
     return {
         "dtype": "auto" if is_automatic else model.dtype.name,
         "kv_cache_dtype": "fp8_e5m2" if is_e5m2 else "auto",

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.kv_pages import PAGE_SIZE
+from pallas_kernels import PAGE_SIZE
 from qjax import checks
-from qjax.engine.buckets import SCORE_CHUNK, pages_for, prompt_length
 from qjax.engine.engine import Engine
 from qjax.engine.request import ScoringRequest
 from qjax.model import Decoder
-from qjax.model.decoder import Cache
+from qjax.model.mesh import on_each_device
+from qjax.model.state import State
+from qjax.transforms.stepping import batch_of_rows, init_cache
+
+_CHUNK = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,16 +84,15 @@ def predictions(
     For comparing two models in step. The cache is private. Its size is rounded up, to keep compiles few.
     """
     count = len(token_ids) - 1
-    size = PAGE_SIZE if count <= PAGE_SIZE else SCORE_CHUNK
-    # Padding stays inside the context, since learned positions end there.
-    room = min(prompt_length(max(count, size), max_model_len), max_model_len)
-    padded = np.pad(np.asarray(token_ids, np.int32), (0, room - count))
-    # Committed like the caches that come back, or the second chunk would compile again.
-    cache = jax.device_put(model.init_cache(pages_for(room)), jax.tree.leaves(model)[0].sharding)
+    size = PAGE_SIZE if count <= PAGE_SIZE else _CHUNK
+    state = init_cache(model, 1, min(max(1 << (count - 1).bit_length(), size), max_model_len))._state
+    # Committed like the states that come back, or the second chunk would compile again.
+    state = jax.tree.map(lambda each: jax.device_put(each, each.sharding), state)
+    padded = np.pad(np.asarray(token_ids, np.int32), (0, size))
     for start in range(0, count, size):
-        stop = min(start + size, room)
-        logits, cache = _extend(model, padded[start:stop], np.int32(stop), cache)
-        yield logits, padded[start + 1 : stop + 1]
+        span = np.array([start], np.int32), np.array([min(size, count - start)], np.int32)
+        logits, state = _extend(model, padded[None, start : start + size], *span, state)
+        yield logits, padded[start + 1 : start + size + 1]
 
 
 def perplexity(logprobs: Float[np.ndarray, " T"]) -> float:
@@ -107,10 +109,9 @@ def logprobs_of(logits: Float32[Array, "T vocab"], token_ids: Int32[Array, " T"]
     return jnp.take_along_axis(jax.nn.log_softmax(logits), token_ids[:, None], axis=1)[:, 0]
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@functools.partial(jax.jit, donate_argnames="state")
+@on_each_device(cuts_batch=False)
 def _extend(
-    model: Decoder, token_ids: Int32[Array, " T"], length: Int32[Array, ""], cache: Cache
-) -> tuple[Float32[Array, "T vocab"], Cache]:
-    page_table = jnp.arange(len(cache[0]), dtype=jnp.int32)
-    hidden, cache = model.extend(token_ids[None], length[None], cache, page_table[None])
-    return model.logits(hidden[0]), cache
+    model: Decoder, token_ids: Int32[Array, "1 T"], start: Int32[Array, "1"], count: Int32[Array, "1"], state: State
+) -> tuple[Float32[Array, "T vocab"], State]:
+    return model.step(batch_of_rows(model, state, token_ids, start, count)._replace(wanted=None), state)

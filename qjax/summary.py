@@ -1,23 +1,25 @@
 """What a loaded model is made of, and where each part runs."""
 
 import dataclasses
+import functools
 import html
-import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import numpy as np
 from jaxtyping import Float32, Shaped
 
-from checkpoints_convert.checkpoint import Sparsity
+from checkpoints_convert.checkpoint import Sparsity, StoredTensor, expert_path
 from checkpoints_convert.model_config import ModelConfig
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.arrays import AnyArray
-from pallas_kernels.grid import Grid, product
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import AnyArray, InputQuantizer, QuantizedArray, Scheme, each_expert, product
+from qjax.model import Decoder
+from qjax.model.adapters import adapters_of
+from qjax.model.export import input_schemes, kv_scales, unfused_tensors, without_codes
+from qjax.model.options import FP8_CACHES
+from qjax.model.origins import Origin
 
 COLUMNS = ("layer", "count", "shape", "source", "weights", "inputs", "kernel", "size")
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -35,62 +37,25 @@ class Quantization:
     block_size: tuple[int, int] | None
     symmetric: bool
     dynamic: bool
-    _shape: tuple[int, int] = dataclasses.field(repr=False)
-    _scale_factors: tuple[Grid, ...] = dataclasses.field(repr=False)
-    _zero_point: Grid | None = dataclasses.field(repr=False)
-    _scale_divides: bool = dataclasses.field(default=False, repr=False)
+    _numbers: Callable[[], tuple[AnyArray | None, AnyArray | None]] = dataclasses.field(repr=False)
 
     @classmethod
-    def of_weights(cls, weight: QuantizedArray) -> "Quantization":
-        described = cls._of(weight.scheme, weight.shape, weight.scale, weight.zero_point)
-        return dataclasses.replace(described, _scale_divides=weight.scale_divides)
-
-    @classmethod
-    def of_inputs(cls, inputs: InputQuantizer) -> "Quantization":
-        one = (1, 1)
-        shape = (1 if inputs.scale is None else inputs.scale.size, 1)  # a stack has a scale for each expert
-        scale = () if inputs.scale is None else (Grid.over(shape, one, inputs.scale),)
-        zero_point = None if inputs.zero_point is None else Grid.over(shape, one, inputs.zero_point)
-        return cls._of(inputs.scheme, shape, scale, zero_point)
-
-    @classmethod
-    def _of(
-        cls, scheme: Scheme, shape: tuple[int, int], scale: tuple[Grid, ...], zero_point: Grid | None
-    ) -> "Quantization":
-        # Copies, since a view would keep a device buffer or a whole file alive.
-        scale, zero_point = jax.tree.map(np.array, (scale, zero_point))
-        fields = dataclasses.asdict(scheme)
-        return cls(**fields, dtype=scheme.dtype, _shape=shape, _scale_factors=scale, _zero_point=zero_point)
-
-    def _split(self, count: int) -> list["Quantization"]:
-        if not self._scale_factors:
-            return [self] * count
-        rows = self._shape[0] // count
-
-        def parts(grid: Grid) -> list[Grid]:
-            fine = grid.refine(self._shape, (math.gcd(grid.block[0], rows), grid.block[1]))
-            return [Grid(values, fine.block) for values in fine.values.reshape(count, -1, fine.values.shape[1])]
-
-        zero_points = [None] * count if self._zero_point is None else parts(self._zero_point)
-        return [
-            dataclasses.replace(self, _shape=(rows, self._shape[1]), _scale_factors=factors, _zero_point=zero_point)
-            for factors, zero_point in zip(zip(*map(parts, self._scale_factors), strict=True), zero_points, strict=True)
-        ]
+    def _of(cls, scheme: Scheme, numbers: Callable[[], tuple[AnyArray | None, AnyArray | None]]) -> "Quantization":
+        return cls(**vars(scheme), dtype=scheme.dtype, _numbers=numbers)
 
     @property
     def scale(self) -> Float32[np.ndarray, "..."] | None:
         """`[row blocks, column blocks]`, or a scalar for the strategy "tensor". None if it is dynamic."""
-        if not self._scale_factors:
-            return None
-        rows, columns = (min(factor.block[axis] for factor in self._scale_factors) for axis in (0, 1))
-        return self._shaped(product(self._scale_factors, self._shape, (rows, columns), self._scale_divides))
+        return self._shaped(self._numbers()[0])
 
     @property
     def zero_point(self) -> Shaped[np.ndarray, "..."] | None:
         """Shaped like `scale`. None if none is stored."""
-        return None if self._zero_point is None else self._shaped(self._zero_point.values)
+        return self._shaped(self._numbers()[1])
 
-    def _shaped(self, values: AnyArray) -> np.ndarray:
+    def _shaped(self, values: AnyArray | None) -> np.ndarray | None:
+        if values is None:
+            return None
         return np.asarray(values).reshape(() if self.strategy == "tensor" and values.size == 1 else values.shape)
 
     def __str__(self) -> str:
@@ -128,36 +93,6 @@ class LayerSummary:
     shape: tuple[int, ...]
     nbytes: int
     sparsity: Sparsity | None = None
-    blocks: tuple[tuple[int, int], ...] = dataclasses.field(default=(), repr=False)
-
-    @classmethod
-    def of(
-        cls,
-        source: str,
-        weight: QuantizedArray | Shaped[AnyArray, "N K"],
-        inputs: InputQuantizer | None,
-        kernel: str,
-        reason: str | None,
-        sparsity: Sparsity | None = None,
-    ) -> "LayerSummary":
-        """Describe a canonical weight. The result does not keep its codes alive."""
-        return cls(
-            source=source,
-            kernel=kernel,
-            reason=reason,
-            sparsity=sparsity,
-            blocks=tuple(grid.block for grid in weight.grids) if isinstance(weight, QuantizedArray) else (),
-            weights=Quantization.of_weights(weight) if isinstance(weight, QuantizedArray) else None,
-            inputs=None if inputs is None else Quantization.of_inputs(inputs),
-            shape=tuple(weight.shape),
-            nbytes=weight.nbytes,
-        )
-
-    def split(self, count: int) -> list["LayerSummary"]:
-        """Each expert of a stack."""
-        one = dataclasses.replace(self, shape=(self.shape[0] // count, self.shape[1]), nbytes=self.nbytes // count)
-        weights, inputs = ([None] * count if q is None else q._split(count) for q in (self.weights, self.inputs))
-        return [dataclasses.replace(one, weights=w, inputs=x) for w, x in zip(weights, inputs, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -230,6 +165,71 @@ class Summary:
                 names_by_reason[layer.reason][path.rpartition(".")[2]] = None
         reasons = [f"On XLA ({', '.join(names)}): {reason}" for reason, names in names_by_reason.items()]
         return [*reasons, *self.notes]
+
+
+def summarize(model: Decoder) -> Summary:
+    """It keeps nothing on a device. A layer's scales are put in the checkpoint's order when they are asked for."""
+    config, mixer, adapters = model.config, model.layers[0].mixer, adapters_of(model)
+    hollow, cache_dtype = without_codes(model), mixer.kv_format.dtype
+    ones = np.ones((config.num_key_value_heads, 2), np.float32)
+    scales = np.stack([ones if each is None else each for each in kv_scales(hollow)])
+    attention = mixer.choice(model.dtype)
+    notes = list(attention.notes)
+    if config.short_rope_context is not None and config.rope_frequencies != config.short_rope_frequencies:
+        notes.append(
+            f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
+        )
+    if adapters:
+        notes.append(f"A LoRA adapter changes {len(adapters)} of these layers.")
+    return Summary(
+        config=config,
+        dtype=model.dtype,
+        weight_bytes=_nbytes(model) - _nbytes(adapters),
+        kv_cache_dtype=next((name for name, fp8 in FP8_CACHES.items() if fp8 == cache_dtype), cache_dtype.name),
+        k_scales=scales[..., 0],
+        v_scales=scales[..., 1],
+        attention={"prefill": attention.chunks, "later chunks": attention.chunks, "decode": attention.single},
+        layers=dict(_layers(hollow)),
+        notes=tuple(notes),
+    )
+
+
+def _nbytes(tree: object) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def _layers(model: Decoder) -> Iterator[tuple[str, LayerSummary]]:
+    tensors, inputs, head = unfused_tensors(model), input_schemes(model), model.paths.lm_head
+    for path, origin in sorted(model.origins, key=lambda item: item[0] == head):  # which is listed where it runs
+        tensor = tensors.get(f"{path}.weight") or tensors[f"{model.paths.embed_tokens}.weight"]
+        count = model.config.num_experts if model.paths.is_stack(path) else None
+        for index in range(count or 1):
+            name = expert_path(path, index) if count else path
+            yield name, _layer(origin, tensor, inputs.get(path), index, count or 1)
+
+
+def _layer(origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, index: int, count: int) -> LayerSummary:
+    """Expert `index` of a stack of `count`. Any other layer is a stack of one."""
+
+    def of_weights() -> tuple[AnyArray, AnyArray | None]:
+        w = each_expert(tensor.read(), count)[index] if count > 1 else tensor.read()
+        assert isinstance(w, QuantizedArray)
+        rows, columns = (min(factor.block[axis] for factor in w.scale) for axis in (0, 1))
+        return product(w.scale, w.shape, (rows, columns), w.scale_divides), w.zero_point and w.zero_point.values
+
+    def own(numbers: AnyArray | None) -> AnyArray | None:
+        return None if numbers is None else np.reshape(numbers, (-1, 1, 1))[index]
+
+    return LayerSummary(
+        source=origin.source,
+        kernel="xla" if origin.no_kernel else "pallas",
+        reason=origin.no_kernel,
+        weights=origin.scheme and Quantization._of(origin.scheme, functools.cache(of_weights)),
+        inputs=inputs and Quantization._of(inputs.scheme, lambda: (own(inputs.scale), own(inputs.zero_point))),
+        shape=(origin.shape[0] // count, origin.shape[1]),
+        nbytes=origin.nbytes // count,
+        sparsity=origin.sparsity,
+    )
 
 
 def _traits(config: ModelConfig) -> list[str]:

@@ -7,9 +7,7 @@ from jaxtyping import Int8
 from checkpoints_convert.bit_fields import in_column_order, split_fields
 from checkpoints_convert.gguf.blocks import Blocks, BlockType, Parts, half
 from checkpoints_convert.gguf.codebook_types import CODEBOOK_TYPES
-from pallas_kernels import Scheme
-from pallas_kernels.bit_planes import pack_planes
-from pallas_kernels.quantized_array import Encoding
+from pallas_kernels import Encoding, Scheme, pack_planes
 
 IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FP4 = Encoding.of(Scheme(4, "float", "group", 16))

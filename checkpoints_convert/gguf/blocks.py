@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float16, UInt8
 
-from pallas_kernels.quantized_array import Encoding
-from pallas_kernels.scheme import NumberType
+from pallas_kernels import Encoding, NumberType
 
 Blocks = UInt8[np.ndarray, "blocks bytes"]
 

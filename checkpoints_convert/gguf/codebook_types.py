@@ -13,7 +13,7 @@ from jaxtyping import Int8, UInt, UInt8, UInt32
 
 from checkpoints_convert.bit_fields import split_fields
 from checkpoints_convert.gguf.blocks import Blocks, BlockType, Parts, half
-from pallas_kernels.quantized_array import Encoding
+from pallas_kernels import Encoding
 
 Numbers = UInt[np.ndarray, "blocks count"]
 

@@ -31,10 +31,7 @@ from checkpoints_convert.row_chunks import by_rows
 from checkpoints_convert.scales import check_all_zero
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool, squeezed
-from pallas_kernels import Scheme
-from pallas_kernels.arrays import ceil_div
-from pallas_kernels.bit_planes import pack_planes, unpack_planes
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer, Scheme, ceil_div, pack_planes, unpack_planes
 
 # A symmetric scheme's zero point is all zeros, in whichever type the writer had at hand.
 ZERO_TYPES = ("int8", "int32", *E4M3_TYPES, *FLOAT_TYPES)

@@ -20,8 +20,7 @@ from checkpoints_convert.hf.weight_format import Converted, Matrix, Plain, Weigh
 from checkpoints_convert.scales import check_finite
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.tensor_pool import RawTensor, TensorPool
-from pallas_kernels import Scheme
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer, Scheme
 
 # Unless the config says otherwise, each of these multiplies its codes, "_inv" too.
 WEIGHT_SCALE_SPELLINGS = ("weight_scale", "weight_scale_inv")

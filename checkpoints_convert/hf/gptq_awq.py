@@ -19,9 +19,7 @@ from checkpoints_convert.hf.stored_codes import (
 from checkpoints_convert.hf.weight_format import Converted, Matrix, Plain
 from checkpoints_convert.row_chunks import by_rows
 from checkpoints_convert.tensor_pool import RawTensor, TensorPool
-from pallas_kernels import Scheme
-from pallas_kernels.arrays import ceil_div, pad_to, round_up
-from pallas_kernels.bit_planes import plane_fields
+from pallas_kernels import Scheme, ceil_div, pad_to, plane_fields, round_up
 
 Words = UInt32[np.ndarray, "groups words"]
 

@@ -11,7 +11,7 @@ from checkpoints_convert.hf.tensor_names import other_paths
 from checkpoints_convert.hf.weight_format import Converted, Matrix, WeightFormat, take_float
 from checkpoints_convert.modules import Module, fused_rows
 from checkpoints_convert.tensor_pool import TensorPool
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer
 
 FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj"}
 

@@ -3,7 +3,7 @@
 from checkpoints_convert.hf import descriptive_keys
 from checkpoints_convert.hf.fp8 import PER_TOKEN, STATIC, Fp8
 from checkpoints_convert.settings import Settings
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer
 
 PER_CHANNEL = "FP8_PER_CHANNEL_PER_TOKEN"
 # The shapes of the scales show that `group_size` means nothing to these algorithms.

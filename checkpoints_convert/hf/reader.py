@@ -18,7 +18,7 @@ from checkpoints_convert.modules import expected_modules
 from checkpoints_convert.repository import Repository
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer
 
 # Old releases of transformers saved these buffers, which follow from the config.
 ROTARY_BUFFERS = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"

@@ -7,7 +7,7 @@ from checkpoints_convert.hf.stored_codes import E4M3_TYPES, check_recorded_shape
 from checkpoints_convert.hf.weight_format import Matrix
 from checkpoints_convert.row_chunks import by_rows
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, TensorPool
-from pallas_kernels.arrays import ceil_div
+from pallas_kernels import ceil_div
 
 
 def expand_bitmask(pool: TensorPool, matrix: Matrix) -> None:

@@ -12,12 +12,19 @@ from checkpoints_convert.hf.weight_format import Matrix
 from checkpoints_convert.row_chunks import by_rows
 from checkpoints_convert.scales import check_finite, read_divisor
 from checkpoints_convert.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.arrays import ceil_div, pad_to, round_up
-from pallas_kernels.bit_planes import Planes, plane_fields
-from pallas_kernels.grid import Grid, grid_shape
-from pallas_kernels.quantized_array import Encoding
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import (
+    Encoding,
+    Grid,
+    InputQuantizer,
+    Planes,
+    QuantizedArray,
+    Scheme,
+    ceil_div,
+    grid_shape,
+    pad_to,
+    plane_fields,
+    round_up,
+)
 
 Plane = UInt32[np.ndarray, "N words"]
 

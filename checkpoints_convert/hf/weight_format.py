@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.tensor_pool import TensorPool
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer
 
 
 class Matrix(NamedTuple):

@@ -7,9 +7,7 @@ import numpy as np
 
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.settings import REQUIRED, Settings, is_integer, is_number
-from pallas_kernels import Scheme
-from pallas_kernels.quantized_array import Encoding
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import Encoding, InputQuantizer, Scheme
 
 FP8_VALUES = {"e4m3fn": Encoding(fp8=True), "e4m3fnuz": Encoding(fp8=True, fnuz=True)}
 

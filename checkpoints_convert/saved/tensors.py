@@ -8,10 +8,7 @@ from checkpoints_convert.checkpoint import Sparsity, StoredTensor
 from checkpoints_convert.saved.arrays import ArrayReader, ArrayWriter
 from checkpoints_convert.saved.schemes import read_scheme, read_values, write_scheme, write_values
 from checkpoints_convert.settings import Settings, is_integer
-from pallas_kernels import QuantizedArray
-from pallas_kernels.arrays import ceil_div
-from pallas_kernels.bit_planes import plane_fields
-from pallas_kernels.grid import Grid, grid_shape
+from pallas_kernels import Grid, QuantizedArray, ceil_div, grid_shape, plane_fields
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 GRID_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e8m0fnu", "int8", "uint8", "int16", "int32")

@@ -1,9 +1,6 @@
 """Putting LoRA adapters on a decoder, and finding them there."""
 
-import collections
-import types
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,8 +47,7 @@ def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
 
 def _is_own_weight(model: Decoder, path: str, matrix: np.ndarray) -> bool:
     """Whether each row of the head or the embedding is that of `matrix`, but for its rounding."""
-    unlabelled: Any = collections.defaultdict(lambda: types.SimpleNamespace(source="", sparsity=None, blocks=()))
-    tensors = unfused_tensors(model, unlabelled)
+    tensors = unfused_tensors(model)
     own = tensors.get(f"{path}.weight", tensors[f"{model.paths.embed_tokens}.weight"]).read()  # a tied head is absent
     if own.shape != matrix.shape:
         return False

@@ -1,168 +1,125 @@
 """Assembling a decoder from a checkpoint."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxtyping import Float32
+from jax.sharding import NamedSharding, SingleDeviceSharding
 
 from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.peft import read_adapter
-from pallas_kernels import backends
-from pallas_kernels.attention import cudnn
-from pallas_kernels.attention.api import choose_causal, choose_chunk, choose_first_chunk, choose_paged
-from pallas_kernels.kv_pages import KVFormat
+from pallas_kernels import KVFormat, Scoring, default_device, explain_attention
 from qjax.model.adapters import with_stored_adapter
-from qjax.model.attention import Attention
+from qjax.model.block import Block
 from qjax.model.decoder import Decoder
-from qjax.model.decoder_layer import DecoderLayer
-from qjax.model.experts import Experts
-from qjax.model.layers import MLP
-from qjax.model.mesh import Devices, choose_mesh
-from qjax.model.options import FP8_CACHES, ModelOptions
-from qjax.model.read_ahead import ReadAhead
+from qjax.model.mesh import Devices, TracedDevices, choose_mesh, model_specs
+from qjax.model.mixers.attention import Attention
+from qjax.model.mixers.rotary import Rotary
+from qjax.model.mlps.experts import Mixture
+from qjax.model.options import ModelOptions
+from qjax.model.read_ahead import Outlines, ReadAhead
 from qjax.model.weights import WeightLoader
-from qjax.summary import Summary
-
-
-class _AttentionPlan(NamedTuple):
-    cache_dtype: np.dtype
-    kv_scales: Float32[np.ndarray, "layers kv_heads 2"] | None
-    prefill_backend: str
-    decode_backend: str
 
 
 def build_model(
-    checkpoint: Checkpoint,
-    options: ModelOptions,
-    on_tensor: Callable[[], object] | None = None,
-    *,
-    max_model_len: int | None = None,
-) -> tuple[Decoder, Summary]:
-    """The decoder, and a record of every choice made.
-
-    `on_tensor` is called for each tensor. `max_model_len` chooses between longrope's two sets of frequencies.
-    """
-    config, stored = checkpoint.config, checkpoint.kv_scales
-    mesh = choose_mesh(config, options.tensor_parallel_size, options.mesh)
+    checkpoint: Checkpoint, options: ModelOptions, on_tensor: Callable[[], object] | None = None
+) -> Decoder:
+    """`on_tensor` is called for each tensor."""
+    mesh = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh)
     adapter = None if options.adapter is None else read_adapter(options.adapter)
-    dtype = options.activation_dtype(config.dtype)
-    cache_dtype = options.cache_dtype(dtype, stored is not None)
-    kv_scales = np.stack([stored.k, stored.v], -1) if stored is not None and cache_dtype.itemsize == 1 else None
-    decode_request = options.backend if options.attention_backend == "auto" else options.attention_backend
-    decode_backend, decode_reason = choose_paged(
-        decode_request, dtype, cache_dtype, config.head_dim, config.attention_soft_cap
-    )
-    prefill_backend = choose_causal(options.attention_backend, dtype, config.head_dim, config.attention_soft_cap)
-    plan = _AttentionPlan(cache_dtype, kv_scales, prefill_backend, decode_backend)
-    if options.backend == "auto" and backends.compute_capability() == 9.0 and (why := backends.hopper_obstacle()):
+    if why := options.target.unused_kernels:
         warnings.warn(f"qjax runs on its slower XLA backend here: {why}.", stacklevel=4)
-
-    with ReadAhead(checkpoint.tensors, on_host=mesh is not None) as reader:
-        load = WeightLoader(checkpoint, options, dtype, Devices(mesh), reader, on_tensor)
-        model = _decoder(load, plan, max_model_len)
-    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
-    if adapter is not None:
-        model = with_stored_adapter(model, adapter)
-
-    head = checkpoint.paths.lm_head
-    load.layers[head] = load.layers.pop(head)  # listed last, where it runs
-    if kv_scales is None:
-        kv_scales = np.ones((config.num_hidden_layers, config.num_key_value_heads, 2), np.float32)
-    summary = Summary(
-        config=config,
-        dtype=dtype,
-        weight_bytes=weight_bytes,
-        kv_cache_dtype=next((name for name, fp8 in FP8_CACHES.items() if fp8 == cache_dtype), cache_dtype.name),
-        k_scales=kv_scales[..., 0],
-        v_scales=kv_scales[..., 1],
-        attention={
-            "prefill": choose_first_chunk(decode_backend, prefill_backend),
-            "later chunks": choose_chunk(decode_backend, prefill_backend),
-            "decode": decode_backend,
-        },
-        layers=load.layers,
-        notes=tuple(_notes(model, options, decode_reason)),
-    )
-    return model, summary
+    with ReadAhead(checkpoint.tensors, on_tensor, on_host=mesh is not None) as reader:
+        model = _decoder(WeightLoader(checkpoint, options, Devices(mesh), reader))
+    return model if adapter is None else with_stored_adapter(model, adapter)
 
 
-def _notes(model: Decoder, options: ModelOptions, decode_reason: str | None) -> Iterator[str]:
-    config = model.config
-    if decode_reason:
-        yield f"Decode attention is not on its kernel: {decode_reason}."
-    if backends.compute_capability() and options.attention_backend != "xla":
-        obstacle = cudnn.obstacle(model.dtype, config.head_dim, config.attention_soft_cap)
-        yield from ([f"Attention with no cache, as in llm.model(ids), runs on XLA: {obstacle}."] if obstacle else [])
-    if config.short_rope_context is not None and model.rope_frequencies != config.short_rope_frequencies:
-        yield f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
+def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
+    """What `build_model` should give before any adapter, with `jax.ShapeDtypeStruct`s for leaves. It reads nothing."""
+    mesh = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh)
+    load = WeightLoader(checkpoint, options, TracedDevices(mesh), Outlines(checkpoint.tensors))
+    model = jax.eval_shape(lambda: _decoder(load))
+
+    def placed(spec: jax.sharding.PartitionSpec | None, tree: object) -> object:
+        sharding = SingleDeviceSharding(default_device()) if mesh is None or spec is None else NamedSharding(mesh, spec)
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
+
+    return placed(None, model) if mesh is None else jax.tree.map(placed, model_specs(model), model)
 
 
-def _decoder(load: WeightLoader, plan: _AttentionPlan, max_model_len: int | None) -> Decoder:
+def _decoder(load: WeightLoader) -> Decoder:
     config, paths = load.checkpoint.config, load.checkpoint.paths
     tied = f"{paths.lm_head}.weight" not in load.checkpoint.tensors
+    # Raises if a backend that was asked for cannot run, before any weight is read.
+    explain_attention(load.dtype, load.cache_dtype, config.head_dim, config.attention_soft_cap, load.target)
     # The largest tensors come first, while there is most room to rearrange them.
     return Decoder(
         config,
         paths,
         load.dtype,
+        target=load.target,
         mesh=load.devices.mesh,
         axis_name=load.devices.first.axis_name,
-        rope_frequencies=config.rope_frequencies_for(max_model_len),
         lm_head=load.head(paths.embed_tokens if tied else paths.lm_head),
         embed_tokens=None if tied else load.table(paths.embed_tokens),
         embed_positions=load.table(paths.embed_positions) if config.rope_frequencies is None else None,
         project_in=load.column_parallel([paths.project_in], [1]) if config.word_embed_proj_dim else None,
         project_out=load.column_parallel([paths.project_out], [1]) if config.word_embed_proj_dim else None,
-        layers=[_layer(load.within(f"{paths.layers}.{i}"), plan, i) for i in range(config.num_hidden_layers)],
+        layers=[_block(load.within(f"{paths.layers}.{i}"), i) for i in range(config.num_hidden_layers)],
         final_norm=load.norm(paths.final_norm) if config.final_norm else None,
+        origins=load.origins,
     )
 
 
-def _layer(load: WeightLoader, plan: _AttentionPlan, index: int) -> DecoderLayer:
+def _block(load: WeightLoader, index: int) -> Block:
     config, paths = load.checkpoint.config, load.checkpoint.paths
-    kv_heads, scales = config.num_key_value_heads, None
-    if plan.kv_scales is not None:
-        whole = plan.kv_scales[index].astype(np.float32)
+    mixer_norm, mixer, mlp_norm = load.norm(paths.attention_norm), _attention(load, index), load.norm(paths.mlp_norm)
+    out_norm = load.norm(paths.mlp_out_norm) if config.output_norms else None
+    mlp = _mixture(load) if config.has_experts(index) else load.mlp(paths.mlp_in, paths.mlp_out, out_norm)
+    return Block(mixer_norm, mixer, mlp_norm, mlp, pre_norm=config.pre_norm)
+
+
+def _attention(load: WeightLoader, index: int) -> Attention:
+    config, paths, stored = load.checkpoint.config, load.checkpoint.paths, load.checkpoint.kv_scales
+    kv_heads, window, scales = config.num_key_value_heads, config.window_of(index), None
+    if stored is not None and load.cache_dtype.itemsize == 1:
+        whole = np.stack([stored.k[index], stored.v[index]], -1).astype(np.float32)
         scales = load.devices.each(lambda shard: shard.of_at_most(kv_heads).rows(whole))
-    attention_norm = load.norm(paths.attention_norm)
-    attention = Attention(
+    windows = list(dict.fromkeys(map(config.window_of, range(config.num_hidden_layers))))
+    return Attention(
         load.column_parallel(paths.qkv, (None, kv_heads, kv_heads)),
-        load.row_parallel(paths.attention_out),
-        q_norm=load.norm(paths.q_norm) if config.qk_norm else None,
-        k_norm=load.norm(paths.k_norm) if config.qk_norm else None,
+        load.row_parallel(paths.attention_out, load.norm(paths.attention_out_norm) if config.output_norms else None),
+        norms=(load.norm(paths.q_norm), load.norm(paths.k_norm)) if config.qk_norm else None,
         kv_heads=kv_heads // load.devices.first.of_at_most(kv_heads).count,
         head_size=config.head_dim,
-        scale=config.attention_scale,
-        window=config.window_of(index),
-        soft_cap=config.attention_soft_cap,
-        kv_format=KVFormat(plan.cache_dtype, scales),
-        prefill_backend=plan.prefill_backend,
-        decode_backend=plan.decode_backend,
-    )
-    return DecoderLayer(
-        attention_norm,
-        attention,
-        load.norm(paths.mlp_norm),
-        _experts(load) if config.has_experts(index) else MLP(config, *load.mlp(paths.mlp_in, paths.mlp_out)),
-        load.dtype,
-        pre_norm=config.pre_norm,
-        attention_out_norm=load.norm(paths.attention_out_norm) if config.output_norms else None,
-        mlp_out_norm=load.norm(paths.mlp_out_norm) if config.output_norms else None,
+        rotary=_rotary(config, window),
+        scoring=Scoring.of(config.head_dim, config.attention_scale, window, config.attention_soft_cap),
+        kv_format=KVFormat(load.cache_dtype, scales),
+        pool=windows.index(window),
+        target=load.target,
     )
 
 
-def _experts(load: WeightLoader) -> Experts:
+def _rotary(config: ModelConfig, window: int | None) -> Rotary | None:
+    if window and config.window_rope_frequencies is not None:
+        return Rotary(config.window_rope_frequencies)
+    return None if config.rope_frequencies is None else Rotary(config.rope_frequencies, config.rope_magnitude)
+
+
+def _mixture(load: WeightLoader) -> Mixture:
     config, paths = load.checkpoint.config, load.checkpoint.paths
     has_shared = config.shared_expert_intermediate_size > 0
-    return Experts(
-        config,
+    return Mixture(
         load.router(paths.router),
         load.stacks(paths.experts_in),
         load.stacks([paths.experts_out])[0],
+        per_token=config.num_experts_per_tok,
+        normalizes=config.norm_topk_prob,
+        activation=config.hidden_act,
         shared_gate=load.router(paths.shared_gate) if has_shared else None,
-        shared=MLP(config, *load.mlp(paths.shared_in, paths.shared_out)) if has_shared else None,
+        shared=load.mlp(paths.shared_in, paths.shared_out, None) if has_shared else None,
         axis_name=load.devices.first.axis_name,
+        target=load.target,
     )

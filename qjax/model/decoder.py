@@ -1,35 +1,32 @@
 """The decoder that serves every family."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int, Int32, Shaped
+from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, Shaped
 
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.model_config import ModelConfig
-from qjax.model import many_tokens, one_token
-from qjax.model.attention import Context, LayerCache
-from qjax.model.decoder_layer import DecoderLayer
-from qjax.model.layers import Norm, look_up
+from pallas_kernels import Norm, Sum, Target
+from qjax.model.batch import Batch
+from qjax.model.block import Block
+from qjax.model.embeddings import look_up
 from qjax.model.linear import Weight
-from qjax.model.mesh import WHOLE, cut_along, on_each_device
+from qjax.model.mesh import WHOLE, on_each_device, state_spec
+from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, Projections, projections_in
-from qjax.model.rotary import rotation
 from qjax.model.sharding import MODEL_AXIS
-
-Cache = tuple[LayerCache, ...]
+from qjax.model.state import Pool, State, pools_of
 
 # Layers that are alike are then traced and lowered once.
-_run_layer = jax.jit(DecoderLayer.__call__)
-_rerun_layer = jax.checkpoint(_run_layer)
-# Reading the weights is most of what so few cost. Dropping some in the last layer would only add kernels to compile.
-_FEW_TOKENS = 128
+_run_block = jax.jit(Block.__call__)
+_rerun_block = jax.checkpoint(_run_block)
+# The last layer drops unwanted tokens only where that saves more than its own kernels cost to compile.
+_FEW_TOKENS, _FEW_WANTED_SHARE = 128, 1 / 8
 
 
 class Decoder(nnx.Module):
@@ -44,23 +41,24 @@ class Decoder(nnx.Module):
         paths: ModulePaths,
         dtype: np.dtype,
         *,
+        target: Target,
         mesh: Mesh | None,
         axis_name: str | None,
-        rope_frequencies: tuple[float, ...] | None,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
         project_in: ColumnParallel | None,
-        layers: Sequence[DecoderLayer],
+        layers: Sequence[Block],
         final_norm: Norm | None,
         project_out: ColumnParallel | None,
         lm_head: ColumnParallel,
+        origins: Mapping[str, Origin],
     ) -> None:
         self.config = config
         self.paths = paths
+        self.target = target
         self.mesh = mesh
         self.axis_name = axis_name  # along which the weights are cut, if they are
         self.dtype = dtype
-        self.rope_frequencies = rope_frequencies  # with longrope, one of the config's two sets
         self.num_tokens = config.vocab_size  # the ids that may be generated; a table is often padded with more
         self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
         self.embed_positions = nnx.data(embed_positions)
@@ -69,109 +67,83 @@ class Decoder(nnx.Module):
         self.project_in = nnx.data(project_in)
         self.project_out = nnx.data(project_out)
         self.lm_head = lm_head
+        self.origins = tuple(origins.items())  # of each linear layer and stack, by its path
 
     def __call__(
         self,
         token_ids: Int[ArrayLike, "B T"],
         attention_mask: Shaped[ArrayLike, "B T"] | None = None,
         positions: Int[ArrayLike, "B T"] | None = None,
+        *,
+        segment_ids: Int[ArrayLike, "B T"] | None = None,
     ) -> Float32[Array, "B T vocab"]:
         """The logits after each token, with no cache.
 
         Args:
             attention_mask: Zero where a token is padding, on either side.
-            positions: By default, each token's count of unmasked tokens before it.
+            positions: By default, each token's count of unmasked tokens before it in its text. Without
+                `segment_ids`, a new text begins where they start again.
+            segment_ids: Packs several texts into a row. Tokens with equal ids are a text, which sees no other.
         """
-        return self._all_logits(*self._checked(token_ids, attention_mask, positions))
+        return self._all_logits(self.check_texts(token_ids, attention_mask, positions, segment_ids))
 
     def hidden_states(
         self,
         token_ids: Int[ArrayLike, "B T"],
         attention_mask: Shaped[ArrayLike, "B T"] | None = None,
         positions: Int[ArrayLike, "B T"] | None = None,
+        *,
+        segment_ids: Int[ArrayLike, "B T"] | None = None,
     ) -> tuple[Float32[Array, "B T width"], ...]:
         """As in `transformers`: each layer's input, the embeddings first, and then what the head is given."""
-        *inputs, last = self.layer_outputs(*self._checked(token_ids, attention_mask, positions), every=True)
-        return (*inputs, self._head_input(last).astype(jnp.float32))
+        return self._hidden_states(self.check_texts(token_ids, attention_mask, positions, segment_ids))
 
-    @on_each_device(cuts_batch=True)
-    def layer_outputs(
-        self,
-        token_ids: Int32[Array, "B T"],
-        mask: Bool[Array, "B T"] | None = None,
-        positions: Int32[Array, "B T"] | None = None,
-        *,
-        every: bool = False,
-        remat: bool = False,
-    ) -> list[Float32[Array, "B T width"]]:
-        """With no cache: the last layer's output, after the embeddings and the other layers' if `every`.
+    @on_each_device(cuts_batch=False)
+    def step(self, batch: Batch, state: State) -> tuple[Float32[Array, "R vocab"], State]:
+        """Caches the batch's tokens, and gives the logits after those that it wants."""
+        x, wanted, blocks, states = self._embed(batch), batch.wanted, list(self.layers), []
+        x = x.typed_like(jax.eval_shape(_run_block, blocks[0], x, batch, state[0])[0])
+        tokens = batch.token_ids.size
+        drops_early = wanted is not None and tokens > _FEW_TOKENS and len(wanted) <= tokens * _FEW_WANTED_SHARE
+        for block, own in zip(blocks, state, strict=True):
+            x, own = _run_block(block, x, batch, own, wanted if drops_early and block is blocks[-1] else None)
+            states.append(own)
+        logits = self.logits(x if wanted is None or drops_early else x.take(wanted))
+        return logits.reshape(-1, logits.shape[-1]), tuple(states)
+
+    def layer_outputs(self, batch: Batch, *, remat: bool = False) -> list[Float32[Array, "B T width"]]:
+        """On one device, with no cache: the embeddings, and each layer's output.
 
         With `remat`, a backward pass keeps only each layer's input, and works the rest out again.
         """
-        if positions is None:
-            positions = jnp.maximum(jnp.cumsum(jnp.ones_like(token_ids) if mask is None else mask, axis=1) - 1, 0)
-        outputs, _ = self._run(token_ids, Context(positions, key_mask=mask), None, remat)
-        return outputs if every else outputs[-1:]
+        outputs = [self._embed(batch).total()]
+        for block in self.layers:
+            x, _ = (_rerun_block if remat else _run_block)(block, Sum.of(outputs[-1], self.dtype), batch, None)
+            outputs.append(x.total())
+        return outputs
 
-    @on_each_device(cuts_batch=False)
-    def prefill(
-        self,
-        token_ids: Int32[Array, "B T"],
-        lengths: Int32[Array, " B"],
-        cache: Cache,
-        page_table: Int32[Array, "B W"],
-        starts: Int32[Array, " B"] | None = None,
-    ) -> tuple[Float32[Array, "B vocab"], Cache]:
-        """Cache the first `lengths` tokens of each row, and give the logits after the last of them.
-
-        They begin their sequences, or follow the `starts` tokens that are cached already.
-        """
-        index = jnp.arange(token_ids.shape[1])
-        positions = jnp.where(index < lengths[:, None], index if starts is None else starts[:, None] + index, -1)
-        context = Context(positions, page_table=page_table, lengths=None if starts is None else starts + lengths)
-        (*_, hidden), cache = self._run(token_ids, context, cache, wanted=lengths - 1)
-        return self.logits(hidden[:, 0]), cache
-
-    @on_each_device(cuts_batch=False)
-    def decode(
-        self, token_ids: Int32[Array, " B"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
-    ) -> tuple[Float32[Array, "B vocab"], Cache]:
-        """Add a token to each sequence. `lengths` counts it, and is 0 for a row of padding."""
-        hidden, cache = self.extend(token_ids[:, None], lengths, cache, page_table)
-        return self.logits(hidden[:, 0]), cache
-
-    @on_each_device(cuts_batch=False)
-    def extend(
-        self, token_ids: Int32[Array, "B T"], lengths: Int32[Array, " B"], cache: Cache, page_table: Int32[Array, "B W"]
-    ) -> tuple[Float32[Array, "B T width"], Cache]:
-        """Add T tokens to each sequence, and give the last layer's output for them. `lengths` counts them."""
-        positions = lengths[:, None] + jnp.arange(-token_ids.shape[1], 0)
-        (*_, hidden), cache = self._run(token_ids, Context(positions, page_table=page_table, lengths=lengths), cache)
-        return hidden, cache
-
-    @on_each_device(cuts_batch=False)
-    def logits(self, hidden: Float[Array, "*batch width"]) -> Float32[Array, "*batch vocab"]:
-        """From the last layer's output."""
-        with jax.named_scope("head"):
-            logits = self.lm_head(self._head_input(hidden).astype(self.dtype), out_dtype=jnp.float32)
-            if (cap := self.config.logit_soft_cap) is not None:
-                logits = cap * jnp.tanh(logits / cap)
+    @jax.named_scope("head")
+    def logits(self, x: Sum) -> Float32[Array, "*tokens vocab"]:
+        """On one device, from the last layer's output."""
+        logits = self.lm_head(self._head_input(x), out_dtype=jnp.float32)[0].total()
+        if (cap := self.config.logit_soft_cap) is not None:
+            logits = cap * jnp.tanh(logits / cap)
         if self.axis_name is None:
             return logits
         padded = jax.lax.all_gather(logits, self.axis_name, axis=logits.ndim - 1, tiled=True)
         return padded[..., : self.config.vocab_size]
 
-    def cache_types(self, num_pages: int) -> list[jax.ShapeDtypeStruct]:
-        return [layer.attention.cache_type(num_pages) for layer in self.layers]
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        return pools_of([block.mixer.declared for block in self.layers])
 
-    def init_cache(self, num_pages: int) -> Cache:
-        """So many pages on each device, for its own heads."""
-        types = self.cache_types(num_pages)
-        count, placement = 1, None
+    def state_types(self, pages: Sequence[int], groups: int = 1) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """For so many `pages` of each pool. On a mesh, each device has its own heads."""
+        devices, sharding = 1, None
         if self.mesh is not None:
-            count = self.mesh.shape.get(MODEL_AXIS, 1)
-            placement = NamedSharding(self.mesh, cut_along(self.mesh, MODEL_AXIS))
-        return tuple(jnp.zeros((count * num_pages, *each.shape[1:]), each.dtype, device=placement) for each in types)
+            devices, sharding = self.mesh.shape.get(MODEL_AXIS, 1), NamedSharding(self.mesh, state_spec(self.mesh))
+        types = (block.mixer.declared.type(groups, pages[block.mixer.pool], devices) for block in self.layers)
+        return tuple(jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding) for each in types)
 
     def projections(self) -> Iterator[tuple[str, Projections, int]]:
         """Each of the checkpoint's linear layers: its path, the module that holds it, and its place there."""
@@ -186,14 +158,9 @@ class Decoder(nnx.Module):
         return min(jax.tree.leaves(self.lm_head)[0].sharding.addressable_devices, key=lambda device: device.id)
 
     @property
-    def placement(self) -> jax.Device | NamedSharding:
+    def placement(self) -> jax.sharding.Sharding:
         """Where a step's small inputs go: to the device, or whole to each of the mesh's."""
-        return self.device if self.mesh is None else NamedSharding(self.mesh, WHOLE)
-
-    @property
-    def page_bytes(self) -> int:
-        """What one page of the cache takes on each device, over all layers."""
-        return sum(math.prod(each.shape) * each.dtype.itemsize for each in self.cache_types(1))
+        return jax.tree.leaves(self.lm_head)[0].sharding if self.mesh is None else NamedSharding(self.mesh, WHOLE)
 
     def check_token_ids(self, token_ids: ArrayLike) -> Int32[Array, "B T"]:
         ids = jnp.asarray(token_ids)
@@ -208,80 +175,58 @@ class Decoder(nnx.Module):
             raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self.config.vocab_size}")
         return ids.astype(jnp.int32)
 
-    def _checked(self, token_ids: ArrayLike, mask: ArrayLike | None, positions: ArrayLike | None) -> tuple[Any, ...]:
+    def check_texts(
+        self, token_ids: ArrayLike, mask: ArrayLike | None, positions: ArrayLike | None, segment_ids: ArrayLike | None
+    ) -> Batch:
         ids = self.check_token_ids(token_ids)
-        if positions is not None and not jnp.issubdtype(found := jnp.asarray(positions).dtype, jnp.integer):
-            raise ValueError(f"positions must be integers, not {found}")
-        return (
-            ids,
-            None if mask is None else _shaped_like(ids, mask, "attention_mask") != 0,
-            None if positions is None else _shaped_like(ids, positions, "positions"),
-        )
+
+        def per_token(name: str, values: ArrayLike | None, *, integers: bool = True) -> Shaped[Array, "B T"] | None:
+            if values is None:
+                return None
+            array = jnp.asarray(values)
+            if integers and not jnp.issubdtype(array.dtype, jnp.integer):
+                raise ValueError(f"{name} must be integers, not {array.dtype}")
+            if array.shape not in (ids.shape, (1, ids.shape[1]), ids.shape[1:]):
+                raise ValueError(f"{name} must have the shape of token_ids, {ids.shape}, not {array.shape}")
+            return jnp.broadcast_to(array.astype(jnp.int32) if integers else array != 0, ids.shape)
+
+        real = per_token("attention_mask", mask, integers=False)
+        return _of_texts(ids, real, per_token("positions", positions), per_token("segment_ids", segment_ids))
 
     @on_each_device(cuts_batch=True)
-    def _all_logits(
-        self, token_ids: Int32[Array, "B T"], mask: Bool[Array, "B T"] | None, positions: Int32[Array, "B T"] | None
-    ) -> Float32[Array, "B T vocab"]:
-        return self.logits(self.layer_outputs(token_ids, mask, positions)[-1])
+    def _all_logits(self, batch: Batch) -> Float32[Array, "B T vocab"]:
+        return self.logits(Sum.of(self.layer_outputs(batch)[-1], self.dtype))
 
     @on_each_device(cuts_batch=True)
-    def _head_input(self, hidden: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        hidden = hidden if self.final_norm is None else self.final_norm(hidden)
-        return hidden if self.project_out is None else self.project_out(hidden.astype(self.dtype))
+    def _hidden_states(self, batch: Batch) -> tuple[Float32[Array, "B T width"], ...]:
+        *inputs, last = self.layer_outputs(batch)
+        x = self._head_input(Sum.of(last, self.dtype))
+        return (*inputs, x.total() if x.norm is None else x.norm(x.total()))
 
-    def _run(
-        self,
-        token_ids: Int32[Array, "B T"],
-        context: Context,
-        cache: Cache | None,
-        remat: bool = False,
-        wanted: Int32[Array, " B"] | None = None,
-    ) -> tuple[list[Float32[Array, "B T width"]], Cache]:
-        """The embeddings and every layer's output, on one device. The last is only for the token `wanted`, if any."""
+    def _head_input(self, x: Sum) -> Sum:
+        x = x.normed(self.final_norm)
+        return x if self.project_out is None else self.project_out(x)[0]
+
+    def _embed(self, batch: Batch) -> Sum:
         config = self.config
         table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
-        x = look_up(table, token_ids, config.vocab_size, self.axis_name)
+        x: Float[Array, "B T width"] = look_up(table, batch.token_ids, config.vocab_size, self.axis_name)
         if config.embedding_scale != 1:
             x *= float(self.dtype.type(config.embedding_scale))  # rounded, as Gemma was trained
         if self.project_in is not None:
-            x = self.project_in(x.astype(self.dtype), out_dtype=jnp.float32)
+            x = self.project_in.product(x.astype(self.dtype), jnp.float32)
         if self.embed_positions is not None:
-            places = jnp.maximum(context.positions, 0) + config.position_offset
+            places = jnp.maximum(batch.positions, 0) + config.position_offset
             size = config.max_position_embeddings + config.position_offset
             x += look_up(self.embed_positions, places, size, self.axis_name)
-        if self.rope_frequencies is not None:
-            context = context._replace(
-                rotation=rotation(self.rope_frequencies, context.positions, config.rope_magnitude)
-            )
-        if config.window_rope_frequencies is not None:
-            context = context._replace(window_rotation=rotation(config.window_rope_frequencies, context.positions))
-        # A pass with no cache may be differentiated, which the fused layers cannot be.
-        form: Any = one_token if token_ids.size == 1 else many_tokens
-        is_fused = cache is not None and any(map(form.gains_from, self.layers))
-        run_layer = form.run_layer if is_fused else _rerun_layer if remat else _run_layer
-        outputs, updated, stream = [x], [], form.as_stream(x, self.layers[0]) if is_fused else x
-        for layer, pages in zip(self.layers, cache or [None] * len(self.layers), strict=True):
-            only = wanted if len(outputs) == len(self.layers) else None
-            if only is not None and token_ids.size > _FEW_TOKENS:
-                x, pages = _run_layer(layer, x, context, pages, only)
-            else:
-                stream, pages = run_layer(layer, stream, context, pages)
-                x = form.total(stream) if is_fused else stream
-                x = x if only is None else x[jnp.arange(len(x)), only][:, None]
-            outputs.append(x)
-            updated.append(pages)
-        return outputs, tuple(updated)
+        return Sum.of(x, self.dtype)
 
 
-def known_values(array: Any) -> np.ndarray | None:
+_of_texts = jax.jit(Batch.of_texts)
+
+
+def known_values(array: object) -> np.ndarray | None:
     """The values, unless they are being traced or lie on other hosts."""
     leaves = [leaf for leaf in jax.tree.leaves(array) if isinstance(leaf, jax.Array)]
     unknown = any(isinstance(leaf, jax.core.Tracer) or not leaf.is_fully_addressable for leaf in leaves)
     return None if unknown else np.asarray(array)
-
-
-def _shaped_like(token_ids: Int[Array, "B T"], values: ArrayLike, name: str) -> Shaped[Array, "B T"]:
-    values = jnp.asarray(values)
-    if values.shape not in (token_ids.shape, (1, token_ids.shape[1]), token_ids.shape[1:]):
-        raise ValueError(f"{name} must have the shape of token_ids, {token_ids.shape}, not {values.shape}")
-    return jnp.broadcast_to(values, token_ids.shape)

@@ -2,32 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from checkpoints_convert.checkpoint import StoredTensor, expert_path
+from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.modules import expected_modules
-from pallas_kernels import QuantizedArray
-from pallas_kernels.grid import Grid
-from pallas_kernels.quantizers import InputQuantizer
-from pallas_kernels.rearrange import concatenate_columns, concatenate_rows, take_rows
+from pallas_kernels import Grid, InputQuantizer, Norm, QuantizedArray, concatenate_columns, concatenate_rows, take_rows
 from qjax.model.decoder import Decoder
-from qjax.model.experts import Experts, StackedLinear
-from qjax.model.layers import Norm
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import PerDevice, every_part, on_host
+from qjax.model.mlps.experts import Mixture, StackedLinear
 from qjax.model.projections import ColumnParallel, RowParallel
-from qjax.summary import LayerSummary
 
 _canonical = jax.jit(QuantizedArray.canonical)
 
 
-def unfused_tensors(model: Decoder, layers: Mapping[str, LayerSummary]) -> dict[str, StoredTensor]:
+def unfused_tensors(model: Decoder) -> dict[str, StoredTensor]:
     """Every parameter by its full name. Each comes to the host only when it is read."""
-    tensors, paths = {}, model.paths
+    tensors, paths, layers = {}, model.paths, dict(model.origins)
     heights = {module.path(paths): module.shape[0] for module in expected_modules(model.config, paths)}
 
     def add(name: str, array: Any) -> None:
@@ -51,7 +46,7 @@ def unfused_tensors(model: Decoder, layers: Mapping[str, LayerSummary]) -> dict[
             add(f"{path}.bias", module.bias)
         tensors[f"{paths.embed_tokens if is_tied else path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
     for path, stack, part in _stacks(model):
-        layer = layers[expert_path(path, 0)]
+        layer = layers[path]
         read = functools.partial(_from_stack, stack, part, heights[path], layer.blocks)
         tensors[f"{path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
     for path, norm in _norms(model):
@@ -59,6 +54,23 @@ def unfused_tensors(model: Decoder, layers: Mapping[str, LayerSummary]) -> dict[
             add(f"{path}.weight", norm.weight)
             add(f"{path}.bias", norm.bias)
     return tensors
+
+
+def without_codes(model: Decoder) -> Decoder:
+    """A copy on the host of the scales and other small arrays. Its matrices are zeros that take no memory."""
+
+    def hollow(leaf: Any) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
+
+    def copy(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
+        names = [getattr(key, "name", None) for key in path]
+        is_floats = names[-1] in ("weight", "embed_tokens", "embed_positions") or names[-2:] == [
+            "embed_tokens",
+            "stacked",
+        ]
+        return hollow(leaf) if is_floats or "planes" in names else on_host(leaf)
+
+    return jax.tree.map_with_path(copy, model)
 
 
 def input_schemes(model: Decoder) -> dict[str, InputQuantizer]:
@@ -87,7 +99,7 @@ def kv_scales(model: Decoder) -> list[np.ndarray | None]:
         heads = np.concatenate(parts)
         return heads[:: len(heads) // model.config.num_key_value_heads]
 
-    formats = [layer.attention.kv_format for layer in model.layers]
+    formats = [layer.mixer.kv_format for layer in model.layers]
     return [None if each.scales is None else whole(every_part(each.scales)) for each in formats]
 
 
@@ -95,19 +107,18 @@ def _norms(model: Decoder) -> Iterator[tuple[str, Norm | None]]:
     paths = model.paths
     for index, layer in enumerate(model.layers):
         prefix = f"{paths.layers}.{index}."
-        yield prefix + paths.attention_norm, layer.attention_norm
-        yield prefix + paths.q_norm, layer.attention.q_norm
-        yield prefix + paths.k_norm, layer.attention.k_norm
+        yield prefix + paths.attention_norm, layer.mixer_norm
+        yield from zip((prefix + paths.q_norm, prefix + paths.k_norm), layer.mixer.norms or (), strict=False)
         yield prefix + paths.mlp_norm, layer.mlp_norm
-        yield prefix + paths.attention_out_norm, layer.attention_out_norm
-        yield prefix + paths.mlp_out_norm, layer.mlp_out_norm
+        yield prefix + paths.attention_out_norm, layer.mixer.contract.norm
+        yield prefix + paths.mlp_out_norm, None if isinstance(layer.mlp, Mixture) else layer.mlp.contract.norm
     yield paths.final_norm, model.final_norm
 
 
 def _stacks(model: Decoder) -> Iterator[tuple[str, StackedLinear, int]]:
     """Each stack of experts: its path, the module that holds it, and its place there."""
     for index, layer in enumerate(model.layers):
-        for stack in (*layer.mlp.expand, layer.mlp.contract) if isinstance(layer.mlp, Experts) else ():
+        for stack in (*layer.mlp.expand, layer.mlp.contract) if isinstance(layer.mlp, Mixture) else ():
             for part, name in enumerate(_described(stack).names):
                 yield f"{model.paths.layers}.{index}.{name}", stack, part
 
@@ -185,7 +196,7 @@ def _take(whole: Any, rows: np.ndarray) -> Any:
 
 def _coarsened(weight: Any, blocks: Sequence[tuple[int, int]]) -> Any:
     """Fusing and cutting repeat a shared scale. It is shared again, unless the user has made the copies differ."""
-    if not isinstance(weight, QuantizedArray) or len(blocks) != len(weight.grids):  # `llm.model` may be another's
+    if not isinstance(weight, QuantizedArray):
         return weight
 
     def coarsen(grid: Grid, block: tuple[int, int]) -> Grid:

@@ -6,10 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.arrays import AnyArray
-from pallas_kernels.matmul.api import matmul, prepare
-from pallas_kernels.quantizers import InputQuantizer, RowCut
+from pallas_kernels import AnyArray, InputQuantizer, Linear, QuantizedArray, Scheme, Target, matmul, prepare
 
 Weight = QuantizedArray | Float[AnyArray, "N K"]
 
@@ -31,29 +28,23 @@ class QuantizedLinear(nnx.Module):
         *,
         bias: Float[AnyArray, " N"] | None = None,
         inputs: Scheme | InputQuantizer | None = None,
-        backend: str = "auto",
+        backend: str | Target = "auto",
         dtype: DTypeLike = jnp.bfloat16,
     ) -> None:
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias must have shape {weight.shape[:1]} to match the weight, not {bias.shape}")
-        self.backend = backend
+        self.target = Target.of(backend)
         self.inputs = nnx.data(jax.tree.map(jnp.asarray, InputQuantizer.of(inputs)))
         self.bias = nnx.data(jax.tree.map(jnp.asarray, bias))
-        self.weight = nnx.data(_prepared(self, jax.tree.map(jnp.asarray, weight), dtype))
+        self.weight = nnx.data(prepare(jax.tree.map(jnp.asarray, weight), dtype, self.inputs, self.target))
 
     def __call__(self, x: Float[Array, "*batch K"], *, out_dtype: DTypeLike | None = None) -> Float[Array, "*batch N"]:
-        out_dtype = out_dtype or x.dtype
-        if self.bias is None:
-            return product(self, x, out_dtype)
-        return (product(self, x, jnp.float32) + self.bias).astype(out_dtype)
+        x = jnp.asarray(x)
+        y = matmul(
+            x, *self.taking(x.dtype)[:2], target=self.target, out_dtype=out_dtype if self.bias is None else jnp.float32
+        )
+        return y if self.bias is None else (y + self.bias).astype(out_dtype or x.dtype)
 
-
-def product(
-    layer: QuantizedLinear, x: Float[Array, "*batch K"], out_dtype: DTypeLike, cut: RowCut | None = None
-) -> Float[Array, "*batch N"]:
-    """The layer's result without its bias."""
-    return matmul(x, _prepared(layer, layer.weight, x.dtype), layer.inputs, out_dtype=out_dtype, cut=cut)
-
-
-def _prepared(layer: QuantizedLinear, weight: Weight, dtype: DTypeLike) -> Weight:
-    return prepare(weight, dtype, layer.inputs, layer.backend) if isinstance(weight, QuantizedArray) else weight
+    def taking(self, dtype: DTypeLike) -> Linear:
+        """As `project` takes it, for activations of this type."""
+        return Linear(prepare(self.weight, dtype, self.inputs, self.target), self.inputs, self.bias)

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from checkpoints_convert.model_config import ModelConfig
-from pallas_kernels.backends import compiler_options, default_device
+from pallas_kernels import Target, default_device
 from qjax.model.sharding import DATA_AXIS, MODEL_AXIS, Shard, possible_counts
 
 WHOLE = PartitionSpec()
@@ -60,6 +61,11 @@ def cut_along(mesh: Mesh, *axes: str) -> PartitionSpec:
     return PartitionSpec(tuple(axis for axis in axes if axis in mesh.shape) or None)
 
 
+def state_spec(mesh: Mesh, *group_axes: str) -> PartitionSpec:
+    """Each device has its own heads of a layer's state."""
+    return PartitionSpec(*cut_along(mesh, *group_axes), None, *cut_along(mesh, MODEL_AXIS))
+
+
 @dataclasses.dataclass(frozen=True)
 class Devices:
     """Brings arrays to where a model will run. A `PerDevice` is typed as what it holds, as layers will see it."""
@@ -99,10 +105,31 @@ class Devices:
 
         return cast(Tree, PerDevice(jax.tree.map(stack, *(parts[index] for index in places.values()))))
 
-    def apply(self, function: Callable[..., Tree], parts: Any, *settings: Any) -> Tree:
-        """`function(parts, *settings)` on each device, for what `each` gave. It compiles once for each setting."""
-        compiled = jax.jit(_applied, static_argnums=(0, 1, 2), compiler_options=compiler_options())
-        return compiled(self.mesh, function, settings, parts)
+    def apply(self, function: Callable[..., Tree], parts: Any, target: Target, *settings: Any) -> Tree:
+        """`function(parts, target, *settings)` on each device, for what `each` gave. Each setting compiles once."""
+        compiled = jax.jit(_applied, static_argnums=(0, 1, 2), compiler_options=target.compiler_options)
+        # Unless it waits, the host runs ahead, and many layers' unprepared copies pile up on the device.
+        return jax.block_until_ready(compiled(self.mesh, function, (target, *settings), parts))
+
+
+class TracedDevices(Devices):
+    """For a model that is only traced, in which every device's part looks like the first's."""
+
+    def whole(self, tree: Tree) -> Tree:
+        return jax.tree.map(jnp.asarray, tree)
+
+    def each(self, part: Callable[[Shard], Tree]) -> Tree:
+        own, count = self.whole(part(self.first)), self.first.count
+        return own if self.mesh is None else cast(Tree, PerDevice(jax.tree.map(lambda a: jnp.stack([a] * count), own)))
+
+    def apply(self, function: Callable[..., Tree], parts: Any, target: Target, *settings: Any) -> Tree:
+        return _traced(self.mesh, function, (target, *settings), parts)
+
+
+def model_specs(model: Any) -> Any:
+    """A prefix of the model's tree, which says how each part lies on its mesh."""
+    cut = cut_along(model.mesh, MODEL_AXIS)
+    return jax.tree.map(lambda node: cut if _is_cut(node) else WHOLE, model, is_leaf=_is_cut)
 
 
 def _applied(mesh: Mesh | None, function: Callable[..., Any], settings: tuple, parts: Any) -> Any:
@@ -114,6 +141,9 @@ def _applied(mesh: Mesh | None, function: Callable[..., Any], settings: tuple, p
 
     cut = cut_along(mesh, MODEL_AXIS)
     return jax.shard_map(own, mesh=mesh, in_specs=cut, out_specs=cut, check_vma=False)(parts)
+
+
+_traced = jax.jit(_applied, static_argnums=(0, 1, 2))
 
 
 def every_part(tree: Tree) -> list[Tree]:
@@ -149,7 +179,7 @@ def on_each_device(*, cuts_batch: bool) -> Callable[[Function], Function]:
     """Runs `function(model, ...)` as one program in which each device sees a model of its own, with no mesh.
 
     Keyword-only arguments are static. The others and the result have the batch in front, which `cuts_batch` shares
-    along the data axis. A function that takes a `cache` returns `(result, cache)`.
+    along the data axis. A function that takes a `state` returns `(result, state)`.
     """
 
     def decorate(function: Any) -> Any:
@@ -172,14 +202,11 @@ def on_each_device(*, cuts_batch: bool) -> Callable[[Function], Function]:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _mapped(function: Callable[..., Any], cuts_batch: bool, settings: tuple, model: Any, arrays: dict[str, Any]) -> Any:
     mesh = model.mesh
-    batch = len(jax.tree.leaves({name: value for name, value in arrays.items() if name != "cache"})[0])
+    batch = len(jax.tree.leaves({name: value for name, value in arrays.items() if name != "state"})[0])
     # A batch that the data axis does not divide is computed whole at every place along it.
     axes = (DATA_AXIS,) if cuts_batch and batch % mesh.shape.get(DATA_AXIS, 1) == 0 else ()
-    rows, pages = cut_along(mesh, *axes), cut_along(mesh, *axes, MODEL_AXIS)
-    specs = (
-        jax.tree.map(lambda node: cut_along(mesh, MODEL_AXIS) if _is_cut(node) else WHOLE, model, is_leaf=_is_cut),
-        {name: pages if name == "cache" else rows for name in arrays},
-    )
+    rows, pages = cut_along(mesh, *axes), state_spec(mesh, *axes)
+    specs = model_specs(model), {name: pages if name == "state" else rows for name in arrays}
 
     def own(model: Any, arrays: dict[str, Any]) -> Any:
         model = _own(model)
@@ -188,7 +215,7 @@ def _mapped(function: Callable[..., Any], cuts_batch: bool, settings: tuple, mod
 
     # The kernels' outputs do not say along which axes they vary.
     mapped = jax.shard_map(
-        own, mesh=mesh, in_specs=specs, out_specs=(rows, pages) if "cache" in arrays else rows, check_vma=False
+        own, mesh=mesh, in_specs=specs, out_specs=(rows, pages) if "state" in arrays else rows, check_vma=False
     )
     return mapped(*jax.tree.map(functools.partial(_typed_as, mesh), specs, (model, arrays)))
 
@@ -198,10 +225,8 @@ def _typed_as(mesh: Mesh, spec: PartitionSpec, tree: Any) -> Any:
     explicit = [name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit]
     if not explicit:
         return tree
-    first = spec[0] if len(spec) else None
-    axes = (first,) if isinstance(first, str) else first or ()
-    kept = tuple(axis for axis in axes if axis in explicit)
-    return jax.reshard(tree, NamedSharding(mesh, PartitionSpec(kept) if kept else WHOLE))
+    kept = (tuple(axis for axis in jax.tree.leaves(axes) if axis in explicit) or None for axes in spec)
+    return jax.reshard(tree, NamedSharding(mesh, PartitionSpec(*kept)))
 
 
 def _own(tree: Any) -> Any:

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from pallas_kernels import Scheme, backends
-from pallas_kernels.attention.api import ATTENTION_BACKENDS
-from pallas_kernels.scheme import is_positive_integer
+from pallas_kernels import Scheme, Target
 from qjax.model.sharding import DATA_AXIS, MODEL_AXIS
 
 DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
@@ -32,7 +30,7 @@ class ModelOptions:
     dtype: Any = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
-    backend: str = "auto"
+    backend: str | Target = "auto"
     attention_backend: str = "auto"
     tensor_parallel_size: int = 1
     mesh: Mesh | None = None
@@ -44,9 +42,7 @@ class ModelOptions:
         self._check("dtype", ("auto", *DTYPES))
         self._check("quantization", (None, *QUANTIZATIONS))
         self._check("kv_cache_dtype", ("auto", "model", *FP8_CACHES))
-        self._check("backend", backends.BACKENDS)
-        self._check("attention_backend", ATTENTION_BACKENDS)
-        if not is_positive_integer(self.tensor_parallel_size):
+        if isinstance(size := self.tensor_parallel_size, bool) or not isinstance(size, int | np.integer) or size < 1:
             raise ValueError(f"tensor_parallel_size must be a positive integer; got {self.tensor_parallel_size!r}")
         is_usable = isinstance(self.mesh, Mesh) and set(self.mesh.shape) <= {DATA_AXIS, MODEL_AXIS}
         if self.mesh is not None and not is_usable:
@@ -55,13 +51,16 @@ class ModelOptions:
             )
         if not isinstance(self.adapter, str | os.PathLike | None):
             raise ValueError(f"adapter must be a folder or a Hub id; got {self.adapter!r}")
-        if self.backend == "pallas":
-            backends.why_not_pallas(self.backend)  # refuse before anything is downloaded
+        self.target.why_no_kernel()  # "pallas" is refused before anything is downloaded
 
     def _check(self, name: str, allowed: Collection[str | None]) -> None:
         value = getattr(self, name)
         if not isinstance(value, str | None) or value not in allowed:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.backend, self.attention_backend)
 
     @property
     def model_devices(self) -> int:
@@ -71,10 +70,9 @@ class ModelOptions:
     def activation_dtype(self, checkpoint_dtype: str | None) -> np.dtype:
         if self.dtype != "auto":
             return np.dtype(DTYPES[self.dtype])
-        if backends.default_device().platform == "cpu":
+        if self.target.is_cpu:
             return np.dtype(jnp.float32)
-        lacks_bfloat16 = 0 < backends.compute_capability() < 8
-        return np.dtype(jnp.float16 if lacks_bfloat16 or checkpoint_dtype == "float16" else jnp.bfloat16)
+        return np.dtype(jnp.float16 if not self.target.has_bfloat16 or checkpoint_dtype == "float16" else jnp.bfloat16)
 
     def cache_dtype(self, activation_dtype: np.dtype, has_scales: bool) -> np.dtype:
         name = "fp8" if self.kv_cache_dtype == "auto" and has_scales else self.kv_cache_dtype

@@ -9,10 +9,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.arrays import AnyArray
-from pallas_kernels.matmul.reference import dot
-from pallas_kernels.quantizers import InputQuantizer
-from qjax.model.linear import QuantizedLinear, product
+from pallas_kernels import AnyArray, InputQuantizer, Norm, Sum, Target, matmul, project
+from qjax.model.linear import QuantizedLinear
 
 
 class Adapter(nnx.Module):
@@ -24,12 +22,16 @@ class Adapter(nnx.Module):
         self.scale = scale
 
     def __call__(
-        self, x: Float[Array, "*batch K"], rows: Int32[Array, " N"] | None, columns: Int32[AnyArray, " K"] | None
+        self,
+        x: Float[Array, "*batch K"],
+        rows: Int32[Array, " N"] | None,
+        columns: Int32[AnyArray, " K"] | None,
+        target: Target,
     ) -> Float32[Array, "*batch N"]:
         a, b = self.lora_a.get_value(), self.lora_b.get_value()
         a, b = a if columns is None else a[:, columns], b if rows is None else b[rows]
-        narrow = dot(x.reshape(-1, x.shape[-1]), a.astype(x.dtype), x.dtype)
-        return self.scale * dot(narrow, b.astype(x.dtype), jnp.float32).reshape(*x.shape[:-1], -1)
+        narrow = matmul(x, a.astype(x.dtype), target=target)
+        return self.scale * matmul(narrow, b.astype(x.dtype), target=target, out_dtype=jnp.float32)
 
 
 class Projections(nnx.Module):
@@ -70,16 +72,21 @@ class ColumnParallel(Projections):
         self.parts = nnx.List(parts)
         self.rows = nnx.data(rows)
 
-    def __call__(self, x: Float[Array, "*batch K"], *, out_dtype: DTypeLike | None = None) -> Float[Array, "*batch N"]:
+    def __call__(self, x: Sum, *, out_dtype: DTypeLike | None = None) -> tuple[Sum, Sum]:
+        """The projections side by side, and `x` as `project` gives it back."""
+        target = self.parts[0].target
+        y, stream = project(x, [part.taking(x.dtype) for part in self.parts], target, out_dtype=out_dtype)
         if not self.is_adapted:
-            return jnp.concatenate([part(x, out_dtype=out_dtype) for part in self.parts], axis=-1)
-        changes = []
+            return y, stream
+        changes, value = [], x.value()
         for index, (adapter, (_, (size, _))) in enumerate(zip(self.adapters, self.shapes, strict=True)):
             rows = None if self.rows is None else self.rows[index]
-            unchanged = jnp.zeros((*x.shape[:-1], size if rows is None else len(rows)), jnp.float32)
-            changes.append(unchanged if adapter is None else adapter(x, rows, None))
-        y = jnp.concatenate([part(x, out_dtype=out_dtype) for part in self.parts], axis=-1)
-        return (y + jnp.concatenate(changes, axis=-1)).astype(y.dtype)
+            unchanged = jnp.zeros((*x.tokens, size if rows is None else len(rows)), jnp.float32)
+            changes.append(unchanged if adapter is None else adapter(value, rows, None, target))
+        return y.plus(jnp.concatenate(changes, axis=-1)), stream
+
+    def product(self, x: Float[Array, "*batch K"], out_dtype: DTypeLike) -> Float32[Array, "*batch N"]:
+        return self(Sum.of(x), out_dtype=out_dtype)[0].total()
 
 
 class RowParallel(Projections):
@@ -90,6 +97,7 @@ class RowParallel(Projections):
         inputs: How the whole input is rounded.
         columns: Which columns those are. Without it, all.
         gathers: Whether the input's columns lie on other devices than the weight's, as act-order can make them.
+        norm: Of the result, before it is added to the stream.
     """
 
     def __init__(
@@ -102,6 +110,7 @@ class RowParallel(Projections):
         columns: Int32[AnyArray, " share"] | None,
         gathers: bool,
         axis_name: str | None,
+        norm: Norm | None,
     ) -> None:
         super().__init__(shapes)
         self.linear = nnx.data(linear)
@@ -110,31 +119,31 @@ class RowParallel(Projections):
         self.columns = nnx.data(columns)
         self.gathers = gathers
         self.axis_name = axis_name
+        self.norm = nnx.data(norm)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the result is just that of `linear`."""
-        return self.bias is None and self.axis_name is None and not self.is_adapted
-
-    def __call__(self, x: Float[Array, "*batch K"]) -> Float[Array, "*batch N"]:
-        y = self._own_product(x, x.dtype if self.is_plain else jnp.float32)
+    def __call__(self, x: Sum, *, onto: Sum) -> Sum:
+        if self.bias is None and self.axis_name is None and self.norm is None and not self.is_adapted:
+            return project(x, [self.linear.taking(x.dtype)], self.linear.target, onto=onto)[0]
+        needs_float32 = self.bias is not None or self.axis_name is not None or self.is_adapted
+        y = self._own_product(x, jnp.float32 if needs_float32 else x.dtype)
         if self.axis_name is not None:
             y = jax.lax.psum(y, self.axis_name)
-        return (y if self.bias is None else y + self.bias).astype(x.dtype)
+        y = (y if self.bias is None else y + self.bias).astype(x.dtype)
+        return onto.plus(y if self.norm is None else self.norm(y))
 
-    def own_share(self, x: Float[Array, "*batch K"]) -> Float32[Array, "*batch N"]:
+    def own_share(self, x: Sum) -> Float32[Array, "*batch N"]:
         """This device's term of the result, for a caller that has more to sum across devices."""
         y, devices = self._own_product(x, jnp.float32), jax.lax.axis_size(self.axis_name) if self.axis_name else 1
         return y if self.bias is None else y + self.bias.astype(jnp.float32) / devices
 
-    def _own_product(self, x: Float[Array, "*batch K"], out_dtype: DTypeLike) -> Float[Array, "*batch N"]:
-        (adapter,), rounded, cut = self.adapters, x, None
+    def _own_product(self, x: Sum, out_dtype: DTypeLike) -> Float32[Array, "*batch N"]:
+        (adapter,), target, value, cut = self.adapters, self.linear.target, x.value(), None
         if self.gathers:
-            rounded = x = jax.lax.all_gather(x, self.axis_name, axis=x.ndim - 1, tiled=True)
+            rounded = value = jax.lax.all_gather(value, self.axis_name, axis=value.ndim - 1, tiled=True)
             if self.inputs is not None:
-                rounded = self.inputs.rounded_values(x.reshape(-1, x.shape[-1])).reshape(x.shape).astype(x.dtype)
-            x, rounded = x[..., self.columns], rounded[..., self.columns]
+                rounded = self.inputs.rounded_values(value.reshape(-1, value.shape[-1])).reshape(value.shape)
+            value, x = value[..., self.columns], Sum.of(rounded[..., self.columns].astype(x.dtype))
         elif self.inputs is not None and self.axis_name is not None:
-            _, cut = self.inputs.across(self.axis_name, x.shape[-1])
-        y = product(self.linear, rounded, out_dtype, cut)
-        return y if adapter is None else y + adapter(x, None, self.columns)
+            _, cut = self.inputs.across(self.axis_name, x.width)
+        y = project(x, [self.linear.taking(x.dtype)], target, out_dtype=out_dtype, cut=cut)[0].total()
+        return y if adapter is None else y + adapter(value, None, self.columns, target)

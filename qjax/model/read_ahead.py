@@ -1,14 +1,16 @@
 """Reading the next few tensors in threads, while the current one is arranged on the device."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from checkpoints_convert.checkpoint import StoredTensor
-from pallas_kernels.backends import default_device
+from pallas_kernels import default_device
 
 # Enough to keep a fast card fed, and few enough that converted tensors do not pile up.
 MOST_AHEAD = 12
@@ -17,7 +19,10 @@ MOST_AHEAD = 12
 class ReadAhead:
     """Puts each tensor on the default device or keeps it on the host, guessing that they are wanted in their order."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], *, on_host: bool = False) -> None:
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], on_tensor: Callable[[], object] | None, *, on_host: bool
+    ) -> None:
+        self._on_tensor = on_tensor
         self._on_host = on_host
         self._tensors = tensors
         self._unstarted = dict.fromkeys(tensors)
@@ -39,7 +44,10 @@ class ReadAhead:
             upcoming = next(iter(self._unstarted))
             del self._unstarted[upcoming]
             self._started[upcoming] = self._pool.submit(self._read, upcoming)
-        return wanted.result()
+        tensor = wanted.result()
+        if self._on_tensor is not None:
+            self._on_tensor()
+        return tensor
 
     def place(self, tensor: Any) -> Any:
         return jax.device_get(tensor) if self._on_host else jax.device_put(tensor)
@@ -47,3 +55,22 @@ class ReadAhead:
     def _read(self, name: str) -> Any:
         with jax.default_device(self._device):  # each thread has its own default
             return jax.block_until_ready(self.place(self._tensors[name].read()))
+
+
+class Outlines:
+    """Stands in for `ReadAhead` under a trace, with zeros."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors = tensors
+
+    def take(self, name: str) -> Any:
+        def zeros(path: Any, leaf: Any) -> Any:
+            is_order = jax.tree_util.keystr(path) == ".column_order"  # which is compared, so it must be known
+            return np.arange(len(leaf), dtype=leaf.dtype) if is_order else jnp.zeros(leaf.shape, leaf.dtype)
+
+        outline = self._tensors[name].outline
+        assert outline is not None
+        return jax.tree.map_with_path(zeros, outline())
+
+    def place(self, tensor: Any) -> Any:
+        return tensor

@@ -8,9 +8,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from checkpoints_convert.model_config import ModelConfig
-from pallas_kernels import QuantizedArray
-from pallas_kernels.arrays import ceil_div
-from pallas_kernels.rearrange import slice_columns, slice_rows, take_rows
+from pallas_kernels import QuantizedArray, ceil_div, slice_columns, slice_rows, take_rows
 
 MODEL_AXIS, DATA_AXIS = "model", "data"
 Order = Int32[np.ndarray, " size"]

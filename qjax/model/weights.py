@@ -11,23 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from checkpoints_convert.checkpoint import Checkpoint, expert_path
-from pallas_kernels import QuantizedArray, quantize
-from pallas_kernels.arrays import ceil_div, namespace
-from pallas_kernels.experts import api as experts_api
-from pallas_kernels.experts.stacks import Stacking, quantize_each
-from pallas_kernels.matmul.api import why_no_kernel
-from pallas_kernels.quantizers import InputQuantizer
-from pallas_kernels.rearrange import can_concatenate, concatenate_rows
-from qjax.model.experts import StackedLinear
-from qjax.model.layers import Norm
+from checkpoints_convert.checkpoint import Checkpoint
+from pallas_kernels import (
+    InputQuantizer,
+    Norm,
+    QuantizedArray,
+    Stacking,
+    Target,
+    can_concatenate,
+    ceil_div,
+    concatenate_rows,
+    explain_experts,
+    explain_linear,
+    namespace,
+    quantize,
+    quantize_each,
+)
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
+from qjax.model.mlps.dense import Dense
+from qjax.model.mlps.experts import StackedLinear
 from qjax.model.options import QUANTIZATIONS, ModelOptions
+from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, RowParallel
-from qjax.model.read_ahead import ReadAhead
+from qjax.model.read_ahead import Outlines, ReadAhead
 from qjax.model.sharding import MODEL_AXIS, Order, Shard
-from qjax.summary import LayerSummary
 
 
 class Projection(NamedTuple):
@@ -59,16 +67,16 @@ def _by_value(inputs: InputQuantizer | None) -> tuple | None:
     )
 
 
-def _fuse(parts: Sequence[Projection], dtype: np.dtype, backend: str) -> QuantizedLinear:
+def _fuse(parts: Sequence[Projection], target: Target, dtype: np.dtype) -> QuantizedLinear:
     """Joined and laid out in one program, since compiling these is much of the time that a load takes."""
     bias = None if parts[0].bias is None else jnp.concatenate([part.bias for part in parts])
-    return QuantizedLinear(_joined(parts), bias=bias, inputs=parts[0].inputs, backend=backend, dtype=dtype)
+    return QuantizedLinear(_joined(parts), bias=bias, inputs=parts[0].inputs, backend=target, dtype=dtype)
 
 
 def _fuse_stacks(
-    parts: Sequence[Projection], names: tuple[str, ...], stacking: Stacking, dtype: np.dtype, backend: str
+    parts: Sequence[Projection], target: Target, names: tuple[str, ...], stacking: Stacking, dtype: np.dtype
 ) -> StackedLinear:
-    return StackedLinear(names, _joined(parts), stacking, parts[0].inputs, backend, dtype)
+    return StackedLinear(names, _joined(parts), stacking, parts[0].inputs, target, dtype)
 
 
 def _joined(parts: Sequence[Projection]) -> Weight:
@@ -94,12 +102,15 @@ class WeightLoader:
 
     checkpoint: Checkpoint
     options: ModelOptions
-    dtype: np.dtype
     devices: Devices
-    reader: ReadAhead
-    on_tensor: Callable[[], object] | None
-    layers: dict[str, LayerSummary] = dataclasses.field(default_factory=dict)
+    reader: ReadAhead | Outlines
+    origins: dict[str, Origin] = dataclasses.field(default_factory=dict)
     prefix: str = ""
+
+    def __post_init__(self) -> None:
+        self.target = self.options.target
+        self.dtype = self.options.activation_dtype(self.checkpoint.config.dtype)
+        self.cache_dtype = self.options.cache_dtype(self.dtype, self.checkpoint.kv_scales is not None)
 
     def within(self, prefix: str) -> "WeightLoader":
         return dataclasses.replace(self, prefix=f"{self.prefix}{prefix}.")
@@ -123,17 +134,21 @@ class WeightLoader:
         """Each projection's rows are cut into at most so many parts, or one for each device."""
         return self._by_rows({name: self.projection(name) for name in names}, most_parts)
 
-    def row_parallel(self, name: str) -> RowParallel:
+    def row_parallel(self, name: str, norm: Norm | None) -> RowParallel:
         whole = self.projection(name)
-        return self._by_columns(name, whole, gathers=self._act_order(whole) is not None)
+        return self._by_columns(name, whole, norm, gathers=self._act_order(whole) is not None)
 
-    def mlp(self, expand: Sequence[str], contract: str) -> tuple[ColumnParallel, RowParallel]:
+    def mlp(self, expand: Sequence[str], contract: str, norm: Norm | None) -> Dense:
         """On several devices, the second's act-order becomes the order of the first's rows, and needs no gather."""
         firsts, second = {name: self.projection(name) for name in expand}, self.projection(contract)
         order = self._act_order(second)
         # Groups of inputs would be scattered by that order.
         gathers = order is not None and second.inputs is not None and second.inputs.scheme.group_size is not None
-        return self._by_rows(firsts, order=None if gathers else order), self._by_columns(contract, second, gathers)
+        parts = (
+            self._by_rows(firsts, order=None if gathers else order),
+            self._by_columns(contract, second, norm, gathers),
+        )
+        return Dense(*parts, activation=self.checkpoint.config.hidden_act, gated=self.checkpoint.config.gated_mlp)
 
     def router(self, name: str) -> ColumnParallel:
         """Whole on every device. It is never quantized on load, since a small error there changes the experts."""
@@ -166,7 +181,7 @@ class WeightLoader:
         parts = [self._linear({name: functools.partial(part, name) for name in run}) for run in _fusable_runs(wholes)]
         return ColumnParallel(shapes, parts, self.devices.each(rows) if self.devices.first.count > 1 else None)
 
-    def _by_columns(self, name: str, whole: Projection, gathers: bool) -> RowParallel:
+    def _by_columns(self, name: str, whole: Projection, norm: Norm | None, gathers: bool) -> RowParallel:
         (height, width), order, count = whole.weight.shape, self._act_order(whole), self.devices.first.count
         inputs = None if gathers else whole.inputs
         if inputs is not None and count > 1:
@@ -179,6 +194,7 @@ class WeightLoader:
             columns=self.devices.each(lambda shard: shard.indices(width, order)) if count > 1 else None,
             gathers=gathers,
             axis_name=self.devices.first.axis_name,
+            norm=norm,
         )
 
     def _linear(self, cutters: Mapping[str, Callable[[Shard], Projection]]) -> QuantizedLinear:
@@ -187,27 +203,24 @@ class WeightLoader:
 
         def cut(shard: Shard) -> list[Projection]:
             parts = [cutter(shard) for cutter in cutters.values()]
-            reasons.update(zip(cutters, (self._why_no_kernel(part.weight) for part in parts), strict=True))
+            reasons.update(
+                zip(cutters, (explain_linear(part.weight, self.dtype, self.target) for part in parts), strict=True)
+            )
             return parts
 
         parts: Any = self.devices.each(cut)
         for name, reason in reasons.items():
-            described = self.layers[self.prefix + name]
-            kernel = "xla" if reason else "pallas"
-            self.layers[self.prefix + name] = dataclasses.replace(described, kernel=kernel, reason=reason)
+            self._note_kernel(name, reason)
         if self.devices.mesh is None and len(parts) == 1 and all(reasons.values()):  # nothing to rearrange
             weight, bias, inputs = parts[0]
-            return QuantizedLinear(weight, bias=bias, inputs=inputs, backend=self.options.backend, dtype=self.dtype)
-        # Unless it waits, the host runs ahead, and many layers' unprepared copies pile up on the device.
-        return jax.block_until_ready(self.devices.apply(_fuse, parts, self.dtype, self.options.backend))
+            return QuantizedLinear(weight, bias=bias, inputs=inputs, backend=self.target, dtype=self.dtype)
+        return self.devices.apply(_fuse, parts, self.target, self.dtype)
 
     def _stacked(self, wholes: Mapping[str, Projection]) -> StackedLinear:
         count, first = self.checkpoint.config.num_experts, next(iter(wholes.values())).weight
         stacking = Stacking(ceil_div(count, self.devices.first.count), first.shape[0] // count, len(wholes))
-        reason = self._why_no_kernel(first, stacking.rows)
-        for path in (self.prefix + name for name in wholes):
-            described = dataclasses.replace(self.layers.pop(path), kernel="xla" if reason else "pallas", reason=reason)
-            self.layers.update((expert_path(path, i), expert) for i, expert in enumerate(described.split(count)))
+        for name in wholes:
+            self._note_kernel(name, explain_experts(first, stacking.rows, self.dtype, self.target))
 
         def cut(shard: Shard) -> list[Projection]:
             return [
@@ -215,15 +228,11 @@ class WeightLoader:
                 for weight, _, inputs in wholes.values()
             ]
 
-        settings = tuple(wholes), stacking, self.dtype, self.options.backend
-        return jax.block_until_ready(self.devices.apply(_fuse_stacks, self.devices.each(cut), *settings))
+        settings = self.target, tuple(wholes), stacking, self.dtype
+        return self.devices.apply(_fuse_stacks, self.devices.each(cut), *settings)
 
-    def _why_no_kernel(self, weight: Weight, expert_rows: int | None = None) -> str | None:
-        if not isinstance(weight, QuantizedArray):
-            return "float weights need no kernel"
-        if expert_rows is not None:
-            return experts_api.why_no_kernel(weight, expert_rows, self.dtype, self.options.backend)
-        return why_no_kernel(weight, self.dtype, self.options.backend)
+    def _note_kernel(self, name: str, reason: str | None) -> None:
+        self.origins[self.prefix + name] = dataclasses.replace(self.origins[self.prefix + name], no_kernel=reason)
 
     def _projection(self, name: str, weight_name: str, quantization: str | None) -> Projection:
         path, key = self.prefix + name, f"{self.prefix}{weight_name}.weight"
@@ -244,7 +253,7 @@ class WeightLoader:
                 else:
                     weight = self.reader.place(quantize(weight, weight_scheme))
             inputs, source = InputQuantizer.of(input_scheme), quantization
-        self.layers[path] = LayerSummary.of(source, weight, inputs, "xla", None, stored.sparsity)
+        self.origins[path] = Origin.of(weight, stored, source)
         return Projection(weight, self._vector(f"{name}.bias"), inputs)
 
     def _off_the_mesh(self) -> contextlib.AbstractContextManager[Any]:
@@ -260,7 +269,8 @@ class WeightLoader:
             return weight
         with np.errstate(over="ignore"):
             cast = weight.astype(self.dtype)
-        if weight.dtype != self.dtype and self.dtype == jnp.float16 and namespace(cast).isinf(cast).any():
+        may_overflow = weight.dtype != self.dtype == jnp.float16 and not isinstance(cast, jax.core.Tracer)
+        if may_overflow and namespace(cast).isinf(cast).any():
             raise ValueError(f"{name} has values that overflow float16. Use dtype='bfloat16' or 'float32'.")
         return cast
 
@@ -268,7 +278,4 @@ class WeightLoader:
         return self._read(name) if self.prefix + name in self.checkpoint.tensors else None
 
     def _read(self, name: str) -> Any:
-        tensor = self.reader.take(self.prefix + name)
-        if self.on_tensor is not None:
-            self.on_tensor()
-        return tensor
+        return self.reader.take(self.prefix + name)

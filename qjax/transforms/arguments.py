@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int32, PRNGKeyArray, Shaped
 
-from pallas_kernels.backends import compiler_options
 from qjax.checks import refusal
 from qjax.model import Decoder
 from qjax.model.decoder import known_values
@@ -70,10 +69,10 @@ def compiled(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
     """`jax.jit`, with the engine's compiler options unless it is inside another `jit`, where only that one's count."""
 
     @functools.wraps(function)
-    def run(*arguments: Any, **keywords: Any) -> Any:
-        options = compiler_options()
-        if options and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((jnp.zeros(()), arguments))):
+    def run(model: Decoder, *arguments: Any, **keywords: Any) -> Any:
+        options = model.target.compiler_options
+        if options and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((jnp.zeros(()), model, arguments))):
             options = None
-        return jax.jit(function, static_argnames=static, compiler_options=options)(*arguments, **keywords)
+        return jax.jit(function, static_argnames=static, compiler_options=options)(model, *arguments, **keywords)
 
     return run

@@ -5,12 +5,10 @@ from typing import Any
 
 import jax
 
+from qjax.compiling.recipe import KERNEL_CALLS
 from qjax.model import Decoder
 from qjax.transforms.arguments import check_model
 from qjax.transforms.generation import Generation
-
-# JAX makes no promise that a later release reads these calls, and so refuses them unless told.
-_KERNEL_CALLS = ("mosaic_gpu_v2", "__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax")
 
 
 def export(
@@ -34,6 +32,5 @@ def export(
         result = function(jax.tree.unflatten(structure, weights), *arguments)
         return jax.tree.map(lambda node: node._asdict() if is_generation(node) else node, result, is_leaf=is_generation)
 
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in _KERNEL_CALLS]
-    exporter = jax.export.export(jax.jit(over_flat_weights), platforms=platforms, disabled_checks=allowed)
+    exporter = jax.export.export(jax.jit(over_flat_weights), platforms=platforms, disabled_checks=KERNEL_CALLS)
     return exporter(weights, *arguments), weights

@@ -6,9 +6,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float32, Int, Int32
 
-from pallas_kernels.arrays import ceil_div, pad_to
+from pallas_kernels import Sum, ceil_div, pad_to
 from qjax import checks
 from qjax.model import Decoder
+from qjax.model.batch import Batch
 from qjax.model.mesh import on_each_device
 from qjax.transforms.arguments import check_batch, compiled, per_row
 
@@ -21,6 +22,7 @@ def token_logprobs(
     token_ids: Int[ArrayLike, "B T"],
     lengths: Int[ArrayLike, " B"],
     *,
+    segment_ids: Int[ArrayLike, "B T"] | None = None,
     temperature: ArrayLike = 1.0,
     remat: bool = True,
 ) -> Float32[Array, "B T-1"]:
@@ -30,6 +32,8 @@ def token_logprobs(
 
     Args:
         lengths: The tokens in each row, which is padded on the right.
+        segment_ids: Packs several texts into a row. Tokens with equal ids are a text, which is scored as if alone, so
+            its first token gets 0.
         temperature: Divides the logits. One number, or one for each row.
         remat: The backward pass runs each layer again, so that only one's activations are held at a time.
     """
@@ -37,20 +41,27 @@ def token_logprobs(
     heat = per_row("temperature", temperature, len(token_ids), jnp.float32, lambda t: (t > 0) & (t < np.inf), "above 0")
     if token_ids.shape[1] < 2:
         raise ValueError("token_ids needs two columns or more, since nothing predicts the first token")
-    return _compiled_logprobs(model, token_ids, lengths, heat, remat=checks.flag("remat", remat))
+    texts = model.check_texts(token_ids, None, None, segment_ids)
+    return _compiled_logprobs(model, texts, lengths, heat, remat=checks.flag("remat", remat))
 
 
 @on_each_device(cuts_batch=True)
 def _logprobs(
     model: Decoder,
-    token_ids: Int32[Array, "B T"],
+    texts: Batch,
     lengths: Int32[Array, " B"],
     temperature: Float32[Array, " B"],
     *,
     remat: bool,
 ) -> Float32[Array, "B T-1"]:
     # The last token predicts nothing, but dropping it first would turn aligned shapes into odd ones.
-    (hidden,), (batch, width) = model.layer_outputs(token_ids, remat=remat), token_ids.shape
+    token_ids, hidden = texts.token_ids, model.layer_outputs(texts, remat=remat)[-1]
+    (batch, width), is_predicted = token_ids.shape, texts.positions[:, 1:] > 0
+    if texts.texts is not None and (segments := texts.texts.segments) is not None:
+        # A text that is interrupted goes on from its own last token.
+        earlier = (segments[:, 1:, None] == segments[:, None]) & jnp.tri(width - 1, width, dtype=bool)
+        latest = pad_to(jnp.where(earlier, jnp.arange(width), 0).max(axis=2), (width,))
+        hidden = jnp.take_along_axis(hidden, latest[..., None], axis=1)
     count = ceil_div(batch * width, max(1, MOST_LOGITS_AT_ONCE // model.config.vocab_size))
     size = ceil_div(batch * width, count)
 
@@ -61,13 +72,13 @@ def _logprobs(
     @jax.checkpoint
     def of_chunk(chunk: tuple[Array, Array, Array]) -> Float32[Array, " size"]:
         hidden, targets, temperature = chunk
-        logits = model.logits(hidden) / temperature[:, None]
+        logits = model.logits(Sum.of(hidden, model.dtype)) / temperature[:, None]
         return jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
 
     heat = jnp.broadcast_to(temperature[:, None], token_ids.shape)
     logprobs = jax.lax.map(of_chunk, (chunks(hidden), chunks(jnp.roll(token_ids, -1, axis=1)), chunks(heat, 1)))
     logprobs = logprobs.reshape(-1)[: batch * width].reshape(batch, width)[:, :-1]
-    return jnp.where(jnp.arange(1, width) < lengths[:, None], logprobs, 0)
+    return jnp.where(is_predicted & (jnp.arange(1, width) < lengths[:, None]), logprobs, 0)
 
 
 _compiled_logprobs = compiled(_logprobs, "remat")

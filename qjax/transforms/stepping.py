@@ -4,22 +4,24 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float32, Int, Int32
 
-from pallas_kernels.arrays import ceil_div
-from pallas_kernels.kv_pages import PAGE_SIZE
+from pallas_kernels import pages_for
 from qjax import checks
 from qjax.model import Decoder
-from qjax.model import decoder as _decoder
+from qjax.model.batch import Batch
 from qjax.model.mesh import on_each_device
-from qjax.transforms.arguments import check_batch, check_model, compiled
+from qjax.model.state import State
+from qjax.transforms.arguments import check_batch, check_model, compiled, per_row
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Cache:
-    """The keys and values of a batch of sequences, as a pytree.
+    """The keys and values of a batch of sequences, as a pytree. Every leaf has the batch in front.
 
     Attributes:
         lengths: The tokens that each sequence holds.
@@ -28,7 +30,27 @@ class Cache:
 
     lengths: Int32[Array, " B"]
     max_length: int = dataclasses.field(metadata={"static": True})
-    _pages: _decoder.Cache
+    _state: State
+
+    def take(self, rows: Int[ArrayLike, " R"]) -> "Cache":
+        """A cache of the listed sequences, which may repeat, as in a beam search.
+
+        A trace cannot raise, so a row that is not there gets logits of NaN.
+        """
+        count = len(self.lengths)
+        if np.ndim(rows) != 1 or not np.size(rows):
+            raise ValueError(f"rows must be a list of row numbers, and not empty; got shape {np.shape(rows)}")
+        expected = f"integers from 0 to {count - 1}"
+        own = per_row("rows", rows, np.size(rows), jnp.int32, lambda each: (each >= 0) & (each < count), expected)
+
+        def taken(leaf: Array) -> Array:
+            typed = jax.typeof(leaf).sharding  # along a mesh's explicit axes, JAX must be told how to cut the result
+            cut = NamedSharding(typed.mesh, PartitionSpec(None, *typed.spec[1:])) if any(typed.spec) else None
+            with jax.sharding.use_abstract_mesh(typed.mesh if cut else jax.sharding.get_abstract_mesh()):
+                return leaf.at[own].get(mode="clip", out_sharding=cut)
+
+        cache = jax.tree.map(taken, self)
+        return dataclasses.replace(cache, lengths=jnp.where((own >= 0) & (own < count), cache.lengths, self.max_length))
 
     def __repr__(self) -> str:
         return f"Cache(lengths={self.lengths}, max_length={self.max_length})"
@@ -41,8 +63,8 @@ def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
     max_length = checks.integer("max_length", max_length, minimum=1)
     if max_length > (context := model.config.max_position_embeddings):
         raise checks.refusal("max_length", f"at most this model's context of {context}", max_length)
-    lengths, pages = _empty(model, jnp.zeros(batch_size, jnp.int32), None, pages=ceil_div(max_length, PAGE_SIZE))
-    return Cache(lengths, max_length, pages)
+    lengths, state = _empty(model, jnp.zeros(batch_size, jnp.int32), None, max_length=max_length)
+    return Cache(lengths, max_length, state)
 
 
 def prefill(
@@ -70,9 +92,21 @@ def step(
     return _advance(model, cache, token_ids, lengths, continues=True)
 
 
-def own_pages(cache: _decoder.Cache, batch_size: int) -> Int32[Array, "B W"]:
-    """The page table of one device's cache, in which each row has a run of pages."""
-    return jnp.arange(len(cache[0]), dtype=jnp.int32).reshape(batch_size, -1)
+def state_of_rows(model: Decoder, rows: int, max_length: int) -> State:
+    """On one device: a group of pages for each row."""
+    types = model.state_types([pages_for(max_length)] * len(model.pools), rows)
+    return tuple(jnp.zeros(each.shape, each.dtype) for each in types)
+
+
+def batch_of_rows(
+    model: Decoder, state: State, token_ids: Int32[Array, "B T"], starts: Int32[Array, " B"], counts: Int32[Array, " B"]
+) -> Batch:
+    """The first `counts` tokens of each row follow the `starts` that it has cached. The last of them is wanted."""
+    (rows, width), index = token_ids.shape, jnp.arange(token_ids.shape[1])
+    table = jnp.arange(rows * state[0].shape[1], dtype=jnp.int32).reshape(rows, -1)
+    positions = jnp.where(index < counts[:, None], starts[:, None] + index, -1)
+    wanted = None if width == 1 else jnp.arange(rows) * width + jnp.maximum(counts - 1, 0)
+    return Batch(token_ids, positions, tables=(table,) * len(model.pools), wanted=wanted)
 
 
 def _advance(
@@ -81,38 +115,38 @@ def _advance(
     if not isinstance(cache, Cache):
         raise ValueError(f"cache must come from qjax.init_cache; got a {type(cache).__name__}")
     token_ids, lengths = check_batch(model, token_ids, 0 if lengths is None else lengths)
-    if len(token_ids) != len(cache.lengths):
-        raise ValueError(f"token_ids has {len(token_ids)} rows, but the cache was made for {len(cache.lengths)}")
-    if [(pages.shape[1:], pages.dtype) for pages in cache._pages] != [
-        (each.shape[1:], each.dtype) for each in model.cache_types(1)
-    ]:
-        raise ValueError("This cache was made for another model.")
-    starts = cache.lengths if continues else None
-    (logits, ends), pages = _compiled_step(model, cache._pages, token_ids, lengths, starts, max_length=cache.max_length)
-    return logits, Cache(ends, cache.max_length, pages)
+    if jnp.shape(cache.lengths) != (len(token_ids),):
+        made_for = " x ".join(map(str, jnp.shape(cache.lengths))) or "none"
+        raise ValueError(f"token_ids has {len(token_ids)} rows, but the cache was made for {made_for}")
+    expected = model.state_types([pages_for(cache.max_length)] * len(model.pools), len(token_ids))
+    if [(each.shape, each.dtype) for each in cache._state] != [(each.shape, each.dtype) for each in expected]:
+        raise ValueError("This cache was made for another model, or was cut other than by rows. Use cache.take(rows).")
+    starts = cache.lengths if continues else jnp.zeros_like(lengths)
+    (logits, ends), state = _compiled_step(model, cache._state, token_ids, lengths, starts, max_length=cache.max_length)
+    return logits, Cache(ends, cache.max_length, state)
 
 
 @on_each_device(cuts_batch=True)
 def _empty(
-    model: Decoder, lengths: Int32[Array, " B"], cache: None, *, pages: int
-) -> tuple[Int32[Array, " B"], _decoder.Cache]:
+    model: Decoder, lengths: Int32[Array, " B"], state: None, *, max_length: int
+) -> tuple[Int32[Array, " B"], State]:
     """Made where a step's results are, so that it is cut as they will be."""
-    return lengths, model.init_cache(len(lengths) * pages)
+    return lengths, state_of_rows(model, len(lengths), max_length)
 
 
 @on_each_device(cuts_batch=True)
 def _step(
     model: Decoder,
-    cache: _decoder.Cache,
+    state: State,
     token_ids: Int32[Array, "B T"],
     lengths: Int32[Array, " B"],
-    starts: Int32[Array, " B"] | None,
+    starts: Int32[Array, " B"],
     *,
     max_length: int,
-) -> tuple[tuple[Float32[Array, "B vocab"], Int32[Array, " B"]], _decoder.Cache]:
-    logits, cache = model.prefill(token_ids, lengths, cache, own_pages(cache, len(token_ids)), starts)
-    ends = lengths if starts is None else starts + lengths
-    return (jnp.where(ends[:, None] > max_length, jnp.nan, logits), ends), cache
+) -> tuple[tuple[Float32[Array, "B vocab"], Int32[Array, " B"]], State]:
+    logits, state = model.step(batch_of_rows(model, state, token_ids, starts, lengths), state)
+    ends = starts + lengths
+    return (jnp.where(ends[:, None] > max_length, jnp.nan, logits), ends), state
 
 
 _compiled_step = compiled(_step, "max_length")

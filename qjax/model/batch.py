@@ -1,0 +1,57 @@
+"""The tokens of one pass through the model."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from pallas_kernels import Places, Texts
+
+
+class Batch(NamedTuple):
+    """Rows of whole `texts`, or new tokens of sequences that have pages, laid out as `Places` describes.
+
+    Attributes:
+        tables: For each of the model's pools, the pages of each sequence.
+        wanted: The tokens that get logits, counted through all rows. None is all.
+    """
+
+    token_ids: Int32[Array, "B T"]
+    positions: Int32[Array, "B T"]
+    texts: Texts | None = None
+    tables: tuple[Int32[Array, "sequences W"], ...] = ()
+    strips: Int32[Array, " T/64"] | None = None
+    wanted: Int32[Array, " R"] | None = None
+
+    @classmethod
+    def of_texts(
+        cls,
+        token_ids: Int32[Array, "B T"],
+        real: Bool[Array, "B T"] | None = None,
+        positions: Int32[Array, "B T"] | None = None,
+        segments: Int32[Array, "B T"] | None = None,
+    ) -> "Batch":
+        """Without `segments`, `positions` say where texts begin. Without `positions`, each text counts from 0."""
+        counted = jnp.ones(token_ids.shape, bool) if real is None else real
+        if segments is None and positions is not None:
+            segments = _segments_of(positions, real)
+        if segments is None:
+            return cls(token_ids, jnp.maximum(counted.cumsum(axis=1) - 1, 0), Texts(real))
+        earlier = (
+            (segments[:, :, None] == segments[:, None]) & counted[:, None] & jnp.tri(len(counted.T), k=-1, dtype=bool)
+        )
+        ranks = earlier.sum(axis=2, dtype=jnp.int32)
+        return cls(token_ids, ranks if positions is None else positions, Texts(real, segments, ranks))
+
+    def places(self, pool: int) -> Places:
+        return Places(self.positions, self.tables[pool], self.strips)
+
+
+def _segments_of(positions: Int32[Array, "B T"], real: Bool[Array, "B T"] | None) -> Int32[Array, "B T"]:
+    """As in transformers, a text begins at any jump. Beside a mask, which may leave gaps, only at one backwards."""
+    if real is None:
+        return (jnp.diff(positions, axis=1, prepend=positions[:, :1] - 1) != 1).cumsum(axis=1)
+    latest = jax.lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), -1), axis=1)
+    before = jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    return (real & (before >= 0) & (positions <= jnp.take_along_axis(positions, before, axis=1))).cumsum(axis=1)

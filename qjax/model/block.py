@@ -1,0 +1,48 @@
+"""One layer of the decoder."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Int32
+
+from pallas_kernels import Norm, Sum
+from qjax.model.batch import Batch
+from qjax.model.mixers.attention import Attention
+from qjax.model.mlps.dense import Dense
+from qjax.model.mlps.experts import Mixture
+from qjax.model.state import LayerState
+
+
+class Block(nnx.Module):
+    """A mixer and an MLP, each added onto the residual stream, which stays a `Sum` for the next kernel to work out.
+
+    Attributes:
+        pre_norm: False puts each norm after its residual sum, not before its part.
+    """
+
+    def __init__(
+        self, mixer_norm: Norm, mixer: Attention, mlp_norm: Norm, mlp: Dense | Mixture, *, pre_norm: bool
+    ) -> None:
+        self.mixer_norm = nnx.data(mixer_norm)
+        self.mixer = mixer
+        self.mlp_norm = nnx.data(mlp_norm)
+        self.mlp = mlp
+        self.pre_norm = pre_norm
+
+    def __call__(
+        self, x: Sum, batch: Batch, state: LayerState | None, wanted: Int32[Array, " R"] | None = None
+    ) -> tuple[Sum, LayerState | None]:
+        """If only some tokens are `wanted`, the others go no further than the mixer's state."""
+        with jax.named_scope("mixer"):
+            expanded, x = self.mixer.expand(self._before(x, self.mixer_norm))
+            mixed, state = self.mixer.mix(expanded, batch, state)
+            if wanted is not None:
+                x, mixed = x.take(wanted), mixed.take(wanted)
+            x = self._after(self.mixer.contract(mixed, onto=x), self.mixer_norm)
+        with jax.named_scope("mlp"):
+            return self._after(self.mlp(self._before(x, self.mlp_norm)), self.mlp_norm), state
+
+    def _before(self, x: Sum, norm: Norm) -> Sum:
+        return x.normed(norm) if self.pre_norm else x
+
+    def _after(self, x: Sum, norm: Norm) -> Sum:
+        return x if self.pre_norm else Sum.of(norm(x.total()), x.dtype)

@@ -1,0 +1,1 @@
+"""The parts of a block through which tokens see each other."""

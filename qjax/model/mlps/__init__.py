@@ -1,0 +1,1 @@
+"""The parts of a block that take each token by itself."""
