@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import timing
 import torch
 
-from pallas_kernels import w8a8_block_fp8_matmul
-from pallas_kernels.arrays import pad_to, round_up
+from pallas_kernels import pad_to, round_up, w8a8_block_fp8_matmul
 
 WEIGHT_SHAPES = [(7168, 16384), (13824, 4096), (4096, 4096)]
 FEW_ROWS, MANY_ROWS = (1, 16, 64, 128), 4096

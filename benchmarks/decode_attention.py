@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from timing import print_machine, seconds_each
 
-from pallas_kernels import init_kv_pages, paged_attention
-from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
+from pallas_kernels import PAGE_SIZE, KVPages, init_kv_pages, paged_attention
 
 HEADS, KV_HEADS, SIZE, LAYERS = 32, 8, 128, 8
 

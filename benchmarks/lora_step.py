@@ -10,7 +10,7 @@ from timing import print_machine, seconds_each
 
 import qjax
 from checkpoints_convert.synthetic import random_checkpoint
-from pallas_kernels.backends import compiler_options
+from pallas_kernels.target import compiler_options
 from qjax.bench.device import peak_memory
 from qjax.bench.shapes import SHAPES
 from qjax.model import ModelOptions, build_model

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from timing import print_machine, seconds_each
 
-from pallas_kernels import init_kv_pages, paged_attention
+from pallas_kernels import PAGE_SIZE, KVPages, init_kv_pages, paged_attention
 from pallas_kernels.attention.api import causal_attention
-from pallas_kernels.kv_pages import PAGE_SIZE, KVPages
 
 HEADS, KV_HEADS, SIZE, LAYERS = 32, 8, 128, 4
 

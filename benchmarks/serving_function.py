@@ -11,7 +11,7 @@ import numpy as np
 from timing import print_machine, seconds_each
 
 import qjax
-from pallas_kernels.backends import compiler_options
+from pallas_kernels.target import compiler_options
 from qjax.bench import timing
 
 

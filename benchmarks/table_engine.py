@@ -10,11 +10,12 @@ from table_results import Result
 from table_rows import Model, Work
 
 from checkpoints_convert.synthetic import random_checkpoint
+from pallas_kernels import pages_for
 from qjax.bench import SHAPES, Workload
 from qjax.bench import timing as bench
 from qjax.bench.device import KNOWN_BANDWIDTHS, peak_memory, read_bandwidth
-from qjax.engine.buckets import pages_for
-from qjax.engine.planning import page_bytes
+from qjax.engine.capacity import bytes_to_hold
+from qjax.engine.planning import pools_for
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
 from qjax.model import ModelOptions
@@ -56,11 +57,13 @@ def _load(model: Model, works: Sequence[Work]) -> LLM:
         checkpoint,
         None,
         kv_cache_dtype=model.kv_cache_dtype,
-        kv_cache_bytes=pages * page_bytes(checkpoint, ModelOptions(kv_cache_dtype=model.kv_cache_dtype)),
+        kv_cache_bytes=pages
+        * bytes_to_hold(pools_for(checkpoint, ModelOptions(kv_cache_dtype=model.kv_cache_dtype)), 1),
         max_model_len=context,
         max_num_seqs=max(work.batch for work in works),
         generation_config=None,
         progress=False,
+        compile_ahead=False,
     )
     jax.block_until_ready(llm.model)
     return llm
@@ -83,8 +86,7 @@ def _output_rate(llm: LLM, work: Work) -> float:
         completions = llm.generate(prompts, max_tokens=max_tokens, temperature=0, ignore_eos=True)
         return sum(len(completion.token_ids) for completion in completions)
 
-    # Equal requests run in waves, and these sizes keep to one shape of prefill and one of decode.
-    generate(new_prompts(work.batch), 3)
+    llm.warmup()
     prompts = new_prompts(work.requests)
     with timing.timed_section():
         start = time.perf_counter()

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from checkpoints_convert.generation import GenerationDefaults
 from qjax import checks, saving, scoring
-from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
+from qjax.engine.hosts import spans_processes
+from qjax.engine.programs import Programs
 from qjax.engine.request_builder import RequestBuilder
 from qjax.model import Decoder
 from qjax.progress import progress_bar
 from qjax.sampling.options import GenerateOptions, for_each_prompt
 from qjax.scoring import Score
-from qjax.summary import Summary
+from qjax.summary import Summary, summarize
 from qjax.text import prompts
 from qjax.text.messages import Tool
 from qjax.text.outputs import Completion, Piece
@@ -31,35 +32,34 @@ class LLM:
 
     def __init__(
         self,
-        model: Decoder,
+        programs: Programs,
         tokenizer: "PreTrainedTokenizerBase | None",
         *,
-        summary: Summary,
         defaults: GenerationDefaults,
-        capacity: Capacity,
-        enforce_eager: bool,
         progress: bool | None = None,
     ) -> None:
+        model, capacity = programs.model, programs.capacity
         self._tokenizer = tokenizer
-        self._summary: Summary | None = summary
         self._defaults = defaults
         self._progress = progress
         self._builder = RequestBuilder(
             tokenizer, defaults, vocab_size=model.config.vocab_size, max_model_len=capacity.max_model_len
         )
         model.num_tokens = self._builder.num_tokens  # for `generate_tokens`, which sees no tokenizer
-        self.engine = Engine(model, capacity, self._builder.num_tokens, eager=enforce_eager, progress=progress)
+        self.engine = Engine(programs, self._builder.num_tokens, progress=progress)
+        self._renew_summary()
 
     @property
     def model(self) -> Decoder:
         """The model as a Flax NNX module and pytree. Assign another of the same shape to generate with that."""
-        return self.engine.runner.model
+        return self.engine.model
 
     @model.setter
     def model(self, model: Decoder) -> None:
         if not isinstance(model, Decoder):
             raise checks.refusal("llm.model", "a qjax model", model)
         self.engine.use_model(model)
+        self._renew_summary()
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -204,8 +204,8 @@ class LLM:
 
     def summary(self) -> Summary:
         """How each layer is stored, and which kernel runs it."""
-        if self._summary is None:
-            raise RuntimeError("This LLM is closed. Load it again with qjax.load.")
+        model = self.model  # which raises if it is closed
+        self._summary = self._summary or summarize(model)
         return self._summary
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -213,7 +213,7 @@ class LLM:
 
         The folder must be new, empty or an earlier save, which stays whole until this one is complete.
         """
-        saving.save(saving.destination(folder), self.model, self._tokenizer, self.summary(), self._defaults)
+        saving.save(saving.destination(folder), self.model, self._tokenizer, self._defaults)
 
     def close(self) -> None:
         """Lets go of the weights and the cache."""
@@ -225,6 +225,10 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _renew_summary(self) -> None:
+        """Across processes, scales are gathered while all are here, since only one may ask for them later."""
+        self._summary: Summary | None = summarize(self.model) if spans_processes(self.model.mesh) else None
 
     @property
     def _bos_token_id(self) -> int | None:

@@ -1,10 +1,12 @@
 """From a checkpoint's name to an `LLM`."""
 
+import contextlib
 import dataclasses
 import glob
 import inspect
 import os
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -19,10 +21,11 @@ from checkpoints_convert.load import read_source, read_tokenizer
 from checkpoints_convert.peft import StoredAdapter, read_adapter_files
 from checkpoints_convert.sources import resolve
 from qjax import checks
-from qjax.engine.compile_cache import persistent_compiles
+from qjax.compiling import persistent_compiles
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
+from qjax.engine.programs import Programs
 from qjax.llm import LLM
-from qjax.model import ModelOptions, build_model
+from qjax.model import ModelOptions, build_model, outline_model
 from qjax.model.adapters import with_stored_adapter
 from qjax.model.mesh import outside_any_mesh
 from qjax.progress import progress_bar
@@ -50,6 +53,7 @@ class _EngineOptions:
     enforce_eager: bool = False
     progress: bool | None = None
     take_free_memory: bool = False
+    compile_ahead: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.quantization_param_path, str | os.PathLike | None):
@@ -125,7 +129,7 @@ def load_for_serving(source: Source, **options: Any) -> LLM:
 
 def from_checkpoint(checkpoint: Checkpoint, tokenizer: "PreTrainedTokenizerBase | None", **options: Any) -> LLM:
     """`load` for a checkpoint that is already open. Without a tokenizer, prompts are token ids and text is empty."""
-    return _build(checkpoint, tokenizer, *_checked_options(options))
+    return _build(checkpoint, lambda: tokenizer, *_checked_options(options))
 
 
 def generate(source_or_llm: Source | LLM, prompt: Any, **options: Any) -> Any:
@@ -148,10 +152,13 @@ def _load(source: Source, *, revision: str | None = None, tokenizer: object = No
     own_tokenizer = None if tokenizer is None else _given_tokenizer(tokenizer)
     files = resolve(source, revision)
     adapter = None if files.adapter is None or model_options.adapter is not None else read_adapter_files(files.adapter)
-    checkpoint = read_source(files)
-    if own_tokenizer is None:
-        own_tokenizer = read_tokenizer(files)
-    return _build(checkpoint, own_tokenizer, model_options, engine_options, adapter)
+    return _build(
+        read_source(files),
+        lambda: read_tokenizer(files) if own_tokenizer is None else own_tokenizer,
+        model_options,
+        engine_options,
+        adapter,
+    )
 
 
 def _warn_of_an_unused_card() -> None:
@@ -188,7 +195,7 @@ def _given_tokenizer(tokenizer: object) -> "PreTrainedTokenizerBase":
 @outside_any_mesh
 def _build(
     checkpoint: Checkpoint,
-    tokenizer: "PreTrainedTokenizerBase | None",
+    get_tokenizer: Callable[[], "PreTrainedTokenizerBase | None"],
     model_options: ModelOptions,
     options: _EngineOptions,
     adapter: StoredAdapter | None = None,
@@ -204,21 +211,24 @@ def _build(
 
     wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
-    with persistent_compiles(), progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
-        model, summary = build_model(checkpoint, model_options, advance)
-    if adapter is not None:
-        model = with_stored_adapter(model, adapter)
-    capacity = plan_cache(model, wanted, checkpoint, model_options)
-    capacity = dataclasses.replace(capacity, reuses_prefixes=options.enable_prefix_caching)
+    ahead = options.compile_ahead and not options.enforce_eager and not model_options.target.is_cpu
+    with contextlib.ExitStack() as loading:
+        is_plain = adapter is None and model_options.adapter is None
+        if ahead and is_plain and all(each.outline for each in checkpoint.tensors.values()):
+            # The real model takes over the compiles that turn out to fit it, which is nearly always all.
+            outline = outline_model(checkpoint, model_options)
+            early = Programs(outline, plan_cache(outline, wanted, checkpoint, model_options))
+            loading.enter_context(contextlib.closing(early)).compile_ahead(only_first=True)
+        tokenizer = get_tokenizer()
+        loading.enter_context(persistent_compiles())
+        with progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
+            model = build_model(checkpoint, model_options, advance)
+        if adapter is not None:
+            model = with_stored_adapter(model, adapter)
+        programs = Programs(model, plan_cache(model, wanted, checkpoint, model_options), eager=options.enforce_eager)
+        if ahead:
+            programs.compile_ahead()
     defaults = checkpoint.generation
     if options.generation_config is None:
         defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)
-    return LLM(
-        model,
-        tokenizer,
-        summary=summary,
-        defaults=defaults,
-        capacity=capacity,
-        enforce_eager=options.enforce_eager,
-        progress=options.progress,
-    )
+    return LLM(programs, tokenizer, defaults=defaults, progress=options.progress)

@@ -11,12 +11,11 @@ import numpy as np
 
 from checkpoints_convert import load_checkpoint, load_tokenizer
 from checkpoints_convert.synthetic import random_checkpoint
-from pallas_kernels.kv_pages import PAGE_SIZE
+from pallas_kernels import PAGE_SIZE, pages_for
 from qjax import checks
 from qjax.bench.device import peak_memory, read_bandwidth
 from qjax.bench.report import Report
 from qjax.bench.shapes import SHAPES
-from qjax.engine.buckets import pages_for
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
 from qjax.summary import step_weight_bytes
@@ -73,7 +72,7 @@ def build(
     if longest > context:
         raise ValueError(f"The workload needs {longest} tokens, but the model's context is {context}.")
     options = {"max_model_len": longest, "max_num_seqs": workload.batch_size, "generation_config": None} | load_options
-    llm = from_checkpoint(checkpoint, tokenizer, **options)
+    llm = from_checkpoint(checkpoint, tokenizer, compile_ahead=False, **options)  # which would disturb the timing
     jax.block_until_ready(llm.model)
     return llm
 
@@ -81,7 +80,7 @@ def build(
 def time_decode(llm: LLM, workload: Workload) -> float:
     """Tokens per second over the whole batch, from when every prompt has its first token."""
     capacity, length = llm.engine.capacity, workload.input_len + workload.output_len
-    at_once = min(capacity.max_num_seqs, capacity.num_pages // pages_for(length))
+    at_once = capacity.sequences_at_once(length)
     if length > capacity.max_model_len or workload.batch_size > at_once:
         raise ValueError(
             f"A batch of {workload.batch_size} x {length} tokens does not run at once. "
@@ -123,9 +122,12 @@ def measure(llm: LLM, workload: Workload, timer: Timer = time_decode) -> tuple[f
 
 def step_bytes(llm: LLM, workload: Workload) -> int:
     """What a decode step cannot avoid reading. That leaves out padding and an untied embedding table."""
-    config, length = llm.model.config, workload.input_len + workload.output_len // 2
-    seen = sum(min(length, config.window_of(layer) or length) for layer in range(config.num_hidden_layers))
-    cache = workload.batch_size * seen * llm.model.page_bytes // (PAGE_SIZE * config.num_hidden_layers)
+    length = workload.input_len + workload.output_len // 2
+    cache = (
+        workload.batch_size
+        * sum(min(length, pool.window or length) * pool.page_bytes for pool in llm.model.pools)
+        // PAGE_SIZE
+    )
     return step_weight_bytes(llm.summary(), workload.batch_size) + cache
 
 
@@ -148,7 +150,7 @@ def run(
         length = workload.prefill_tokens(capacity.max_model_len)
         reused = _reusable_tokens(length)
         reused_rate = measure(llm, workload, time_reused_prefill)[0] if reused else None
-        bytes_per_step, cache_bytes = step_bytes(llm, workload), capacity.num_pages * llm.model.page_bytes
+        bytes_per_step, cache_bytes = step_bytes(llm, workload), capacity.nbytes
     bandwidth = read_bandwidth(device)
     return Report(
         model=source,

@@ -1,14 +1,21 @@
 """Sizes the KV cache before any of it is allocated."""
 
+import bisect
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 from rich.filesize import decimal
 
-from pallas_kernels.kv_pages import PAGE_SIZE
-from qjax.engine.buckets import pages_for
-from qjax.engine.memory import HOST_CHUNK_SIZE, Memory
+from pallas_kernels import PAGE_SIZE, pages_for
+from qjax.engine.memory import Memory
+from qjax.engine.pools import window_pages
+from qjax.engine.shapes import HOST_SIZES, Shapes, Sizes
+from qjax.model.state import Pool
 
 _MIN_DEFAULT_CONTEXT = 4096
+# Beyond its sequences' windows, a pool has room for this much of a chunk, if memory allows.
+_CHUNK_PAGES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,55 +23,102 @@ class Capacity:
     """What the engine can hold. One sequence of `max_model_len` tokens always fits.
 
     Attributes:
-        chunk_size: The most tokens of one prompt that a step takes.
-        run_length: The decode steps that one launch may make.
+        pages: In each of the model's pools.
     """
 
-    num_pages: int
+    pools: tuple[Pool, ...]
+    pages: tuple[int, ...]
     max_model_len: int
     max_num_seqs: int
-    chunk_size: int = HOST_CHUNK_SIZE
-    run_length: int = 1
+    sizes: Sizes = HOST_SIZES
     reuses_prefixes: bool = True
+
+    @property
+    def num_pages(self) -> int:
+        return sum(self.pages)
+
+    @property
+    def nbytes(self) -> int:
+        """On each device."""
+        return _bytes(self.pools, self.pages)
+
+    @functools.cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self.sizes, self.max_num_seqs, self.max_model_len)
+
+    def sequences_at_once(self, length: int) -> int:
+        fitting = (pages // _held(pool, pages_for(length)) for pool, pages in zip(self.pools, self.pages, strict=True))
+        return min(self.max_num_seqs, *fitting)
+
+
+def bytes_to_hold(pools: Sequence[Pool], length: int) -> int:
+    """The least cache in which one sequence can reach this length."""
+    return _bytes(pools, [_held(pool, pages_for(length)) for pool in pools])
 
 
 def plan_capacity(
     memory: Memory,
+    pools: Sequence[Pool],
     *,
-    page_bytes: int,
     model_context: int,
     max_model_len: int | None = None,
     max_num_seqs: int | None = None,
     kv_cache_bytes: int | None = None,
-    fp8_page_bytes: int | None = None,
+    fp8_pools: Sequence[Pool] | None = None,
 ) -> Capacity:
-    """`fp8_page_bytes` lets a refusal say whether an 8-bit cache would fit."""
-    max_num_seqs = max_num_seqs or memory.default_max_num_seqs
+    """`fp8_pools` let a refusal say whether an 8-bit cache would fit."""
+    sequences = max_num_seqs or memory.default_max_num_seqs
     if kv_cache_bytes is None:
         room, limit = memory.max_bytes, f"the device has room for {decimal(memory.max_bytes)} beside the weights"
-        wanted = max(memory.default_bytes // page_bytes, pages_for(max_model_len or _MIN_DEFAULT_CONTEXT))
-        num_pages = min(wanted, room // page_bytes, max_num_seqs * pages_for(max_model_len or model_context))
+        budget = min(max(memory.default_bytes, bytes_to_hold(pools, max_model_len or _MIN_DEFAULT_CONTEXT)), room)
     elif kv_cache_bytes > memory.max_bytes:
         raise ValueError(
             f"kv_cache_bytes={kv_cache_bytes} does not fit: the device has room for {decimal(memory.max_bytes)} beside "
             f"the weights. Use kv_cache_bytes={memory.max_bytes} or less, or leave it out."
         )
     else:
-        room, limit = kv_cache_bytes, f"kv_cache_bytes is {kv_cache_bytes}"
-        num_pages = room // page_bytes
-
-    if num_pages == 0:
+        room, budget, limit = kv_cache_bytes, kv_cache_bytes, f"kv_cache_bytes is {kv_cache_bytes}"
+    if (page_bytes := bytes_to_hold(pools, 1)) > budget:
         raise ValueError(f"One page of the KV cache ({PAGE_SIZE} tokens) takes {page_bytes} bytes, but {limit}.")
-    longest = num_pages * PAGE_SIZE
-    if max_model_len is not None and max_model_len > longest:
-        needed, options = pages_for(max_model_len) * page_bytes, [f"max_model_len={longest} or less"]
+
+    def most(pages_of: Callable[[Pool, int], int], up_to: int) -> int:
+        """The largest count for which every pool's pages fit."""
+        return bisect.bisect_right(
+            range(1, up_to + 1), budget, key=lambda n: _bytes(pools, [pages_of(p, n) for p in pools])
+        )
+
+    if max_model_len is not None and (needed := bytes_to_hold(pools, max_model_len)) > budget:
+        options = [f"max_model_len={most(_held, pages_for(max_model_len)) * PAGE_SIZE} or less"]
         if needed <= memory.max_bytes:
             options.append(f"kv_cache_bytes={needed} or more")
-        if fp8_page_bytes is not None and pages_for(max_model_len) * fp8_page_bytes <= room:
+        if fp8_pools is not None and bytes_to_hold(fp8_pools, max_model_len) <= room:
             options.append("kv_cache_dtype='fp8'")
         raise ValueError(
             f"max_model_len={max_model_len} needs a KV cache of {decimal(needed)}, but {limit}. "
             f"Use {', or '.join(options)}."
         )
-    context = max_model_len or min(model_context, longest)
-    return Capacity(num_pages, context, max_num_seqs, memory.chunk_size, memory.run_length)
+
+    def beside_short_ones(pool: Pool, count: int) -> int:
+        """A context that nobody asked for leaves windows half of an even share, for batches."""
+        return min(count, max(own := _held(pool, count), min(budget // page_bytes // 2, sequences * own)))
+
+    context = max_model_len or min(model_context, most(beside_short_ones, pages_for(model_context)) * PAGE_SIZE)
+
+    def filled_to(pool: Pool, count: int) -> int:
+        """Short sequences take as many pages of one pool as of another."""
+        own = _held(pool, pages_for(context))
+        useful = min(sequences * own + _CHUNK_PAGES, sequences * pages_for(context))
+        takes_all = kv_cache_bytes is not None and (pool.window is None or len(pools) == 1)
+        return max(own, count if takes_all else min(count, useful))
+
+    level = most(filled_to, budget // min(pool.page_bytes for pool in pools))
+    return Capacity(tuple(pools), tuple(filled_to(pool, level) for pool in pools), context, sequences, memory.sizes)
+
+
+def _held(pool: Pool, pages: int) -> int:
+    """By one sequence whose tokens fill so many."""
+    return pages if pool.window is None else min(pages, window_pages(pool.window))
+
+
+def _bytes(pools: Sequence[Pool], pages: Sequence[int]) -> int:
+    return sum(pool.page_bytes * count for pool, count in zip(pools, pages, strict=True))

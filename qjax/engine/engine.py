@@ -1,24 +1,30 @@
 """The loop that joins the scheduler to the runner, and keeps the host a step ahead of the device."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from qjax.engine import hosts
-from qjax.engine.capacity import Capacity
+from qjax.engine.programs import Name, Programs, describe
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.runner import Launch, Runner
-from qjax.engine.sampling import NOT_FINITE
-from qjax.engine.scheduler import Scheduler
+from qjax.engine.scheduler import Scheduler, Work
 from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
+from qjax.progress import notice, progress_bar
+from qjax.sampling.stages import NOT_FINITE
 from qjax.text.outputs import Completion, Piece
+
+Compiles = dict[Name, concurrent.futures.Future[Any]]
+Result = TypeVar("Result")
 
 _CLOSED = "This LLM is closed. Load it again with qjax.load."
 
@@ -43,16 +49,15 @@ class Stats:
 
 
 class Engine:
-    """Serves all callers from one batch. Whoever waits for a token drives the loop, so there is no thread."""
+    """Serves all callers from one batch. Whoever waits for a token drives the loop: only compiles have threads."""
 
-    def __init__(
-        self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool = False, progress: bool | None = False
-    ) -> None:
+    def __init__(self, programs: Programs, num_tokens: int, *, progress: bool | None = False) -> None:
         """`progress` says whether compiles are shown, as in `qjax.progress`."""
-        self.capacity = capacity = dataclasses.replace(capacity, run_length=1) if eager else capacity
-        self.scheduler = Scheduler(capacity)
-        self._open_runner: Runner | None = Runner(model, capacity, num_tokens, eager=eager, progress=progress)
-        self._mesh = model.mesh
+        self.capacity = programs.capacity
+        self.scheduler = Scheduler(self.capacity)
+        self._open_runner: Runner | None = Runner(programs, num_tokens)
+        self._mesh = programs.model.mesh
+        self._progress = progress
         self._in_flight: Launch | None = None
         self._generated_tokens = 0
         # An interrupt can come between any two lines. These tell what it may have left half changed.
@@ -65,6 +70,10 @@ class Engine:
         if (runner := self._open_runner) is None:
             raise RuntimeError(_CLOSED)
         return runner
+
+    @property
+    def model(self) -> Decoder:
+        return self.runner.programs.model
 
     @property
     def has_work(self) -> bool:
@@ -96,8 +105,10 @@ class Engine:
         computed again. Either way the engine stays usable.
         """
         with self._turn():
-            if self.has_work:
-                self._guarded(self._step)
+            compiles = self._guarded(self._step) if self.has_work else {}
+        for name, compiling in compiles.items():  # without the lock, and with nothing for an interrupt to spoil
+            with notice(f"compiling {describe(name)}", self._progress):
+                concurrent.futures.wait([compiling])
 
     def stats(self) -> Stats:
         """Never waits for a step."""
@@ -106,7 +117,7 @@ class Engine:
             running=len(scheduler.running),
             waiting=sum(not request.done for request in scheduler.waiting.copy()),
             total_pages=self.capacity.num_pages,
-            free_pages=scheduler.pool.num_free,
+            free_pages=sum(pool.num_free for pool in scheduler.pools),
             preemptions=scheduler.preemptions,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             prompt_tokens_reused=scheduler.prompt_tokens_reused,
@@ -114,9 +125,13 @@ class Engine:
         )
 
     def warmup(self) -> None:
-        """Compiles every shape of step, so that no later request waits for a compile."""
+        """Compiles every program and runs it on padding, so that no later request waits for either."""
+        compiles = self.runner.programs.request(self.runner.programs.names)
+        with progress_bar("Compiling", len(compiles), self._progress if compiles else False) as advance:
+            for _ in concurrent.futures.as_completed(compiles.values()):
+                advance()
         with self._turn():
-            self._guarded(lambda: self.runner.warmup())
+            self._guarded(self._run_on_padding)
             hosts.gather(self._mesh, np.zeros(1, np.int64))
 
     def run(self, requests: Sequence[Request], on_finished: Callable[[Request], object] | None = None) -> None:
@@ -124,7 +139,7 @@ class Engine:
         ended: collections.deque[Request] = collections.deque()
         unreported = set(requests)
         for request in requests:
-            request.on_end = ended.append
+            request.on_end, request.is_watched = ended.append, False
 
         def report(request: Request) -> None:
             request.raise_if_stopped()
@@ -157,13 +172,13 @@ class Engine:
                     return
 
     def use_model(self, model: Decoder) -> None:
-        old, new = self.runner.model, model
-        if (new.config.vocab_size, new.page_bytes, new.mesh) != (old.config.vocab_size, old.page_bytes, old.mesh) or (
+        old, new = self.model, model
+        if (new.config.vocab_size, new.pools, new.mesh) != (old.config.vocab_size, old.pools, old.mesh) or (
             new.config.max_position_embeddings < self.capacity.max_model_len
         ):
             raise ValueError(
-                "The new model must have the old one's vocabulary, context, devices and bytes for each page of the KV "
-                "cache. Use qjax.load for a model of another shape."
+                "The new model must have the old one's vocabulary, context, devices, windows and bytes for each page "
+                "of the KV cache. Use qjax.load for a model of another shape."
             )
         with self._turn():
             self._fail_all("llm.model was replaced")
@@ -171,6 +186,8 @@ class Engine:
 
     def close(self) -> None:
         with self._turn():
+            if self._open_runner is not None:
+                self._open_runner.programs.close()
             self._open_runner = None
             self._fail_all("the LLM was closed")
             self.scheduler.waiting.clear()
@@ -206,12 +223,12 @@ class Engine:
                 request.key = high, low
 
     @outside_any_mesh
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], Result]) -> Result:
         if self._unsettled:  # A second interrupt cut the recovery short.
             self._restart()
         self._unsettled = True
         try:
-            action()
+            result = action()
         except BaseException as error:
             if isinstance(error, Exception):
                 for slot in self.scheduler.running:
@@ -222,32 +239,59 @@ class Engine:
             self._restart()
             raise
         self._unsettled = False
+        return result
 
-    def _step(self) -> None:
-        previous, self._in_flight = self._in_flight, None
-        work = self.scheduler.plan(all_read=previous is None)
-        if work is not None and (previous is None or self.runner.can_run_ahead(work)):
-            self._in_flight = self.runner.launch(work)
-            self.scheduler.launch(work)
+    def _step(self) -> Compiles:
+        """Gives the compiles that the next step has to wait for."""
+        runner, previous, launch, compiles = self.runner, self._in_flight, None, {}
+        if (work := self.scheduler.plan(all_read=previous is None)) is not None:
+            wanted = runner.wanted(work)
+            compiles = runner.programs.request(runner.programs_for(work, wanted), urgent=True)
+            if hosts.spans_processes(self._mesh):  # which finish compiling at different times, and must plan alike
+                compiles = {}
+            if not compiles:
+                launch = runner.launch(work, wanted)
+                self.scheduler.launch(work)
         if previous is not None:
-            (self._read_scores if previous.work.shape.kind == "score" else self._read_tokens)(previous)
+            self._read(previous)
             self.scheduler.release_done()
-        if not self.scheduler.running:
-            self._in_flight = None
-            self.runner.forget_batch()
+        if launch is not None and launch.report is None:
+            runner.choose(launch)
+        self._in_flight = launch if self.scheduler.running else None
+        return compiles if previous is None else {}
 
-    def _read_tokens(self, launch: Launch) -> None:
-        for row, token_id, logprobs in launch.tokens():
-            request = row.slot.request
-            # A request that ended a step ago was launched once more before the host knew.
-            if request.done:
+    def _run_on_padding(self) -> None:
+        runner = self.runner
+        for work in map(Work, self.capacity.shapes.all * 2):  # XLA builds its graphs at the second launch
+            launch = runner.launch(work, runner.wanted(work))
+            if launch.report is None:
+                runner.choose(launch)
+        launch.choices()
+
+    def _read(self, launch: Launch) -> None:
+        choice, (_, singles, chunks) = launch.choices(), launch.work
+        tokens, place = choice.tokens.T.tolist(), 0
+        for slot, start, stop in (*singles, *chunks):
+            request, is_single = slot.request, place < len(singles)
+            if isinstance(request, ScoringRequest):
+                if not request.done:
+                    self.scheduler.confirm(slot, stop)
+                    request.record(start, stop, [field[0, place : place + stop - start] for field in choice[1:]])
+                place += stop - start
                 continue
-            if token_id == NOT_FINITE:
-                request.fail(_why_not_finite(self.runner.model), ValueError)
-                continue
-            self.scheduler.confirm(row)
-            if row.gives_token:
-                self._deliver(request, token_id, logprobs)
+            length = None
+            for step in range(stop - start if is_single else 1):
+                if request.done:  # One that ended a step ago was launched once more before the host knew.
+                    break
+                if (token_id := tokens[place][step]) == NOT_FINITE:
+                    request.fail(_why_not_finite(self.model), ValueError)
+                    break
+                length = start + step + 1 if is_single else stop
+                if length >= len(slot.prefix):
+                    self._deliver(request, token_id, _logprobs(choice, step, place, request.sampling.logprobs))
+            if length is not None:
+                self.scheduler.confirm(slot, length)
+            place += 1
 
     def _deliver(self, request: Request, token_id: int, logprobs: dict[int, float] | None) -> None:
         self._receiving = request
@@ -259,12 +303,6 @@ class Engine:
         except Exception as error:
             request.fail(f"This completion could not take token {token_id}: {error!r}")
         self._receiving = None
-
-    def _read_scores(self, launch: Launch) -> None:
-        ((slot, start, stop),) = launch.work.rows
-        assert isinstance(slot.request, ScoringRequest)
-        if not slot.request.done:
-            slot.request.record(start, stop, launch.scores())
 
     def _fail_all(self, reason: str) -> None:
         self._restart()
@@ -278,9 +316,17 @@ class Engine:
         self._in_flight = self._receiving = None
         self.scheduler.restart()
         if self._open_runner is not None:
-            self._open_runner.forget_batch()
-            self._open_runner.programs.forget_cache()
+            self._open_runner.forget()
         self._unsettled = False
+
+
+def _logprobs(choice: Any, step: int, place: int, num_top: int | None) -> dict[int, float] | None:
+    if num_top is None:
+        return None
+    token_id, chosen, top_ids, top = (field[step, place].tolist() for field in choice)
+    logprobs = dict(zip(top_ids[:num_top], top[:num_top], strict=True))
+    logprobs.setdefault(token_id, chosen)
+    return logprobs
 
 
 def _why_not_finite(model: Decoder) -> str:

@@ -6,10 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int64, PyTree
-
-# One device, or a copy on each of several.
-Placement = Any
+from jaxtyping import Array, Int64
 
 _NUMBERS_PER_EXCHANGE = 512
 
@@ -18,11 +15,11 @@ def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
-def put(arrays: PyTree, placement: Placement) -> PyTree:
-    """`jax.device_put`, without the exchange in which several processes would compare their values."""
-    if getattr(placement, "is_fully_addressable", True):
-        return jax.device_put(arrays, placement)
-    return jax.tree.map(lambda array: jax.make_array_from_callback(array.shape, placement, array.__getitem__), arrays)
+def for_a_call(array: np.ndarray, placement: jax.sharding.Sharding) -> Any:
+    """A call uploads a host array by itself. Across processes it would first compare their values."""
+    if placement.is_fully_addressable:
+        return array
+    return jax.make_array_from_callback(array.shape, placement, array.__getitem__)
 
 
 def gather(mesh: Mesh | None, numbers: Int64[np.ndarray, " N"]) -> Int64[np.ndarray, "copies N"]:

@@ -11,10 +11,9 @@ from pathlib import Path
 import jax
 
 from checkpoints_convert.model_config import ModelConfig
+from qjax.engine.shapes import ACCELERATOR_SIZES, HOST_SIZES, Sizes
 
-HOST_CHUNK_SIZE, _ACCELERATOR_CHUNK_SIZE = 512, 8192
 _HOST_MAX_NUM_SEQS, _ACCELERATOR_MAX_NUM_SEQS = 32, 256
-_RUN_LENGTH = 4
 # By default the cache leaves most of an accelerator to a second model and the user's own arrays.
 _DEFAULT_SHARE_OF_FREE = 0.25
 # Even on request it leaves some for the activations.
@@ -32,8 +31,7 @@ class Memory:
     default_bytes: int
     max_bytes: int
     default_max_num_seqs: int
-    chunk_size: int = HOST_CHUNK_SIZE
-    run_length: int = 1
+    sizes: Sizes = HOST_SIZES
 
     @classmethod
     def of(cls, free: int, config: ModelConfig, *, on_host: bool, take_free: bool) -> "Memory":
@@ -43,7 +41,7 @@ class Memory:
             share = int(free * _SERVING_SHARE_OF_HOST) if take_free else 0
             return cls(max(_DEFAULT_HOST_BYTES, _rounded_down(share)), most, _HOST_MAX_NUM_SEQS)
         default = min(most, free - _step_bytes(config)) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
-        return cls(_rounded_down(default), most, _ACCELERATOR_MAX_NUM_SEQS, _ACCELERATOR_CHUNK_SIZE, _RUN_LENGTH)
+        return cls(_rounded_down(default), most, _ACCELERATOR_MAX_NUM_SEQS, ACCELERATOR_SIZES)
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:
@@ -65,7 +63,7 @@ def _step_bytes(config: ModelConfig) -> int:
     dense = 3 * config.intermediate_size + 6 * config.hidden_size
     # Each chosen expert gets a copy of the token, and partly filled tiles may double that.
     routed = 2 * config.num_experts_per_tok * (3 * config.moe_intermediate_size + 3 * config.hidden_size)
-    activations = _ACCELERATOR_CHUNK_SIZE * (dense + routed) * 2
+    activations = ACCELERATOR_SIZES.chunks[-1] * (dense + routed) * 4
     return activations + 8 * _ACCELERATOR_MAX_NUM_SEQS * config.vocab_size * 4
 
 

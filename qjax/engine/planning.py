@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import math
 from collections.abc import Iterator
 
 import jax
@@ -11,15 +12,14 @@ from jax.sharding import Mesh
 from rich.filesize import decimal
 
 from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
-from pallas_kernels.backends import default_device
-from pallas_kernels.kv_pages import PAGE_SIZE
+from pallas_kernels import PAGE_SIZE, default_device
 from qjax.engine import hosts, memory
-from qjax.engine.buckets import pages_for
-from qjax.engine.capacity import Capacity, plan_capacity
+from qjax.engine.capacity import Capacity, bytes_to_hold, plan_capacity
 from qjax.engine.memory import MAX_SHARE_OF_FREE, Memory
 from qjax.model import Decoder, ModelOptions
 from qjax.model.options import QUANTIZATIONS
 from qjax.model.sharding import possible_counts
+from qjax.model.state import Pages, Pool, pools_of
 
 _FLOAT_TYPES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
 _SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")
@@ -33,6 +33,7 @@ class CacheOptions:
     max_num_seqs: int | None = None
     kv_cache_bytes: int | None = None
     take_free_memory: bool = False
+    enable_prefix_caching: bool = True
 
 
 def refuse_what_cannot_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:
@@ -47,9 +48,13 @@ def refuse_what_cannot_fit(checkpoint: Checkpoint, options: ModelOptions, wanted
 
 
 def plan_cache(model: Decoder, wanted: CacheOptions, checkpoint: Checkpoint, options: ModelOptions) -> Capacity:
-    """The capacity for a model that is on its devices. Every process of its mesh gets the same."""
+    """The capacity for a model that is on its devices, or for an outline. Every process of a mesh gets the same."""
     devices = [model.device] if model.mesh is None else model.mesh.local_devices
-    return _plan(_agreed_free_bytes(devices, model.mesh), devices[0], model.page_bytes, checkpoint, options, wanted)
+    outlined = (leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.ShapeDtypeStruct))
+    to_come = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in outlined)
+    return _plan(
+        _agreed_free_bytes(devices, model.mesh) - to_come, devices[0], model.pools, checkpoint, options, wanted
+    )
 
 
 def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
@@ -62,25 +67,27 @@ def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
     return sum(sizes) // options.model_devices
 
 
-def page_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
-    """What `Decoder.page_bytes` is going to be."""
+def pools_for(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Pool, ...]:
+    """What `Decoder.pools` is going to be."""
     config = checkpoint.config
     kv_heads = max(1, config.num_key_value_heads // options.model_devices)
     dtype = options.cache_dtype(options.activation_dtype(config.dtype), checkpoint.kv_scales is not None)
-    return config.num_hidden_layers * kv_heads * PAGE_SIZE * 2 * config.head_dim * dtype.itemsize
+    windows = map(config.window_of, range(config.num_hidden_layers))
+    return pools_of([Pages(kv_heads, 2 * config.head_dim, dtype, window) for window in windows])
 
 
 def _plan_from_headers(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:
     devices = _local_devices(options)
     free, weights = _agreed_free_bytes(devices, options.mesh), weight_bytes(checkpoint, options)
     if _least_bytes(checkpoint, options) <= free:
-        _plan(free - weights, devices[0], page_bytes(checkpoint, options), checkpoint, options, wanted)
+        _plan(free - weights, devices[0], pools_for(checkpoint, options), checkpoint, options, wanted)
         return
     where = devices[0].device_kind if options.model_devices == 1 else f"each {devices[0].device_kind} device"
+    page_bytes = bytes_to_hold(pools_for(checkpoint, options), 1)
     fitting = ", or ".join(_options_that_fit(checkpoint, options, wanted, free))
     raise ValueError(
         f"This model does not fit: its weights take at least {decimal(weights)} on {where}, its KV cache takes "
-        f"{decimal(page_bytes(checkpoint, options))} for every {PAGE_SIZE} tokens, and {decimal(free)} is free. "
+        f"{decimal(page_bytes)} for every {PAGE_SIZE} tokens, and {decimal(free)} is free. "
         + (f"It would fit with {fitting}. " if fitting else "Use a checkpoint with fewer bits, or more devices. ")
         + "If another model is still loaded, close() it first."
         + (" XLA_PYTHON_CLIENT_MEM_FRACTION sets JAX's share of a GPU." if devices[0].platform == "gpu" else "")
@@ -88,17 +95,23 @@ def _plan_from_headers(checkpoint: Checkpoint, options: ModelOptions, wanted: Ca
 
 
 def _plan(
-    free: int, device: jax.Device, page_size: int, checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions
+    free: int,
+    device: jax.Device,
+    pools: tuple[Pool, ...],
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    wanted: CacheOptions,
 ) -> Capacity:
-    return plan_capacity(
+    capacity = plan_capacity(
         Memory.of(free, checkpoint.config, on_host=device.platform == "cpu", take_free=wanted.take_free_memory),
-        page_bytes=page_size,
+        pools,
         model_context=checkpoint.config.max_position_embeddings,
         max_model_len=wanted.max_model_len,
         max_num_seqs=wanted.max_num_seqs,
         kv_cache_bytes=wanted.kv_cache_bytes,
-        fp8_page_bytes=page_bytes(checkpoint, dataclasses.replace(options, kv_cache_dtype="fp8")),
+        fp8_pools=pools_for(checkpoint, dataclasses.replace(options, kv_cache_dtype="fp8")),
     )
+    return dataclasses.replace(capacity, reuses_prefixes=wanted.enable_prefix_caching)
 
 
 def _options_that_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions, free: int) -> Iterator[str]:
@@ -118,7 +131,7 @@ def _options_that_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: Cac
 
 
 def _least_bytes(checkpoint: Checkpoint, options: ModelOptions, context: int = PAGE_SIZE) -> float:
-    cache = pages_for(context) * page_bytes(checkpoint, options)
+    cache = bytes_to_hold(pools_for(checkpoint, options), context)
     return weight_bytes(checkpoint, options) + cache / MAX_SHARE_OF_FREE
 
 

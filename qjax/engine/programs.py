@@ -1,124 +1,155 @@
-"""Runs a model's steps, and sees to it that each new shape's compile is shown and kept on disk."""
+"""The programs of one model and capacity: what each is compiled for, and when."""
 
 import concurrent.futures
-import contextlib
+import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, PyTree
+from jax.sharding import NamedSharding
 
-from qjax.engine import buckets, hosts
-from qjax.engine.buckets import Shape
+from pallas_kernels import ceil_div, pages_for
+from qjax.compiling import Recipe, compiler, persistent_compiles
+from qjax.engine import packing, steps
 from qjax.engine.capacity import Capacity
-from qjax.engine.compile_cache import persistent_compiles
-from qjax.engine.sampler import blank_report, greedy_draws
-from qjax.engine.steps import Steps, make_steps
+from qjax.engine.shapes import Shape
 from qjax.model import Decoder
-from qjax.progress import notice, progress_bar
+from qjax.model.mesh import model_specs
+from qjax.sampling.options import USUAL_TOP_LOGPROBS
 
-_MOST_COMPILES_AT_ONCE = 8
+# A step's shape; the choice of tokens, with so many of the likeliest; or "tables", which sets those for penalties.
+Name = Shape | int | str
+# A smaller model compiles so quickly that starting other processes, or compiling what nobody asked for, would not pay.
+_LARGE_MODEL_BYTES = 64 * 2**20
+
+
+def describe(name: Name) -> str:
+    return str(name) if isinstance(name, Shape) else "sampling" if isinstance(name, int) else "penalties"
 
 
 class Programs:
-    """Owns the weights and the cache, which every step takes first, and of which it returns the cache first."""
+    """`programs[name]` waits for one to be compiled. The model may be an outline, whose programs the real one finds."""
 
-    def __init__(
-        self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool, progress: bool | None
-    ) -> None:
-        self._capacity = capacity
-        self._num_tokens = num_tokens
+    def __init__(self, model: Decoder, capacity: Capacity, *, eager: bool = False) -> None:
+        narrow = () if eager else model.layers[0].mixer.choice(model.dtype).lone_pages
+        sizes = dataclasses.replace(capacity.sizes, runs=() if eager else capacity.sizes.runs, lone_pages=narrow)
+        self.capacity = dataclasses.replace(capacity, sizes=sizes)
+        self.width = pages_for(capacity.max_model_len)
         self._eager = eager
-        self._progress = progress
-        # Kept for each form of model, so that switching between a base and its adapter compiles each only once.
-        self._forms: dict[object, tuple[Steps, set[object]]] = {}
-        self._cache: PyTree = None
+        self._owner = object()
+        weakref.finalize(self, compiler.withdraw, self._owner)
+        self._forms: dict[object, dict[Name, compiler.Job]] = {}
         self.use_model(model)
 
     def use_model(self, model: Decoder) -> None:
-        weights, structure = jax.tree.flatten(model)
-        # Every input is committed to the device: a mix would compile once more when outputs come back as inputs.
-        self._weights = _committed(weights)
-        form = structure, tuple((weight.shape, weight.dtype) for weight in weights)
-        if form not in self._forms:
-            steps = make_steps(structure, self._num_tokens, self._capacity.run_length, eager=self._eager)
-            self._forms[form] = steps, set()
-        self._steps, self._compiled = self._forms[form]
-        self.model = model
+        self.model, self.placement = model, model.placement
+        plain = jax.tree.map(lambda leaf: leaf, model)
+        plain.num_tokens = model.config.vocab_size  # the engine is told that at run time
+        if model.mesh is None:
+            shardings: Any = self.placement
+        else:
+            shardings = jax.tree.map(functools.partial(NamedSharding, model.mesh), model_specs(plain))
+        is_outline = isinstance(jax.tree.leaves(model.lm_head)[0], jax.ShapeDtypeStruct)
+        self.weights, self._structure = jax.tree.flatten(plain if is_outline else jax.device_put(plain, shardings))
+        # Kept for each form of model, so that switching between a base and its adapter compiles each only once.
+        self._jobs = self._forms.setdefault((self._structure, tuple(map(_type_of, self.weights))), {})
+        self._steps: dict[Shape, steps.Step] = {}
 
-    def forget_cache(self) -> None:
-        """A step that was cut short may have consumed it. The next step makes another."""
-        self._cache = None
+    @property
+    def is_large(self) -> bool:
+        return sum(each.size * each.dtype.itemsize for each in self.weights) >= _LARGE_MODEL_BYTES
 
-    def run(self, shape: Shape, *inputs: PyTree) -> list[PyTree]:
-        if shape.kind == "decode" and shape not in self._compiled:
-            # Sampling settings decide between a step and a run, and must never wait for a compile.
-            twins = buckets.decode_shapes(shape.rows, shape.width, self._capacity.run_length)
-            self.warmup(twins if len(twins) > 1 else [])
-        cache = self._current_cache()
-        with self.compiling_once(shape):
-            self._cache, *outputs = self._step(shape)(self._weights, cache, *inputs)
-        return outputs
+    @property
+    def names(self) -> list[Name]:
+        """All that are ever needed, apart from longer lists of log-probabilities. A first answer's come first."""
+        first, second, *rest = self.capacity.shapes.all
+        return [first, second, self.choice(0), *rest, "tables"]
 
-    def new_logits(self, rows: int) -> Float32[Array, "rows V"]:
-        return jnp.full((rows, self.model.config.vocab_size), 0.0, jnp.float32, device=self.model.placement)
+    def choice(self, num_top: int) -> int:
+        size = USUAL_TOP_LOGPROBS if num_top <= USUAL_TOP_LOGPROBS else 1 << (num_top - 1).bit_length()
+        return min(size, self.model.config.vocab_size)
 
-    def compiling_once(self, what: object) -> contextlib.AbstractContextManager[None]:
-        """To wrap calls that compile only the first time that they are made for `what`."""
-        return contextlib.nullcontext() if what in self._compiled else self._compiling(what)
+    def step(self, shape: Shape) -> steps.Step:
+        if shape not in self._steps:
+            tables = min(shape.tokens, self.capacity.max_num_seqs), len(self.capacity.pages), shape.pages or self.width
+            self._steps[shape] = steps.Step(self._structure, shape, *tables, self.choice(0))
+        return self._steps[shape]
 
-    def warmup(self, shapes: Sequence[Shape]) -> None:
-        """Compiles several at a time, and runs each on rows of padding, which write nothing."""
-        shapes = [shape for shape in shapes if shape not in self._compiled]
-        if self._eager or not shapes:
-            return
-        workers = min(_MOST_COMPILES_AT_ONCE, os.cpu_count() or 1)
-        with persistent_compiles(), progress_bar("Compiling", len(shapes), self._progress) as advance:
-            for first in range(0, len(shapes), workers):
-                inputs = {shape: self._padding(shape) for shape in shapes[first : first + workers]}
-                with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-                    for compiling in [pool.submit(self._lower(*each).compile) for each in inputs.items()]:
-                        compiling.result()
-                for shape in inputs:
-                    self._compiled.add(shape)
-                    self.run(shape, *inputs[shape])
-                    advance()
+    def compile_ahead(self, *, only_first: bool = False) -> None:
+        if self.is_large:
+            self.request(self.names[: int(os.environ.get("QJAX_EARLY", 3)) if only_first else None])
 
-    def _lower(self, shape: Shape, inputs: Sequence[Array]) -> jax.stages.Lowered:
-        return self._step(shape).lower(self._weights, self._current_cache(), *inputs)
+    def request(self, names: Iterable[Name], *, urgent: bool = False) -> dict[Name, concurrent.futures.Future[Any]]:
+        """Has these compiled in the background, and gives those that are not ready yet."""
+        missing = {}
+        for name in () if self._eager else names:
+            job = self._jobs.get(name)
+            if job is None or not job.is_usable or (urgent and not job.result.done()):
+                apart = isinstance(name, Shape) and self.is_large
+                job = self._jobs[name] = compiler.request(self._recipe(name), self._owner, urgent=urgent, apart=apart)
+            if not job.result.done():
+                missing[name] = job.result
+        return missing
 
-    def _step(self, shape: Shape) -> Any:
-        if shape.kind == "decode" and shape.length > 1:
-            return self._steps.run
-        return getattr(self._steps, "prefill" if shape.kind == "continue" else shape.kind)
+    def __getitem__(self, name: Name) -> Callable[..., Any]:
+        if self._eager:
+            return self._recipe(name).function
+        if name not in self._jobs:
+            self.request([name], urgent=True)
+        return self._jobs[name].take()
 
-    def _padding(self, shape: Shape) -> list[PyTree]:
-        column, tokens, table = (shape.rows,), (shape.rows, shape.length), (shape.rows, shape.width)
-        shapes = {"decode": [column, column, column, table], "continue": [tokens, column, table, column]}
-        inputs = [np.zeros(each, np.int32) for each in shapes.get(shape.kind, [tokens, column, table])]
-        inputs = hosts.put(inputs, self.model.placement)
-        if shape.kind != "decode":
-            return inputs
-        logits, device = self.new_logits(shape.rows), self.model.placement
-        if shape.length == 1:
-            return [logits, *inputs]
-        return [greedy_draws(logits, device), blank_report(shape.length, logits.shape, device), *inputs]
+    def close(self) -> None:
+        """Gives up the compiles that nobody else wants. Collecting this object does too."""
+        compiler.withdraw(self._owner)
 
-    def _current_cache(self) -> PyTree:
-        if self._cache is None:
-            with jax.default_device(self.model.device):
-                self._cache = _committed(self.model.init_cache(self._capacity.num_pages))
-        return self._cache
+    def new_arrays(self) -> dict[str, Any]:
+        with persistent_compiles():
+            return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), self._array_types())
 
-    @contextlib.contextmanager
-    def _compiling(self, what: object) -> Iterator[None]:
-        with persistent_compiles(), notice(f"compiling {what}", self._progress):
-            yield
-        self._compiled.add(what)
+    def _array_types(self) -> dict[str, Any]:
+        capacity, vocabulary = self.capacity, self.model.config.vocab_size
+        rows, array = capacity.max_num_seqs, functools.partial(jax.ShapeDtypeStruct, sharding=self.placement)
+        state = self.model.state_types(capacity.pages)
+        return {
+            "state": state if self.model.mesh else tuple(array(each.shape, each.dtype) for each in state),
+            "logits": array((max(rows, capacity.shapes.scoring.wanted), vocabulary), jnp.float32),
+            "rows": (array((rows,), jnp.int32), array((rows, vocabulary), jnp.int32)),
+            "bias": array((rows, vocabulary), jnp.float32),
+            "allowed": tuple(array((size, ceil_div(vocabulary, 32)), jnp.uint32) for size in capacity.shapes.choices),
+        }
+
+    def _recipe(self, name: Name) -> Recipe:
+        types, target = self._array_types(), self.model.target
+        state, logits, rows, bias, allowed = types.values()
+        recipe = functools.partial(Recipe.of, target=target, placement=self.placement)
+
+        def words(count: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((count,), np.int32, sharding=self.placement)
+
+        if isinstance(name, str):
+            return recipe(steps.set_tables, (), (rows[1], bias, words(2 * bias.shape[1] + 1)), donated=(0, 1))
+        if isinstance(name, int):
+            report = jax.ShapeDtypeStruct((1, logits.shape[0], 2 + 2 * name), np.int32, sharding=self.placement)
+            arguments = (
+                logits,
+                rows,
+                report,
+                bias,
+                allowed,
+                words(packing.size_of(steps.choice_layout(logits.shape[0]))),
+            )
+            return recipe(steps.choose, (self.capacity.shapes.choices, name, target), arguments, donated=(1, 2))
+        step = self.step(name)
+        function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (logits, rows[0]))
+        return recipe(
+            function, (step,), (self.weights, state, *middle, words(packing.size_of(step.layout))), donated=(1, 2)
+        )
 
 
-def _committed(arrays: PyTree) -> PyTree:
-    return jax.tree.map(lambda array: jax.device_put(array, array.sharding), arrays)
+def _type_of(array: Any) -> tuple[Any, ...]:
+    return array.shape, array.dtype

@@ -22,6 +22,7 @@ class Request:
         text: None if there is no tokenizer.
         prefix_scope: Only requests with equal scopes reuse each other's pages.
         on_end: Called in the step in which it finishes or fails.
+        is_watched: Whether someone sees its tokens as they come, so that prompts must not hold them up for long.
         cancelled: Set from any thread. The engine drops the request at its next step.
         failure: Why the engine gave it up, if it did, as a sentence.
         reused_tokens: How many of the prompt's tokens came from pages that an earlier request had computed.
@@ -38,6 +39,7 @@ class Request:
     prefix_scope: Hashable = None
     on_end: Callable[["Request"], object] | None = None
 
+    is_watched: bool = True
     cancelled: bool = False
     failure: str | None = None
     admitted: bool = False
@@ -60,6 +62,10 @@ class Request:
     def max_cached_length(self) -> int:
         """The last token is never fed back, so it takes no room in the cache."""
         return len(self.prompt_token_ids) + self.max_tokens - 1
+
+    @property
+    def adjusts(self) -> bool:
+        return self.sampling.adjusts or self.min_tokens > 0
 
     @property
     def samples_alone(self) -> bool:

@@ -1,224 +1,198 @@
 """Turns the scheduler's work into arrays, and launches it without waiting for the device."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Int32
 
-from qjax.engine import buckets, hosts
-from qjax.engine.capacity import Capacity
-from qjax.engine.programs import Programs
+from pallas_kernels import STRIP, ceil_div, round_up
+from qjax.engine import hosts, packing, steps
+from qjax.engine.masks import allowed_tokens
+from qjax.engine.programs import Name, Programs
 from qjax.engine.request import Request, ScoringRequest
-from qjax.engine.sampler import Sampler, compile_stages, read_logprobs
-from qjax.engine.sampling import Logprobs
-from qjax.engine.scheduler import Row, Slot, Work
-from qjax.model import Decoder
+from qjax.engine.scheduler import Slot, Work
+from qjax.engine.steps import SETTINGS
+from qjax.sampling.sampler import Needs
+from qjax.sampling.stages import ENDS, GENERATED, IN_PROMPT
+
+_STEP, _FORCED = (list(SETTINGS.names or ()).index(name) for name in ("step", "forced"))
 
 
-class Launch:
-    """A step that the device may still be working on. Its small results travel to the host as soon as they exist."""
+class Wanted(NamedTuple):
+    """The rows of a launch's logits: first a single token's or a chunk's last for each span, or all of a scored chunk.
 
-    def __init__(
-        self, work: Work, places: Sequence[int], tokens: Int32[Array, "*steps B"] | None, logprobs: Logprobs | None
-    ) -> None:
-        self.work = work
-        self._places = places
-        self._tokens = tokens
-        self._logprobs = logprobs
-        for array in (tokens, *(logprobs or ())):
-            if array is not None:
-                array.copy_to_host_async()
+    Attributes:
+        slots: The slot that each chooses a token for. None if it only tells whether the logits are finite, or scores.
+        steps: How many tokens that slot's completion has before it.
+    """
 
-    def tokens(self) -> Iterator[tuple[Row, int, dict[int, float] | None]]:
-        """Waits for the step, and yields each row with its token and, if it asked, its log-probabilities."""
-        assert self._tokens is not None
-        is_run = self._tokens.ndim == 2
-        arrays = self._tokens, *(self._logprobs or ())
-        tokens, *report = (array.tolist() if is_run else [array.tolist()] for array in arrays)
-        for whole, place in zip(self.work.rows, self._places, strict=True):
-            slot, start, stop = whole
-            # A run is told as if its steps had come one by one.
-            for step, row in enumerate([Row(slot, at, at + 1) for at in range(start, stop)] if is_run else [whole]):
-                token, logprobs = tokens[step][place], None
-                if (num_top := slot.request.sampling.logprobs) is not None and row.gives_token:
-                    chosen, top_ids, top = (field[step][place] for field in report)
-                    logprobs = dict(zip(top_ids[:num_top], top[:num_top], strict=True))
-                    logprobs.setdefault(token, chosen)
-                yield row, token, logprobs
-
-    def scores(self) -> list[np.ndarray]:
-        """Waits for a scoring step, and gives the fields of `Logprobs` without their padding."""
-        assert self._logprobs is not None
-        (row,) = self.work.rows
-        return [np.asarray(array)[row.start - row.stop :] for array in self._logprobs]
+    slots: list[Slot | None]
+    steps: list[int]
+    forced: list[int]
+    num_top: int
 
 
 @dataclasses.dataclass
-class _Batch:
-    """The inputs of the next decode step. Each step makes them for the one after, so little is uploaded between.
+class Launch:
+    """A step that the device may still be working on. It has no `report` until its tokens are being chosen."""
 
-    Attributes:
-        places: The row of each slot that has not ended.
-        table_size: The table's width, and how many pages its rows held when it was uploaded.
-    """
+    work: Work
+    wanted: Wanted
+    report: Array | None = None
 
-    places: dict[Slot, int]
-    sampler: Sampler
-    logits: Float32[Array, "B V"]
-    tokens: Int32[Array, " B"]
-    lengths: Int32[Array, " B"]
-    max_lengths: Int32[Array, " B"]
-    page_table: Int32[Array, "B W"] | None = None
-    table_size: tuple[int, int] | None = None
+    def choices(self) -> Any:
+        """Waits for the step. A `Choice` of host arrays, with the steps in front."""
+        return steps.read_choice(np.asarray(self.report)[:, : len(self.wanted.slots)].copy())
 
 
 class Runner:
-    """Only the first `num_tokens` ids are ever chosen."""
+    """Owns what stays on the device. Only the first `num_tokens` ids are ever chosen."""
 
-    def __init__(
-        self, model: Decoder, capacity: Capacity, num_tokens: int, *, eager: bool, progress: bool | None
-    ) -> None:
-        self.programs = Programs(model, capacity, num_tokens, eager=eager, progress=progress)
-        self._capacity = capacity
+    def __init__(self, programs: Programs, num_tokens: int) -> None:
+        self.programs = programs
         self._num_tokens = num_tokens
-        self._placement = model.placement
-        self._batch: _Batch | None = None
-        self._sampled_sizes: set[int] = set()
-
-    @property
-    def model(self) -> Decoder:
-        return self.programs.model
-
-    def forget_batch(self) -> None:
-        self._batch = None
-
-    def can_run_ahead(self, work: Work) -> bool:
-        """Whether `work` can be launched before the tokens of the last step have reached the host."""
-        if work.shape.kind != "decode":
-            return True
-        return self._continues_batch(work) and all(row.slot.request.constraint is None for row in work.rows)
-
-    def launch(self, work: Work) -> Launch:
-        if work.shape.kind == "decode":
-            return self._decode(work)
-        return self._score(work) if work.shape.kind == "score" else self._prefill(work)
-
-    def warmup(self) -> None:
-        capacity = self._capacity
-        shapes = buckets.all_shapes(
-            capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len, capacity.run_length
+        self._rows = rows = programs.capacity.max_num_seqs
+        self._tables = np.zeros((len(programs.capacity.pages), rows, programs.width), np.int32)
+        # The entry after the last row is for logits that choose nothing.
+        self._settings = np.repeat(
+            _settings_of(Request(prompt_token_ids=[], max_tokens=1), rows, rows)[None], rows + 1, 0
         )
-        self.programs.warmup(shapes)
-        for shape in shapes:
-            if shape.kind != "score":
-                self._compile_sampling(shape.rows)
-        for length in sorted({shape.length for shape in shapes if shape.kind == "score"}):
-            logits = self.programs.new_logits(length)
-            for top_k in (0, 1):
-                self._read_scores(logits, np.zeros(length, np.int32), top_k)
+        self._needs = np.zeros((rows + 1, len(Needs._fields)), np.int32)
+        self.forget()
 
-    def _prefill(self, work: Work) -> Launch:
-        shape, rows = work
-        inputs = [
-            _padded([slot.prefix[start:stop] for slot, start, stop in rows], shape.rows, shape.length),
-            _column([row.stop - row.start for row in rows], shape.rows),
-            _padded([row.slot.pages for row in rows], shape.rows, shape.width),
-        ]
-        if shape.kind == "continue":
-            inputs.append(_column([row.start for row in rows], shape.rows))
-        logits, tokens = self.programs.run(shape, *self._put(inputs))
-        # The greedy token of a chunk that is not the last only tells whether its logits are finite.
-        sampler = self._sampler([row.slot.request if row.gives_token else None for row in rows], shape.rows)
-        return Launch(work, range(len(rows)), *sampler(logits, tokens))
+    def forget(self) -> None:
+        """A step that was cut short may have consumed the arrays. The next step makes others."""
+        self._arrays: dict[str, Any] = {}
+        self._reports: dict[int, Any] = {}
+        self._seated: dict[int, tuple[Slot, list[int]]] = {}
 
-    def _score(self, work: Work) -> Launch:
-        shape, ((slot, start, stop),) = work
-        assert isinstance(slot.request, ScoringRequest)
-        padding = [0] * (shape.length - (stop - start))
-        token_ids = np.array(padding + slot.request.prompt_token_ids[start : stop + 1], np.int32)
-        inputs = token_ids[None, :-1], _column([stop], 1), _padded([slot.pages], 1, shape.width)
-        (logits,) = self.programs.run(shape, *self._put(inputs))
-        return Launch(work, [0], None, self._read_scores(logits, token_ids[1:], slot.request.top_k))
-
-    def _read_scores(self, logits: Float32[Array, "T V"], targets: Int32[np.ndarray, " T"], top_k: int) -> Logprobs:
-        with self.programs.compiling_once(f"log-probabilities, {len(targets)} tokens{', top' if top_k else ''}"):
-            return read_logprobs(logits, self._put(targets), top_k or None)
-
-    def _decode(self, work: Work) -> Launch:
-        shape, rows = work
-        batch = self._batch = self._continued(work) if self._continues_batch(work) else self._assembled(work)
-        table_size = shape.width, sum(len(row.slot.pages) for row in rows)
-        if batch.page_table is None or table_size != batch.table_size:
-            table = np.zeros((shape.rows, shape.width), np.int32)
-            for slot, place in batch.places.items():
-                table[place, : len(slot.pages)] = slot.pages
-            batch.page_table, batch.table_size = self._put(table), table_size
-        inputs = batch.tokens, batch.lengths, batch.max_lengths, batch.page_table
-        places = [batch.places[row.slot] for row in rows]
-        if shape.length > 1:
-            settings = batch.sampler.for_a_run(shape.length, spare=batch.logits)
-            chosen, report, batch.tokens, batch.lengths, steps = self.programs.run(shape, *settings, *inputs)
-            return Launch(work, places, chosen, batch.sampler.ran(chosen, report, steps))
-        batch.logits, tokens, batch.lengths = self.programs.run(shape, batch.logits, *inputs)
-        batch.tokens, logprobs = batch.sampler(batch.logits, tokens)
-        return Launch(work, places, batch.tokens, logprobs)
-
-    def _continues_batch(self, work: Work) -> bool:
-        batch = self._batch
-        return (
-            batch is not None
-            and batch.tokens.shape == (work.shape.rows,)
-            and all(row.slot in batch.places for row in work.rows)
+    def wanted(self, work: Work) -> Wanted:
+        slots: list[Slot | None] = [span.slot for span in work.singles]
+        counts, forced = [start + 1 - len(slot.request.prompt_token_ids) for slot, start, _ in work.singles], []
+        num_top = 0
+        for slot, start, stop in work.chunks:
+            if isinstance(slot.request, ScoringRequest):
+                forced += slot.request.prompt_token_ids[start + 1 : stop + 1]
+                num_top = max(num_top, slot.request.top_k)
+            else:
+                slots.append(slot if stop == len(slot.prefix) else None)
+                counts.append(stop - len(slot.request.prompt_token_ids))
+        if forced:
+            return Wanted([None] * len(forced), [0] * len(forced), forced, num_top)
+        return Wanted(
+            slots, counts, forced, max([slot.request.sampling.logprobs or 0 for slot in slots if slot], default=0)
         )
 
-    def _continued(self, work: Work) -> _Batch:
-        """The batch on the device. Rows that have ended become padding, since their pages are no longer theirs."""
-        batch = self._batch
-        assert batch is not None
-        if len(work.rows) == len(batch.places):
-            return batch
-        places = {row.slot: batch.places[row.slot] for row in work.rows}
-        lengths = np.zeros(work.shape.rows, np.int32)
-        lengths[list(places.values())] = [row.start + 1 for row in work.rows]
-        return dataclasses.replace(batch, places=places, lengths=self._put(lengths), page_table=None)
+    def programs_for(self, work: Work, wanted: Wanted) -> list[Name]:
+        adjusts = any(span.slot.request.adjusts for span in work.chunks)
+        return [work.shape, *[self.programs.choice(wanted.num_top)] * (work.shape.steps == 1), *["tables"] * adjusts]
 
-    def _assembled(self, work: Work) -> _Batch:
-        """A new batch. Every token launched for its requests must have arrived."""
-        self._batch = None  # Its penalty tables may be large.
-        size, requests = work.shape.rows, [row.slot.request for row in work.rows]
-        columns = [
-            [request.token_ids[-1] for request in requests],
-            [row.start + 1 for row in work.rows],
-            [request.max_cached_length for request in requests],
-        ]
-        places = {row.slot: place for place, row in enumerate(work.rows)}
-        inputs = self._put([_column(each, size) for each in columns])
-        return _Batch(places, self._sampler(requests, size), self.programs.new_logits(size), *inputs)
+    def launch(self, work: Work, wanted: Wanted) -> Launch:
+        arrays, (shape, singles, chunks) = self._arrays, work
+        if not arrays:
+            arrays.update(self.programs.new_arrays())
+        words, inputs = packing.blank(self.programs.step(shape).layout)
+        rows = [self._seat(span.slot) for span in (*singles, *chunks)]
+        inputs["tables"][:, : len(rows)] = self._tables[:, rows, : inputs["tables"].shape[2]]
+        inputs["positions"][:] = -1
+        inputs["positions"][: len(singles)] = [span.start for span in singles]
+        inputs["token_ids"][: len(singles)] = [~row for row in rows[: len(singles)]]
+        if shape.has_chunks:
+            _lay_out_chunks(inputs, work)
+        launch, program, weights = Launch(work, wanted), self.programs[shape], self.programs.weights
+        if shape.steps == 1:
+            results = program(weights, arrays["state"], arrays["logits"], arrays["rows"][0], self._put(words))
+            arrays["state"], arrays["logits"] = results
+            return launch
+        inputs["counts"][: len(singles)] = [stop - start for _, start, stop in singles]
+        self._fill_choice(inputs, wanted)
+        results = program(weights, arrays["state"], arrays["rows"], arrays["bias"], self._put(words))
+        arrays["state"], arrays["rows"], launch.report = results
+        results[-1].copy_to_host_async()
+        return launch
 
-    def _sampler(self, requests: Sequence[Request | None], size: int) -> Sampler:
-        self._compile_sampling(size)
-        return Sampler(requests, (size, self.model.config.vocab_size), self._num_tokens, self._placement)
+    def choose(self, launch: Launch) -> None:
+        """Launches the choice of a single step's tokens. Every earlier token must have reached its request."""
+        arrays, wanted, sizes = self._arrays, launch.wanted, self.programs.capacity.shapes.choices
+        words, inputs = packing.blank(steps.choice_layout(len(arrays["logits"])))
+        self._fill_choice(inputs, wanted)
+        branch = len(sizes) if wanted.forced else sum(size < len(wanted.slots) for size in sizes)
+        inputs["branch"][...], allowed = branch, list(arrays["allowed"])
+        if Needs(*inputs["needs"]).masks:
+            requests = [slot and slot.request for slot in wanted.slots]
+            allowed[branch] = self._put(allowed_tokens(requests, allowed[branch].shape, self._num_tokens))
+        num_top = self.programs.choice(wanted.num_top)
+        if (report := self._reports.pop(num_top, None)) is None:
+            report = self._put(np.zeros((1, len(arrays["logits"]), 2 + 2 * num_top), np.int32))
+        arguments = arrays["logits"], arrays["rows"], report, arrays["bias"], tuple(allowed), self._put(words)
+        arrays["rows"], self._reports[num_top] = self.programs[num_top](*arguments)
+        launch.report = self._reports[num_top]
+        launch.report.copy_to_host_async()
 
-    def _compile_sampling(self, size: int) -> None:
-        if size not in self._sampled_sizes:  # not for the whole process: JAX compiles anew under other settings
-            with self.programs.compiling_once(f"sampling, batch {size}"):
-                run_length = buckets.run_steps(size, self._capacity.run_length)
-                compile_stages((size, self.model.config.vocab_size), run_length, self._num_tokens, self._placement)
-            self._sampled_sizes.add(size)
+    def _seat(self, slot: Slot) -> int:
+        """Brings a slot's row up to date."""
+        row, request = slot.row, slot.request
+        seated, listed = self._seated.get(row, (None, []))
+        if seated is not slot:
+            listed = [0] * len(slot.holdings)
+            self._seated[row] = slot, listed
+            self._settings[row], self._needs[row] = _settings_of(request, row, self._rows), _needs_of(request)
+            if request.adjusts:
+                self._set_tables(slot)
+        for pool, holding in enumerate(slot.holdings):
+            if (start := listed[pool]) < len(holding.pages):
+                self._tables[pool, row, start : len(holding.pages)], listed[pool] = (
+                    holding.pages[start:],
+                    len(holding.pages),
+                )
+        return row
 
-    def _put(self, arrays: Any) -> Any:
-        return hosts.put(arrays, self._placement)
+    def _set_tables(self, slot: Slot) -> None:
+        request, arrays = slot.request, self._arrays
+        words = np.zeros(2 * arrays["bias"].shape[1] + 1, np.int32)
+        (history, bias), words[-1] = words[:-1].reshape(2, -1), slot.row
+        history[request.prompt_token_ids] = IN_PROMPT
+        history[[each for each in request.end_token_ids if each < len(history)]] |= ENDS
+        np.add.at(history, request.token_ids, GENERATED)
+        bias.view(np.float32)[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
+        last, histories = arrays["rows"]
+        histories, arrays["bias"] = self.programs["tables"](histories, arrays["bias"], self._put(words))
+        arrays["rows"] = last, histories
+
+    def _fill_choice(self, inputs: dict[str, np.ndarray], wanted: Wanted) -> None:
+        rows, count = np.full(len(inputs["settings"]), self._rows), len(wanted.slots)
+        rows[:count] = [self._rows if slot is None else slot.row for slot in wanted.slots]
+        inputs["settings"][:] = self._settings[rows]
+        inputs["settings"][:count, _STEP] = wanted.steps
+        inputs["settings"][: len(wanted.forced), _FORCED] = wanted.forced
+        inputs["needs"][:] = self._needs[rows[:count]].max(axis=0, initial=0) | Needs(ranks=wanted.num_top > 0)
+        inputs["is_greedy"][...], inputs["num_tokens"][...] = not inputs["needs"].any(), self._num_tokens
+
+    def _put(self, array: np.ndarray) -> Any:
+        return hosts.for_a_call(array, self.programs.placement)
 
 
-def _padded(rows: Sequence[Sequence[int]], height: int, width: int) -> Int32[np.ndarray, "height width"]:
-    """`rows`, each cut or padded with zeros to `width`, above rows of zeros."""
-    array = np.zeros((height, width), np.int32)
-    for index, row in enumerate(rows):
-        array[index, : len(row)] = row[:width]
-    return array
+def _lay_out_chunks(inputs: dict[str, np.ndarray], work: Work) -> None:
+    wanted, place = list(range(len(work.singles))), round_up(len(work.singles), STRIP)
+    inputs["strips"][:] = -1
+    for sequence, (slot, start, stop) in enumerate(work.chunks, len(work.singles)):
+        end = place + stop - start
+        inputs["token_ids"][place:end], inputs["positions"][place:end] = slot.prefix[start:stop], np.arange(start, stop)
+        inputs["strips"][place // STRIP : ceil_div(end, STRIP)] = sequence
+        wanted += range(place if slot.is_scored else end - 1, end)
+        place = round_up(end, STRIP)
+    inputs["wanted"][: len(wanted)] = wanted
 
 
-def _column(values: Sequence[int], height: int) -> Int32[np.ndarray, " height"]:
-    return _padded([values], 1, height)[0]
+def _settings_of(request: Request, row: int, rows: int) -> Int32[np.ndarray, " fields"]:
+    own, table = request.sampling, row if request.adjusts else rows
+    floats = own.temperature, own.top_p, own.min_p, own.repetition_penalty, own.presence_penalty, own.frequency_penalty
+    return np.array([(*floats, *request.key, own.top_k, request.min_tokens, table, row, 0, -1)], SETTINGS).view(
+        np.int32
+    )
+
+
+def _needs_of(request: Request) -> Needs:
+    own, masks = request.sampling, request.constraint is not None
+    return Needs(request.adjusts, masks, own.truncates, own.temperature > 0, own.logprobs is not None)

@@ -1,109 +1,186 @@
-"""The programs that run the model. They take its leaves, since flattening a module at every step is slow.
+"""The programs that the engine runs. They take a model's leaves, since flattening a module at every step is slow.
 
-On a GPU a step is a CUDA graph, which XLA patches wherever a buffer has moved since the last launch. Patching all of
-it takes longer than the step, so decoding keeps still what most of its kernels touch.
+Each gives back the arguments that it is donated, and then any report. A step is `forward` and then `choose`, so that
+the host can work out a grammar's masks in between. A `run` does both several times by itself.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32, PyTree
+import numpy as np
+from jaxtyping import Array, Float32, Int32, UInt32
 
-from pallas_kernels.backends import compiler_options
-from qjax.engine.run_sampling import PENDING, Draws, choose, with_step
-from qjax.engine.sampling import Logprobs, greedy
-from qjax.model import Decoder
+from pallas_kernels import STRIP, Target, pad_to
+from qjax.engine.packing import Layout, held_still, unpack
+from qjax.engine.shapes import Shape
+from qjax.model.batch import Batch
+from qjax.model.state import State
+from qjax.sampling import sampler
+from qjax.sampling.sampler import Adjustments, Choice, Draws, Needs
+from qjax.sampling.stages import GENERATED, Filters, Penalties
 
+# What stays on the device for each row: its last token, and the history of each token for penalties.
+Rows = tuple[Int32[Array, " S"], Int32[Array, "S V"]]
+# For each step and wanted token, the fields of a `Choice` side by side.
+Report = Int32[Array, "steps R fields"]
 
-class Steps(NamedTuple):
-    prefill: Callable[..., Any]
-    decode: Callable[..., Any]
-    run: Callable[..., Any]
-    score: Callable[..., Any]
-
-
-def make_steps(structure: Any, num_tokens: int, run_length: int, *, eager: bool) -> Steps:
-    """Steps for every model with the tree `structure`. They choose among the first `num_tokens` ids."""
-
-    def prefill(
-        weights: list[Array],
-        cache: PyTree,
-        token_ids: Int32[Array, "B T"],
-        lengths: Int32[Array, " B"],
-        page_table: Int32[Array, "B W"],
-        starts: Int32[Array, " B"] | None = None,
-    ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"]]:
-        logits, cache = jax.tree.unflatten(structure, weights).prefill(token_ids, lengths, cache, page_table, starts)
-        return cache, logits, greedy(logits, num_tokens)
-
-    def decode(
-        weights: list[Array],
-        cache: PyTree,
-        old_logits: Float32[Array, "B V"],
-        tokens: Int32[Array, " B"],
-        lengths: Int32[Array, " B"],
-        max_lengths: Int32[Array, " B"],
-        page_table: Int32[Array, "B W"],
-    ) -> tuple[PyTree, Float32[Array, "B V"], Int32[Array, " B"], Int32[Array, " B"]]:
-        """Overwrites `old_logits`. A new buffer of that size would push XLA's scratch memory to and fro."""
-        logits, cache = _decode(jax.tree.unflatten(structure, weights), tokens, lengths, cache, page_table)
-        return cache, logits, greedy(logits, num_tokens), _advanced(lengths, max_lengths)
-
-    def run(
-        weights: list[Array],
-        cache: PyTree,
-        settings: Draws,
-        report: Logprobs,
-        tokens: Int32[Array, " B"],
-        lengths: Int32[Array, " B"],
-        max_lengths: Int32[Array, " B"],
-        page_table: Int32[Array, "B W"],
-    ) -> tuple[PyTree, Int32[Array, "steps B"], Logprobs, Int32[Array, " B"], Int32[Array, " B"], Int32[Array, " B"]]:
-        """Several steps that sample by themselves.
-
-        Gives all their tokens, the `report`, the last tokens, and the new lengths and steps. The report is filled in
-        place, so it costs nothing when no row asks for it.
-        """
-        model = jax.tree.unflatten(structure, weights)
-
-        def step(index: Int32[Array, ""], state: Any) -> Any:
-            cache, chosen, report, tokens, lengths, steps = state
-            logits, cache = _decode(model, tokens, lengths, cache, page_table)
-            tokens, report = choose(logits, settings._replace(steps=steps), index, chosen, report, num_tokens)
-            return cache, with_step(chosen, index, tokens), report, tokens, _advanced(lengths, max_lengths), steps + 1
-
-        nothing = jnp.full((run_length, len(tokens)), PENDING, jnp.int32)
-        return jax.lax.fori_loop(0, run_length, step, (cache, nothing, report, tokens, lengths, settings.steps))
-
-    def score(
-        weights: list[Array],
-        cache: PyTree,
-        token_ids: Int32[Array, "1 T"],
-        lengths: Int32[Array, "1"],
-        page_table: Int32[Array, "1 W"],
-    ) -> tuple[PyTree, Float32[Array, "T V"]]:
-        model = jax.tree.unflatten(structure, weights)
-        hidden, cache = model.extend(token_ids, lengths, cache, page_table)
-        return cache, model.logits(hidden[0])
-
-    if eager:
-        return Steps(prefill, decode, run, score)
-    compiled = functools.partial(jax.jit, donate_argnames="cache", compiler_options=compiler_options())
-    in_place = compiled(decode, donate_argnames=("cache", "old_logits"), keep_unused=True)
-    return Steps(compiled(prefill), in_place, compiled(run, donate_argnames=("cache", "report")), compiled(score))
+# A request's settings, each in a word. `row` is beyond the last for a token that is not fed back, as `table` is for
+# one with no penalties.
+SETTINGS = np.dtype(
+    [(name, np.float32) for name in ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")]
+    + [(name, np.uint32) for name in ("key_high", "key_low")]
+    + [(name, np.int32) for name in ("top_k", "min_tokens", "table", "row", "step", "forced")]
+)
 
 
-def _decode(
-    model: Decoder, tokens: Int32[Array, " B"], lengths: Int32[Array, " B"], cache: PyTree, table: Int32[Array, "B W"]
-) -> tuple[Float32[Array, "B V"], PyTree]:
-    # These two are often new buffers, so the layers read copies that lie in the scratch memory.
-    lengths, table = jax.lax.optimization_barrier((jnp.maximum(lengths, 0), jnp.maximum(table, 0)))
-    return model.decode(tokens, lengths, cache, table)
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """All that a program which runs the model is compiled for.
+
+    Attributes:
+        sequences: The rows of each of the `pools`' tables, which have `width` entries.
+    """
+
+    structure: Any
+    shape: Shape
+    sequences: int
+    pools: int
+    width: int
+    num_top: int
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """A negative token id stands for the last token of row `~id`. `counts` are the steps that each row makes."""
+        tokens, wanted, has_chunks, steps, _ = self.shape
+        layout = {"token_ids": (tokens,), "positions": (tokens,), "tables": (self.pools, self.sequences, self.width)}
+        if has_chunks:
+            return layout | {"strips": (tokens // STRIP,), "wanted": (wanted,)}
+        return layout | {"counts": (tokens,), **choice_layout(tokens)} if steps > 1 else layout
 
 
-def _advanced(lengths: Int32[Array, " B"], max_lengths: Int32[Array, " B"]) -> Int32[Array, " B"]:
-    """A row turns into padding after its last token, with no word from the host."""
-    return jnp.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
+def choice_layout(rows: int) -> dict[str, tuple[int, ...]]:
+    return {
+        "settings": (rows, len(SETTINGS)),
+        "needs": (len(Needs._fields),),
+        **dict.fromkeys(("is_greedy", "num_tokens", "branch"), ()),
+    }
+
+
+def forward(
+    step: Step,
+    weights: list[Array],
+    state: State,
+    logits: Float32[Array, "H V"],
+    last: Int32[Array, " S"],
+    words: Array,
+) -> tuple[State, Float32[Array, "H V"]]:
+    """Overwrites the first rows of `logits`. A new buffer of that size would push XLA's scratch memory to and fro."""
+    own, state = jax.tree.unflatten(step.structure, weights).step(_batch(_inputs(words, step), last), state)
+    return state, jax.lax.dynamic_update_slice(logits, own, (0, 0))
+
+
+def choose(
+    sizes: tuple[int, ...],
+    num_top: int,
+    target: Target,
+    logits: Float32[Array, "H V"],
+    rows: Rows,
+    old_report: Report,
+    bias: Float32[Array, "S V"],
+    allowed: Sequence[UInt32[Array, "size words"]],
+    words: Int32[Array, " words"],
+) -> tuple[Rows, Report]:
+    """Has a branch for each of `sizes`, with its own mask, and a last one that only scores. It overwrites a report."""
+    words, allowed = held_still((words, allowed))
+    inputs, (last, history) = unpack(words, choice_layout(len(logits))), rows
+
+    def among(size: int, mask: UInt32[Array, "size words"] | None) -> Int32[Array, "H fields"]:
+        def settings() -> tuple[Draws, Needs]:
+            draws, needs = _draws(inputs["settings"][:size], bias, history, 0), Needs(*(inputs["needs"] > 0))
+            return draws._replace(allowed=mask), Needs(reports=True, ranks=needs.ranks) if mask is None else needs
+
+        is_greedy = mask is not None and inputs["is_greedy"] > 0
+        choice = sampler.choose(logits[:size], is_greedy, settings, inputs["num_tokens"], num_top, target)
+        return pad_to(_as_words(choice), (len(logits), 2 + 2 * num_top))
+
+    branches = [functools.partial(among, *each) for each in (*zip(sizes, allowed, strict=True), (len(logits), None))]
+    report, settings = jax.lax.switch(inputs["branch"], branches), _fields(inputs["settings"])
+    last = last.at[settings["row"]].set(report[:, 0], mode="drop")
+    return (last, history.at[settings["table"], report[:, 0]].add(GENERATED, mode="drop")), report[None]
+
+
+def run(
+    step: Step, weights: list[Array], state: State, rows: Rows, bias: Float32[Array, "S V"], words: Array
+) -> tuple[State, Rows, Report]:
+    model, inputs = jax.tree.unflatten(step.structure, weights), _inputs(words, step)
+    first, settings = _batch(inputs, rows[0]), _fields(inputs["settings"])
+
+    def advance(index: Int32[Array, ""], carry: Any) -> Any:
+        state, history, tokens, report = carry
+        goes_on = index < inputs["counts"]
+        positions = jnp.where(goes_on[:, None], first.positions + index, -1)
+        logits, state = model.step(first._replace(token_ids=tokens[:, None], positions=positions), state)
+        choice = sampler.choose(
+            logits,
+            inputs["is_greedy"] > 0,
+            lambda: (_draws(inputs["settings"], bias, history, index), Needs(*(inputs["needs"] > 0))),
+            inputs["num_tokens"],
+            step.num_top,
+            model.target,
+        )
+        history = history.at[settings["table"], choice.tokens].add(GENERATED * goes_on, mode="drop")
+        # XLA would make an update by index a copy on a stream of its own, outside the graph.
+        report = jnp.where(jnp.arange(len(report))[:, None, None] == index, _as_words(choice), report)
+        return state, history, jnp.where(goes_on, choice.tokens, tokens), report
+
+    nothing = jnp.zeros((step.shape.steps, step.shape.wanted, 2 + 2 * step.num_top), jnp.int32)
+    start = state, rows[1], first.token_ids[:, 0], nothing
+    state, history, tokens, report = jax.lax.fori_loop(jnp.int32(0), jnp.int32(step.shape.steps), advance, start)
+    return state, (rows[0].at[settings["row"]].set(tokens, mode="drop"), history), report
+
+
+def set_tables(
+    history: Int32[Array, "S V"], bias: Float32[Array, "S V"], words: Int32[Array, " 2*V+1"]
+) -> tuple[Int32[Array, "S V"], Float32[Array, "S V"]]:
+    """`words` are a row's history, the bits of its bias, and its number."""
+    own_history, own_bias = words[:-1].reshape(2, -1)
+    return history.at[words[-1]].set(own_history), bias.at[words[-1]].set(own_bias.view(jnp.float32))
+
+
+def read_choice(words: Int32[np.ndarray, "*batch fields"]) -> Any:
+    top_ids, top = np.split(words[..., 2:], 2, axis=-1)
+    return Choice(words[..., 0], words[..., 1].view(np.float32), top_ids, top.view(np.float32))  # type: ignore[arg-type]
+
+
+def _as_words(choice: Choice) -> Int32[Array, "R fields"]:
+    return jnp.hstack([each.reshape(len(each), -1).view(jnp.int32) for each in choice])
+
+
+def _inputs(words: Int32[Array, " words"], step: Step) -> dict[str, Array]:
+    """The barrier has them cut apart once, and not again in each layer's launch."""
+    return jax.lax.optimization_barrier(unpack(held_still(words), step.layout))
+
+
+def _batch(inputs: dict[str, Array], last: Int32[Array, " S"]) -> Batch:
+    token_ids = jnp.where(inputs["token_ids"] < 0, last[~inputs["token_ids"]], inputs["token_ids"])
+    shape = (1, -1) if "strips" in inputs else (-1, 1)
+    places = token_ids.reshape(shape), inputs["positions"].reshape(shape)
+    return Batch(*places, tables=tuple(inputs["tables"]), strips=inputs.get("strips"), wanted=inputs.get("wanted"))
+
+
+def _fields(settings: Int32[Array, "R fields"]) -> dict[str, Array]:
+    return {name: settings[:, index].view(SETTINGS[name]) for index, name in enumerate(SETTINGS.names or ())}
+
+
+def _draws(settings: Int32[Array, "R fields"], bias: Array, history: Array, later: Any) -> Draws:
+    own = _fields(settings)
+    steps = own["step"] + later
+    penalties = Penalties(own["repetition"], own["presence"], own["frequency"], steps < own["min_tokens"])
+    filters, keys = Filters(own["top_k"], own["top_p"], own["min_p"]), jnp.stack([own["key_high"], own["key_low"]], 1)
+    return Draws(
+        own["temperature"], filters, keys, steps, own["forced"], Adjustments(penalties, own["table"], bias, history)
+    )

@@ -19,9 +19,7 @@ from checkpoints_convert.checkpoint import ModulePaths, Sparsity
 from checkpoints_convert.generation import GenerationDefaults
 from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.saved.config import LATER_FIELDS, LATER_MODULE_PAIRS, LATER_MODULES
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.quantized_array import Encoding
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import Encoding, InputQuantizer, QuantizedArray, Scheme
 
 UP = "model.layers.0.mlp.up_proj.weight"
 QUERY = "model.layers.0.self_attn.q_proj"

@@ -18,12 +18,12 @@ from checkpoints_convert.model_config import ModelConfig
 from checkpoints_convert.modules import expected_modules
 from checkpoints_convert.saved.config import read_config, write_config
 from checkpoints_convert.settings import Settings
-from pallas_kernels import backends, quantize
+from pallas_kernels import quantize
+from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
 from qjax.cli import app
 from qjax.model import Decoder, ModelOptions, build_model
 from qjax.model.options import QUANTIZATIONS
-from qjax.model.rotary import rotation
 from qjax.summary import step_weight_bytes
 from tests.families import tiny_models as tiny
 from tests.families.formats import input_scale

@@ -15,9 +15,7 @@ from checkpoints_convert.gguf import ollama
 from checkpoints_convert.gguf.config import ARCHITECTURES
 from checkpoints_convert.hf.config import FAMILIES, read_architecture
 from checkpoints_convert.settings import Settings
-from pallas_kernels import QuantizedArray
-from pallas_kernels.bit_planes import unpack_planes
-from pallas_kernels.grid import product
+from pallas_kernels import QuantizedArray, product, unpack_planes
 from tests.families import tiny_models as tiny
 from tests.families.formats import FORMATS, input_scale
 from tests.families.tiny_models import Case

@@ -15,7 +15,8 @@ import pytest
 import qjax
 from checkpoints_convert import load_checkpoint, load_tokenizer
 from checkpoints_convert.saved import arrays
-from pallas_kernels import QuantizedArray, backends
+from pallas_kernels import QuantizedArray
+from pallas_kernels import target as backends
 
 CHAT = [{"role": "user", "content": "What's a naïve tuple?  日本語 12345"}]
 NORM = "model.norm.weight"

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from checkpoints_convert.model_config import ModelConfig
-from pallas_kernels import QuantizedArray, Scheme
-from pallas_kernels.grid import Grid
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import Grid, InputQuantizer, QuantizedArray, Scheme
 from qjax.summary import LayerSummary, Summary, format_bytes
 
 CODES = np.ones((4, 64), np.int8)

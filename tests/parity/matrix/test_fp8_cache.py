@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from pallas_kernels import backends
+from pallas_kernels import target as backends
 from qjax.testing import greedy_outputs
 from tests.parity.matrix.checks import check_greedy
 from tests.parity.matrix.prompts import TEXTS

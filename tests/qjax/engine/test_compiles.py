@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.engine import compile_cache
+from qjax.compiling import cache as compile_cache
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from qjax.engine import sampling
+from qjax.sampling import stages as sampling
 
 
 def softmax(logits):

@@ -20,7 +20,7 @@ from qjax.engine import buckets, pages, runner
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
 from qjax.engine.request import Request
-from qjax.engine.sampling import NOT_FINITE
+from qjax.sampling.stages import NOT_FINITE
 
 VOCAB, POISON, NAN = 97, 1000, -1
 ENDS = frozenset({5})

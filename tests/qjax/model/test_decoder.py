@@ -7,7 +7,8 @@ from flax import nnx
 
 from checkpoints_convert import load_checkpoint
 from checkpoints_convert.checkpoint import KVScales
-from pallas_kernels import Scheme, backends
+from pallas_kernels import Scheme
+from pallas_kernels import target as backends
 from qjax import QuantizedLinear
 from qjax.model import Decoder, ModelOptions, build_model
 from tests.pallas_kernels.references import E4M3, random_weight, relative_error, rounded

@@ -9,7 +9,7 @@ import pytest
 
 from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.synthetic import random_checkpoint
-from pallas_kernels import backends
+from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
 from qjax.model import Decoder, ModelOptions, build_model, many_tokens, one_token
 

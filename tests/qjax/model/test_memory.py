@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from checkpoints_convert.synthetic import random_checkpoint
-from pallas_kernels.backends import compiler_options
+from pallas_kernels.target import compiler_options
 from qjax.bench.shapes import SHAPES
 from qjax.model import Decoder, ModelOptions, build_model
 

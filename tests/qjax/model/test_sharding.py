@@ -14,8 +14,8 @@ import qjax
 from checkpoints_convert import load_checkpoint
 from checkpoints_convert.checkpoint import Checkpoint, KVScales, ModulePaths, StoredTensor
 from checkpoints_convert.modules import expected_modules
-from pallas_kernels import Scheme, backends
-from pallas_kernels.quantizers import InputQuantizer
+from pallas_kernels import InputQuantizer, Scheme
+from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
 from qjax.loading import from_checkpoint
 from qjax.model import Decoder, ModelOptions, build_model

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import qjax
-from pallas_kernels import backends
+from pallas_kernels import target as backends
 from qjax.model import Decoder
 from qjax.transforms import generation
 

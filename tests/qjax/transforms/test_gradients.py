@@ -10,7 +10,7 @@ from flax import nnx
 
 import qjax
 from checkpoints_convert import load_checkpoint
-from pallas_kernels import backends
+from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
 from qjax.model import ModelOptions, build_model
 from qjax.model.adapters import adapters_of, weight_shapes

@@ -1,23 +1,29 @@
 """The arithmetic of choosing tokens. Every setting is an array with an entry for each row, and nothing is sorted."""
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32, UInt32
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
+
+from pallas_kernels import Target
 
 # Stands in for the token of a row whose logits are not all finite.
 NOT_FINITE = -1
-# In `counts`, a token that is in neither the prompt nor the completion. One that is only in the prompt counts 0.
-UNSEEN = -1.0
+# A token's history is these flags, plus `GENERATED` for every time that the completion has it.
+IN_PROMPT, ENDS, GENERATED = 1, 2, 4
+_MOST_WITHOUT_SORTING = 32
 
 
 class Penalties(NamedTuple):
+    """`holds_ends` keeps the tokens that end a completion from being chosen."""
+
     repetition: Float32[Array, " B"]
     presence: Float32[Array, " B"]
     frequency: Float32[Array, " B"]
-    bias: Float32[Array, "B V"]
+    holds_ends: Bool[Array, " B"]
 
 
 class Filters(NamedTuple):
@@ -26,33 +32,23 @@ class Filters(NamedTuple):
     min_p: Float32[Array, " B"]
 
 
-class Logprobs(NamedTuple):
-    chosen: Float32[Array, "*steps B"]
-    top_ids: Int32[Array, "*steps B K"]
-    top: Float32[Array, "*steps B K"]
-
-
-def greedy(logits: Float32[Array, "B V"], num_tokens: int) -> Int32[Array, " B"]:
+def greedy(logits: Float32[Array, "B V"], num_tokens: ArrayLike) -> Int32[Array, " B"]:
     """The likeliest of the first `num_tokens` ids, or NOT_FINITE."""
-    logits = logits[:, :num_tokens]
-    return jnp.where(jnp.isfinite(logits).all(axis=-1), jax.lax.argmax(logits, 1, jnp.int32), NOT_FINITE)
+    is_finite = (jnp.isfinite(logits) | (jnp.arange(logits.shape[1]) >= num_tokens)).all(axis=-1)
+    return jnp.where(is_finite, jax.lax.argmax(known_tokens(logits, num_tokens), 1, jnp.int32), NOT_FINITE)
 
 
 def penalize(
-    logits: Float32[Array, "B V"], penalties: Penalties, counts: Float32[Array, "B V"]
+    logits: Float32[Array, "B V"], penalties: Penalties, bias: Float32[Array, "B V"], history: Int32[Array, "B V"]
 ) -> Float32[Array, "B V"]:
     """Adds the bias, then penalizes repetition of the prompt or the completion, then presence and frequency."""
-    logits += penalties.bias
-    repetition = penalties.repetition[:, None]
-    logits = jnp.where(counts == UNSEEN, logits, jnp.where(logits > 0, logits / repetition, logits * repetition))
+    logits += bias
+    repetition, counts = penalties.repetition[:, None], history // GENERATED
+    logits = jnp.where(history & ~ENDS == 0, logits, jnp.where(logits > 0, logits / repetition, logits * repetition))
     logits -= jnp.where(counts > 0, penalties.presence[:, None] + penalties.frequency[:, None] * counts, 0)
-    # Extreme settings saturate.
+    logits = jnp.where(penalties.holds_ends[:, None] & (history & ENDS != 0), -jnp.inf, logits)
+    # Extreme settings saturate, so that a mask, which gives -inf, has the last word.
     return jnp.nan_to_num(logits)
-
-
-def count(counts: Float32[Array, "B V"], tokens: Int32[Array, "*steps B"]) -> Float32[Array, "B V"]:
-    entries = jnp.arange(len(counts)), tokens
-    return counts.at[entries].max(0).at[entries].add(1)
 
 
 def restrict(logits: Float32[Array, "B V"], allowed: UInt32[Array, "B words"]) -> Float32[Array, "B V"]:
@@ -62,18 +58,17 @@ def restrict(logits: Float32[Array, "B V"], allowed: UInt32[Array, "B words"]) -
 
 
 def truncate(
-    logits: Float32[Array, "B V"], temperature: Float32[Array, " B"], filters: Filters, num_tokens: int
+    logits: Float32[Array, "B V"], temperature: Float32[Array, " B"], filters: Filters, target: Target
 ) -> Float32[Array, "B V"]:
     """Applies top-k, then top-p to what that leaves, then min-p. Dropped tokens get -inf, and ties stay together."""
-    logits = _known_tokens(logits, num_tokens)
     ranks = _ordered_bits(logits)
     weights = jnp.exp(_tempered(logits, temperature))
 
-    lowest = _threshold(ranks, jnp.ones_like(ranks, jnp.int32), filters.top_k)
-    keep = (ranks >= lowest[:, None]) | (filters.top_k == 0)[:, None]
+    lowest = _threshold(ranks, jnp.ones_like(ranks, jnp.int32), filters.top_k, target)
+    keep = (ranks >= lowest[:, None]) | (filters.top_k <= 0)[:, None]
     kept_weights = jnp.where(keep, weights, 0)
     # The likeliest token weighs 1, so any goal up to that keeps just it. The floor guards against underflow to 0.
-    lowest = _threshold(ranks, kept_weights, jnp.maximum(filters.top_p * kept_weights.sum(axis=-1), 0.5))
+    lowest = _threshold(ranks, kept_weights, jnp.maximum(filters.top_p * kept_weights.sum(axis=-1), 0.5), target)
     keep &= (ranks >= lowest[:, None]) | (filters.top_p == 1)[:, None]
     keep &= weights >= filters.min_p[:, None]
     return jnp.where(keep, logits, -jnp.inf)
@@ -84,7 +79,6 @@ def draw(
     temperature: Float32[Array, " B"],
     keys: UInt32[Array, "B 2"],
     steps: Int32[Array, " B"],
-    num_tokens: int,
 ) -> Int32[Array, " B"]:
     """Samples by the Gumbel-max trick, greedily where the temperature is 0. A row's noise depends on no other row."""
 
@@ -93,28 +87,31 @@ def draw(
         # The default mode cuts off the tail that a large vocabulary's rare tokens need.
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32, mode="high")
 
-    logits = _known_tokens(logits, num_tokens)
     perturbed = _tempered(logits, temperature) + jax.vmap(noise)(keys, steps)
     return jax.lax.argmax(jnp.where(temperature[:, None] > 0, perturbed, logits), 1, jnp.int32)
 
 
-def unless_failed(drawn: Int32[Array, " B"], greedy_tokens: Int32[Array, " B"]) -> Int32[Array, " B"]:
-    """Only `greedy` notices logits that are not finite, so its verdict stands."""
-    return jnp.where(greedy_tokens == NOT_FINITE, greedy_tokens, drawn)
+def top_k(values: Float32[Array, "B V"], k: int, target: Target) -> tuple[Float32[Array, "B k"], Int32[Array, "B k"]]:
+    """A GPU's sort would break up its graph. The largest `k` lie in the `k` groups that have the largest maxima."""
+    if target.is_cpu or k > _MOST_WITHOUT_SORTING:
+        return tuple(jax.lax.top_k(values, k))  # type: ignore[return-value]
+    rows, size = len(values), math.isqrt(values.shape[1] // k)
+    values = jnp.pad(values, ((0, 0), (0, -values.shape[1] % size)), constant_values=-jnp.inf)
+    maxima = values.reshape(rows, -1, size).max(axis=-1)
+    groups = _first_ids(maxima, jax.lax.broadcasted_iota(jnp.int32, maxima.shape, 1), k)
+    ids = (groups[:, :, None] * size + jnp.arange(size, dtype=jnp.int32)).reshape(rows, -1)
+    ids = _first_ids(jnp.take_along_axis(values, ids, axis=1), ids, k)
+    return jnp.take_along_axis(values, ids, axis=1), ids
 
 
-def logprobs(
-    logits: Float32[Array, "B V"],
-    tokens: Int32[Array, " B"],
-    num_top: int,
-    top_k: Callable[[Array, int], tuple[Array, Array]] = jax.lax.top_k,
-) -> Logprobs:
-    everything = jax.nn.log_softmax(logits)
-    top, top_ids = top_k(everything, num_top)
-    return Logprobs(everything[jnp.arange(len(tokens)), tokens], top_ids, top)
+def _first_ids(values: Float32[Array, "B N"], ids: Int32[Array, "B N"], k: int) -> Int32[Array, "B k"]:
+    """The ids of the `k` largest values, by comparing all pairs. Of equals, the lower id comes first."""
+    own, others = values[:, :, None], values[:, None, :]
+    places = jnp.where(others == own, ids[:, None, :] < ids[:, :, None], others > own).sum(axis=-1)
+    return jnp.where(places[:, None, :] == jnp.arange(k)[:, None], ids[:, None, :], 0).max(axis=-1)
 
 
-def _known_tokens(logits: Float32[Array, "B V"], num_tokens: int) -> Float32[Array, "B V"]:
+def known_tokens(logits: Float32[Array, "B V"], num_tokens: ArrayLike) -> Float32[Array, "B V"]:
     return jnp.where(jnp.arange(logits.shape[1]) < num_tokens, logits, -jnp.inf)
 
 
@@ -129,13 +126,13 @@ def _ordered_bits(values: Float32[Array, "B V"]) -> UInt32[Array, "B V"]:
     return jnp.where(jnp.signbit(values), ~bits, bits | jnp.uint32(2**31))
 
 
-def _threshold(ranks: UInt32[Array, "B V"], weights: Array, goal: Array) -> UInt32[Array, " B"]:
+def _threshold(ranks: UInt32[Array, "B V"], weights: Array, goal: Array, target: Target) -> UInt32[Array, " B"]:
     """The highest rank such that the weights at or above it reach `goal`, or 0 if none does.
 
     Each pass fixes the next few bits. An accelerator pays for launches and loops, so it gets few passes, unrolled.
     A CPU pays for comparisons and for compiling.
     """
-    accelerated = jax.default_backend() != "cpu"
+    accelerated = not target.is_cpu
     bits = 4 if accelerated else 1
     digits = jnp.arange(1, 2**bits, dtype=jnp.uint32)
 

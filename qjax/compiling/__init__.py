@@ -1,0 +1,6 @@
+"""Compiling programs in the background, and keeping them on disk. It knows nothing of models."""
+
+from qjax.compiling.cache import persistent_compiles
+from qjax.compiling.recipe import Recipe
+
+__all__ = ["Recipe", "persistent_compiles"]

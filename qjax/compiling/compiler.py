@@ -1,0 +1,152 @@
+"""Compiles recipes in threads, so that whoever waits can be interrupted, and nobody need wait for a later one.
+
+The process has one queue, and keeps its latest programs, so that a model which is loaded again finds them.
+"""
+
+import atexit
+import collections
+import concurrent.futures
+import dataclasses
+import os
+import subprocess
+import threading
+from typing import Any
+
+import jax
+
+from qjax.compiling import cache
+from qjax.compiling.lowering import export_apart
+from qjax.compiling.recipe import Recipe
+
+_MOST_KEPT = 64
+_BYTES_FOR_A_COMPILE = 4 * 2**30
+
+# Reentrant, since the garbage collector may withdraw an owner at any time.
+_lock = threading.RLock()
+_jobs: collections.OrderedDict[Recipe, "Job"] = collections.OrderedDict()
+_queued: list["Job"] = []
+_threads: dict["Job", threading.Thread] = {}
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """One recipe's compile. It is given up when no `owners` are left, unless XLA has begun.
+
+    Attributes:
+        apart: Whether it is worth lowering in a process of its own.
+    """
+
+    recipe: Recipe
+    apart: bool
+    owners: set[object] = dataclasses.field(default_factory=set)
+    result: concurrent.futures.Future[jax.stages.Compiled] = dataclasses.field(
+        default_factory=concurrent.futures.Future
+    )
+    process: subprocess.Popen[bytes] | None = None
+    is_usable: bool = True
+
+    def take(self) -> jax.stages.Compiled:
+        """Waits for it. A failure is raised once, and the next request tries again."""
+        if self.result.exception() is not None:
+            self.is_usable = False
+        return self.result.result()
+
+
+def request(recipe: Recipe, owner: object, *, urgent: bool, apart: bool) -> Job:
+    """An `urgent` one starts at once. The others take turns, in order."""
+    with _lock:
+        job = _jobs.get(recipe)
+        if job is None or not job.is_usable:
+            job = _jobs[recipe] = Job(recipe, apart)
+            _queued.append(job)
+        _jobs.move_to_end(recipe)
+        if len(_jobs) > _MOST_KEPT:
+            _jobs.popitem(last=False)
+        job.owners.add(owner)
+        if urgent and job in _queued:
+            _start(job)
+        _start_queued()
+        return job
+
+
+def withdraw(owner: object) -> None:
+    with _lock:
+        for job in [*_queued, *_threads]:
+            job.owners.discard(owner)
+            if not job.owners:
+                _give_up(job)
+
+
+def is_busy() -> bool:
+    return bool(_threads)
+
+
+def _give_up(job: Job) -> None:
+    if job in _queued:
+        _queued.remove(job)
+        job.is_usable = False
+        job.result.set_exception(concurrent.futures.CancelledError())
+    elif job.process is not None and job.process.poll() is None:
+        job.is_usable = False
+        job.process.kill()
+
+
+def _start_queued() -> None:
+    """A quarter of the cores are left to the engine and the user."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
+    while _queued and len(_threads) < max(1, min(cores * 3 // 4, max(memory // _BYTES_FOR_A_COMPILE, 1))):
+        _start(_queued[0])
+
+
+def _start(job: Job) -> None:
+    _queued.remove(job)
+    _threads[job] = threading.Thread(target=_run, args=(job,), name="qjax-compile", daemon=True)
+    _threads[job].start()
+
+
+def _run(job: Job) -> None:
+    try:
+        exported = _exported(job)
+        with cache.persistent_compiles():
+            program = job.recipe.compile(exported)
+    except BaseException as error:
+        job.result.set_exception(error)
+    else:
+        job.result.set_result(program)
+    with _lock:
+        del _threads[job]
+        _start_queued()
+
+
+def _exported(job: Job) -> bytes | None:
+    """From its file if that is whole. None if there is no reason to export it."""
+    recipe, folder = job.recipe, cache.programs_folder()
+    apart = job.apart and recipe.target.has_kernels and recipe.mesh is None
+    if not (apart or folder) or (key := recipe.key()) is None:
+        return None
+    if folder and (exported := cache.read_program(folder, key)):
+        return exported
+
+    def on_start(process: subprocess.Popen[Any]) -> None:
+        with _lock:
+            job.process = process
+            if not job.owners:
+                _give_up(job)
+
+    exported = export_apart(recipe, on_start) if apart else recipe.export()
+    if folder:
+        cache.write_program(folder, key, exported)
+    return exported
+
+
+@atexit.register
+def _finish() -> None:
+    """XLA cannot be stopped, and would crash if the interpreter went away under it. What it compiles is kept."""
+    with _lock:
+        for job in [*_queued, *_threads]:
+            job.owners.clear()
+            _give_up(job)
+        threads = list(_threads.values())
+    for thread in threads:
+        thread.join()
