@@ -20,8 +20,7 @@ import jax
 from random_files import FORMATS, GGUF_MIXES, LLAMA_3_8B, write_gguf, write_safetensors
 
 import qjax
-from checkpoints_convert.hf.config import read_architecture
-from checkpoints_convert.settings import Settings
+from checkpoints_convert import Settings, read_architecture
 
 
 class Measurement(NamedTuple):

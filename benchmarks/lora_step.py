@@ -9,12 +9,12 @@ from flax import nnx
 from timing import print_machine, seconds_each
 
 import qjax
-from checkpoints_convert.synthetic import random_checkpoint
+from checkpoints_convert import random_checkpoint
 from pallas_kernels.target import compiler_options
 from qjax.bench.device import peak_memory
 from qjax.bench.shapes import SHAPES
-from qjax.model import ModelOptions, build_model
 from qjax.summary import format_bytes
+from qjax.weights import ModelOptions, build_model
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shape", default="llama-3-8b")

@@ -10,11 +10,7 @@ import gguf
 import numpy as np
 import tokenizers
 
-from checkpoints_convert.gguf.reader import PATHS, gguf_stem
-from checkpoints_convert.hf.safetensors_files import NUMPY_NAMES
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.modules import expected_modules
-from checkpoints_convert.synthetic import gguf_type
+from checkpoints_convert import NUMPY_NAMES, PATHS, ModelConfig, expected_modules, gguf_stem, gguf_type
 
 LLAMA_3_8B = {
     "model_type": "llama",

@@ -19,7 +19,7 @@ import numpy as np
 from serving import HOST, stream_together
 from timing import print_machine
 
-from checkpoints_convert.synthetic import FORMATS, random_checkpoint
+from checkpoints_convert import FORMATS, random_checkpoint
 from qjax import LLM
 from qjax.bench import SHAPES
 from qjax.loading import from_checkpoint

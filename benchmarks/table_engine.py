@@ -9,7 +9,7 @@ import timing
 from table_results import Result
 from table_rows import Model, Work
 
-from checkpoints_convert.synthetic import random_checkpoint
+from checkpoints_convert import random_checkpoint
 from pallas_kernels import pages_for
 from qjax.bench import SHAPES, Workload
 from qjax.bench import timing as bench
@@ -18,7 +18,7 @@ from qjax.engine.capacity import bytes_to_hold
 from qjax.engine.planning import pools_for
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
-from qjax.model import ModelOptions
+from qjax.weights import ModelOptions
 
 
 class EngineTimer:

@@ -11,7 +11,7 @@ import numpy as np
 Arrays = TypeVar("Arrays")
 
 # Temporaries this small stay in the CPU's cache, yet numpy's calls are long enough for threads to run side by side.
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = 4 * 2**20
 _threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), thread_name_prefix="qjax-rows")
 
 

@@ -30,36 +30,36 @@ __all__ = [
 if TYPE_CHECKING:
     from checkpoints_convert import CheckpointError, UnsupportedError
     from qjax import lora
-    from qjax.comparison import Comparison, compare
-    from qjax.inspection import Inspection, inspect
+    from qjax.evaluation.comparison import Comparison, compare
+    from qjax.evaluation.scoring import Score
     from qjax.llm import LLM
     from qjax.loading import generate, load
     from qjax.model import QuantizedLinear
-    from qjax.scoring import Score
     from qjax.text.outputs import Completion
     from qjax.transforms.exporting import export
     from qjax.transforms.generation import Generation, generate_tokens
     from qjax.transforms.likelihood import token_logprobs
     from qjax.transforms.stepping import Cache, init_cache, prefill, step
+    from qjax.weights.inspection import Inspection, inspect
 else:
     # Importing JAX takes over a second, which `qjax --help` should not wait for.
     _HOMES = {
         "LLM": "qjax.llm",
         "Cache": "qjax.transforms.stepping",
         "CheckpointError": "checkpoints_convert",
-        "Comparison": "qjax.comparison",
+        "Comparison": "qjax.evaluation.comparison",
         "Completion": "qjax.text.outputs",
         "Generation": "qjax.transforms.generation",
-        "Inspection": "qjax.inspection",
+        "Inspection": "qjax.weights.inspection",
         "QuantizedLinear": "qjax.model",
-        "Score": "qjax.scoring",
+        "Score": "qjax.evaluation.scoring",
         "UnsupportedError": "checkpoints_convert",
-        "compare": "qjax.comparison",
+        "compare": "qjax.evaluation.comparison",
         "export": "qjax.transforms.exporting",
         "generate": "qjax.loading",
         "generate_tokens": "qjax.transforms.generation",
         "init_cache": "qjax.transforms.stepping",
-        "inspect": "qjax.inspection",
+        "inspect": "qjax.weights.inspection",
         "load": "qjax.loading",
         "prefill": "qjax.transforms.stepping",
         "step": "qjax.transforms.stepping",

@@ -5,23 +5,25 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
-from checkpoints_convert.generation import GenerationDefaults
-from qjax import checks, saving, scoring
+from checkpoints_convert import GenerationDefaults
+from qjax import checks
 from qjax.engine.engine import Engine
 from qjax.engine.hosts import spans_processes
 from qjax.engine.programs import Programs
 from qjax.engine.request_builder import RequestBuilder
+from qjax.evaluation import scoring
+from qjax.evaluation.scoring import Score
 from qjax.model import Decoder
-from qjax.progress import progress_bar
 from qjax.sampling.options import GenerateOptions, for_each_prompt
-from qjax.scoring import Score
 from qjax.summary import Summary, summarize
 from qjax.text import prompts
 from qjax.text.messages import Tool
 from qjax.text.outputs import Completion, Piece
+from qjax.text.progress import progress_bar
 from qjax.text.prompts import Chat, Prompt
 from qjax.text.reply import ReplyParser, parse_reply
 from qjax.text.template import ChatPrompt
+from qjax.weights import saving
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -13,24 +13,28 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from checkpoints_convert import load_tokenizer
-from checkpoints_convert.checkpoint import Checkpoint
-from checkpoints_convert.generation import GenerationDefaults
-from checkpoints_convert.kv_scales import read_kv_scales_file
-from checkpoints_convert.load import read_source, read_tokenizer
-from checkpoints_convert.peft import StoredAdapter, read_adapter_files
-from checkpoints_convert.sources import resolve
+from checkpoints_convert import (
+    Checkpoint,
+    GenerationDefaults,
+    StoredAdapter,
+    load_tokenizer,
+    read_adapter_files,
+    read_kv_scales_file,
+    read_source,
+    read_tokenizer,
+    resolve,
+)
 from qjax import checks
 from qjax.compiling import persistent_compiles
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.engine.programs import Programs
 from qjax.llm import LLM
-from qjax.model import ModelOptions, build_model, outline_model
-from qjax.model.adapters import with_stored_adapter
 from qjax.model.mesh import outside_any_mesh
-from qjax.progress import progress_bar
 from qjax.sampling.options import refuse_unknown
-from qjax.saving import with_saved_options
+from qjax.text.progress import progress_bar
+from qjax.weights import ModelOptions, build_model, outline_model
+from qjax.weights.adapters import with_stored_adapter
+from qjax.weights.saving import with_saved_options
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

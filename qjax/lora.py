@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from checkpoints_convert.errors import some_of
-from checkpoints_convert.peft import LowRank, read_adapter, write_adapter
+from checkpoints_convert import LowRank, read_adapter, some_of, write_adapter
 from qjax import checks
 from qjax.model import Decoder
-from qjax.model.adapters import adapters_of, weight_shapes, with_adapters, with_stored_adapter
 from qjax.model.mesh import on_host
 from qjax.model.projections import Adapter
-from qjax.saving import folder_path, refuse_nan
 from qjax.transforms.arguments import check_key, check_model
+from qjax.weights.adapters import adapters_of, weight_shapes, with_adapters, with_stored_adapter
+from qjax.weights.saving import folder_path, refuse_nan
 
 __all__ = ["add", "load", "save"]
 

@@ -12,14 +12,13 @@ import jax
 import numpy as np
 from jaxtyping import Float32, Shaped
 
-from checkpoints_convert.checkpoint import Sparsity, StoredTensor, expert_path
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert import ModelConfig, Sparsity, StoredTensor, expert_path
 from pallas_kernels import AnyArray, InputQuantizer, QuantizedArray, Scheme, each_expert, product
 from qjax.model import Decoder
-from qjax.model.adapters import adapters_of
-from qjax.model.export import input_schemes, kv_scales, unfused_tensors, without_codes
-from qjax.model.options import FP8_CACHES
 from qjax.model.origins import Origin
+from qjax.weights.adapters import adapters_of
+from qjax.weights.export import input_schemes, kv_scales, unfused_tensors, without_codes
+from qjax.weights.options import FP8_CACHES
 
 COLUMNS = ("layer", "count", "shape", "source", "weights", "inputs", "kernel", "size")
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")

@@ -1,8 +1,6 @@
 """The sizes of published models, for timing them without their weights."""
 
-from checkpoints_convert.hf.config import read_architecture
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.settings import Settings
+from checkpoints_convert import ModelConfig, Settings, read_architecture
 
 
 def _shape(

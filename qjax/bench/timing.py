@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoints_convert import load_checkpoint, load_tokenizer
-from checkpoints_convert.synthetic import random_checkpoint
+from checkpoints_convert import load_checkpoint, load_tokenizer, random_checkpoint
 from pallas_kernels import PAGE_SIZE, pages_for
 from qjax import checks
 from qjax.bench.device import peak_memory, read_bandwidth

@@ -31,8 +31,8 @@ def convert(
     load: Annotated[flags.Load, Some(only=[*flags.STORED, "progress"])],
 ) -> None:
     """Save a checkpoint in qjax's own format, still packed."""
-    from qjax.saving import destination
     from qjax.summary import format_bytes
+    from qjax.weights.saving import destination
 
     path = destination(folder)  # refuse before anything is downloaded
     # Nothing runs, so the least cache will do, and no kernel needs its layout.

@@ -29,7 +29,7 @@ def perplexity(
     text = read_text(file)
     import numpy as np
 
-    from qjax import scoring
+    from qjax.evaluation import scoring
 
     with qjax.load(source, max_num_seqs=1, max_model_len=window, **load.given()) as llm:
         token_ids = llm._text_to_score(text, "the text")
@@ -62,7 +62,7 @@ def compare(
 
     if plot is not None:
         try:
-            importlib.import_module("qjax.plotting")  # refuse before the slow part
+            importlib.import_module("qjax.evaluation.plotting")  # refuse before the slow part
         except ModuleNotFoundError as error:
             raise ValueError(error.msg) from error
     text = read_text(file)

@@ -19,9 +19,9 @@ from qjax.engine.runner import Launch, Runner
 from qjax.engine.scheduler import Scheduler, Work
 from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
-from qjax.progress import notice, progress_bar
 from qjax.sampling.stages import NOT_FINITE
 from qjax.text.outputs import Completion, Piece
+from qjax.text.progress import notice, progress_bar
 
 Compiles = dict[Name, concurrent.futures.Future[Any]]
 Result = TypeVar("Result")
@@ -52,7 +52,7 @@ class Engine:
     """Serves all callers from one batch. Whoever waits for a token drives the loop: only compiles have threads."""
 
     def __init__(self, programs: Programs, num_tokens: int, *, progress: bool | None = False) -> None:
-        """`progress` says whether compiles are shown, as in `qjax.progress`."""
+        """`progress` says whether compiles are shown, as in `qjax.text.progress`."""
         self.capacity = programs.capacity
         self.scheduler = Scheduler(self.capacity)
         self._open_runner: Runner | None = Runner(programs, num_tokens)

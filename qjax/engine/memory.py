@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert import ModelConfig
 from qjax.engine.shapes import ACCELERATOR_SIZES, HOST_SIZES, Sizes
 
 _HOST_MAX_NUM_SEQS, _ACCELERATOR_MAX_NUM_SEQS = 32, 256

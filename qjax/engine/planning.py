@@ -11,15 +11,16 @@ import numpy as np
 from jax.sharding import Mesh
 from rich.filesize import decimal
 
-from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
+from checkpoints_convert import Checkpoint, StoredTensor
 from pallas_kernels import PAGE_SIZE, default_device
 from qjax.engine import hosts, memory
 from qjax.engine.capacity import Capacity, bytes_to_hold, plan_capacity
 from qjax.engine.memory import MAX_SHARE_OF_FREE, Memory
-from qjax.model import Decoder, ModelOptions
-from qjax.model.options import QUANTIZATIONS
+from qjax.model import Decoder
 from qjax.model.sharding import possible_counts
 from qjax.model.state import Pages, Pool, pools_of
+from qjax.weights import ModelOptions
+from qjax.weights.options import QUANTIZATIONS
 
 _FLOAT_TYPES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
 _SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")

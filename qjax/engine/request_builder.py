@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from checkpoints_convert.generation import GenerationDefaults
+from checkpoints_convert import GenerationDefaults
 from qjax import checks
 from qjax.engine.request import Request
 from qjax.sampling import grammar

@@ -12,8 +12,8 @@ from typing import Any
 
 from qjax import loading
 from qjax.llm import LLM
-from qjax.progress import progress_bar
 from qjax.text.markers import Reasoning
+from qjax.text.progress import progress_bar
 from qjax.text.template import ChatPrompt, ChatRenderer, reasoning_after
 
 try:

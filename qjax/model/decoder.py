@@ -9,8 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, Shaped
 
-from checkpoints_convert.checkpoint import ModulePaths
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert import ModelConfig, ModulePaths
 from pallas_kernels import Norm, Sum, Target
 from qjax.model.batch import Batch
 from qjax.model.block import Block

@@ -17,7 +17,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert import ModelConfig
 from pallas_kernels import Target, default_device
 from qjax.model.sharding import DATA_AXIS, MODEL_AXIS, Shard, possible_counts
 

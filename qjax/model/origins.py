@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from checkpoints_convert.checkpoint import Sparsity, StoredTensor
+from checkpoints_convert import Sparsity, StoredTensor
 from pallas_kernels import QuantizedArray, Scheme
 from qjax.model.linear import Weight
 

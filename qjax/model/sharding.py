@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert import ModelConfig
 from pallas_kernels import QuantizedArray, ceil_div, slice_columns, slice_rows, take_rows
 
 MODEL_AXIS, DATA_AXIS = "model", "data"

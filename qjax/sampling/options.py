@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, cast
 import numpy as np
 from jaxtyping import UInt32
 
-from checkpoints_convert.generation import GenerationDefaults
+from checkpoints_convert import GenerationDefaults
 from qjax import checks
 
 DEFAULT_MAX_TOKENS = 256

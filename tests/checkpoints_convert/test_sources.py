@@ -11,7 +11,7 @@ from huggingface_hub import errors as hub_errors
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
 from checkpoints_convert.sources import resolve
-from qjax.inspection import inspect
+from qjax.weights.inspection import inspect
 
 COMMIT = "0" * 40
 

@@ -22,9 +22,10 @@ from pallas_kernels import quantize
 from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
 from qjax.cli import app
-from qjax.model import Decoder, ModelOptions, build_model
-from qjax.model.options import QUANTIZATIONS
+from qjax.model import Decoder
 from qjax.summary import step_weight_bytes
+from qjax.weights import ModelOptions, build_model
+from qjax.weights.options import QUANTIZATIONS
 from tests.families import tiny_models as tiny
 from tests.families.formats import input_scale
 from tests.families.tiny_models import Case

@@ -13,8 +13,8 @@ from checkpoints_convert.modules import expected_modules
 from checkpoints_convert.synthetic import random_checkpoint
 from qjax import bench
 from qjax.bench import timing
-from qjax.model import ModelOptions, build_model
 from qjax.text.outputs import Completion, Timing
+from qjax.weights import ModelOptions, build_model
 
 WORKLOAD = bench.Workload(batch_size=2, input_len=10, output_len=4, prefill_len=40, repeats=1)
 

@@ -261,7 +261,7 @@ def test_perplexity_and_compare_print_what_the_library_gives(command, zoo, tmp_p
 
 def test_a_plot_without_matplotlib_is_refused_at_once(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.delitem(sys.modules, "qjax.plotting", raising=False)
+    monkeypatch.delitem(sys.modules, "qjax.evaluation.plotting", raising=False)
     assert "qjax[plot]" in command("compare", "./a", "./b", "--plot", "plot.png")[0]
 
 

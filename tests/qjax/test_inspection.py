@@ -5,7 +5,7 @@ import json
 import pytest
 
 from checkpoints_convert import CheckpointError, load_checkpoint
-from qjax.inspection import inspect
+from qjax.weights.inspection import inspect
 
 
 def test_the_size_is_that_of_the_loaded_arrays(zoo):

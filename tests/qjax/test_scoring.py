@@ -9,7 +9,7 @@ import pytest
 import qjax
 from checkpoints_convert import load_checkpoint
 from checkpoints_convert.checkpoint import StoredTensor
-from qjax import scoring
+from qjax.evaluation import scoring
 from qjax.loading import from_checkpoint
 
 TEXT = "If the exception is not handled, the statement ends. " * 3

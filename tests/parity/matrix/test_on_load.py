@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qjax.model.options import QUANTIZATIONS
+from qjax.weights.options import QUANTIZATIONS
 from tests.parity.matrix import references
 from tests.parity.matrix.checks import check_generates
 from tests.parity.matrix.sources import SMOLLM2, is_on_hub, load, locate, row

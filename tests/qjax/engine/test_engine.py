@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qjax import scoring
 from qjax.engine.request import Request
 from qjax.engine.scheduler import Scheduler
+from qjax.evaluation import scoring
 from qjax.sampling.options import Sampling
 
 PROMPT = "If the exception is not handled,"

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import qjax
-from checkpoints_convert import load_checkpoint
-from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert import StoredTensor, load_checkpoint
 from qjax.engine.programs import Programs
 from qjax.loading import from_checkpoint
 from tests.families import tiny_models as tiny

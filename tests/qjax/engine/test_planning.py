@@ -13,7 +13,7 @@ from qjax.engine import memory, planning
 from qjax.engine.capacity import Capacity, plan_capacity
 from qjax.engine.memory import Memory
 from qjax.loading import from_checkpoint, load, load_for_serving
-from qjax.model import ModelOptions, build_model
+from qjax.weights import ModelOptions, build_model
 
 MEMORY = Memory(default_bytes=100_000, max_bytes=360_000, default_max_num_seqs=8)
 

@@ -17,7 +17,7 @@ from checkpoints_convert import load_checkpoint
 from checkpoints_convert.peft import LowRank, read_adapter, write_adapter
 from qjax.loading import from_checkpoint
 from qjax.model import Decoder
-from qjax.model.adapters import adapters_of
+from qjax.weights.adapters import adapters_of
 from tests.families import tiny_models as tiny
 from tests.families.test_family_models import config_of
 from tests.qjax.engine.conftest import compiles  # noqa: F401

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, SingleDeviceSharding
 
-from checkpoints_convert.synthetic import random_checkpoint
-from qjax.model import ModelOptions, build, mesh, weights
+from checkpoints_convert import random_checkpoint
+from qjax.model import mesh
 from qjax.model.sharding import MODEL_AXIS
 from qjax.summary import LayerSummary
+from qjax.weights import ModelOptions, build
+from qjax.weights import loader as weights
 
 
 class TracedDevices(mesh.Devices):

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from checkpoints_convert import load_checkpoint
-from checkpoints_convert.checkpoint import KVScales
+from checkpoints_convert import KVScales, load_checkpoint
 from pallas_kernels import Scheme
 from pallas_kernels import target as backends
 from qjax import QuantizedLinear
-from qjax.model import Decoder, ModelOptions, build_model
+from qjax.model import Decoder
+from qjax.weights import ModelOptions, build_model
 from tests.pallas_kernels.references import E4M3, random_weight, relative_error, rounded
 
 TOKENS = np.random.default_rng(0).integers(0, 500, (2, 12))

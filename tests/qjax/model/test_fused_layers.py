@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from checkpoints_convert.checkpoint import StoredTensor
-from checkpoints_convert.synthetic import random_checkpoint
+from checkpoints_convert import StoredTensor, random_checkpoint
 from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
-from qjax.model import Decoder, ModelOptions, build_model, many_tokens, one_token
+from qjax.model import Decoder, many_tokens, one_token
+from qjax.weights import ModelOptions, build_model
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 64, "head_dim": 64}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1, "rope_frequencies": (0.5,) * 32}

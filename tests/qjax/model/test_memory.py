@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from checkpoints_convert.synthetic import random_checkpoint
+from checkpoints_convert import random_checkpoint
 from pallas_kernels.target import compiler_options
 from qjax.bench.shapes import SHAPES
-from qjax.model import Decoder, ModelOptions, build_model
+from qjax.model import Decoder
+from qjax.weights import ModelOptions, build_model
 
 ON_GPU = jax.default_backend() == "gpu"
 CUBLAS_WORKSPACE = 2**25 if ON_GPU else 0

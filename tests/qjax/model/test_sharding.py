@@ -11,14 +11,13 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import qjax
-from checkpoints_convert import load_checkpoint
-from checkpoints_convert.checkpoint import Checkpoint, KVScales, ModulePaths, StoredTensor
-from checkpoints_convert.modules import expected_modules
+from checkpoints_convert import Checkpoint, KVScales, ModulePaths, StoredTensor, expected_modules, load_checkpoint
 from pallas_kernels import InputQuantizer, Scheme
 from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
 from qjax.loading import from_checkpoint
-from qjax.model import Decoder, ModelOptions, build_model
+from qjax.model import Decoder
+from qjax.weights import ModelOptions, build_model
 from tests.pallas_kernels.references import random_weight, relative_error
 from tests.qjax.model.abstract import abstract_model
 from tests.qjax.test_saving import assert_same_bits

@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from checkpoints_convert.generation import GenerationDefaults
+from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
 from qjax.sampling.grammar import ToolChoice
 from qjax.text.reply import parse_reply

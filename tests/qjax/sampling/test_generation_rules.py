@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 import qjax
-from checkpoints_convert import load_checkpoint, load_tokenizer
-from checkpoints_convert.generation import (
+from checkpoints_convert import (
     GenerationDefaults,
+    Settings,
+    load_checkpoint,
+    load_tokenizer,
     read_generation,
     read_generation_defaults,
     read_gguf_generation,
     write_generation,
 )
-from checkpoints_convert.settings import Settings
 from qjax.engine.request_builder import RequestBuilder
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from checkpoints_convert.generation import GenerationDefaults
+from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
 from qjax.sampling import schema_trial
 from qjax.sampling.grammar import ToolChoice

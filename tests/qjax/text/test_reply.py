@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoints_convert.generation import GenerationDefaults
+from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
 from qjax.text.outputs import Completion, Piece
 from qjax.text.reply import ReplyParser, parse_reply

@@ -12,9 +12,9 @@ import qjax
 from checkpoints_convert import load_checkpoint
 from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES
-from qjax.model import ModelOptions, build_model
-from qjax.model.adapters import adapters_of, weight_shapes
 from qjax.transforms import likelihood
+from qjax.weights import ModelOptions, build_model
+from qjax.weights.adapters import adapters_of, weight_shapes
 from tests.pallas_kernels.references import relative_error
 from tests.qjax.model import plain_llama
 from tests.qjax.model.abstract import abstract_model

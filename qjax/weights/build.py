@@ -7,20 +7,18 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, SingleDeviceSharding
 
-from checkpoints_convert.checkpoint import Checkpoint
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.peft import read_adapter
+from checkpoints_convert import Checkpoint, ModelConfig, read_adapter
 from pallas_kernels import KVFormat, Scoring, default_device, explain_attention
-from qjax.model.adapters import with_stored_adapter
 from qjax.model.block import Block
 from qjax.model.decoder import Decoder
 from qjax.model.mesh import Devices, TracedDevices, choose_mesh, model_specs
 from qjax.model.mixers.attention import Attention
 from qjax.model.mixers.rotary import Rotary
 from qjax.model.mlps.experts import Mixture
-from qjax.model.options import ModelOptions
-from qjax.model.read_ahead import Outlines, ReadAhead
-from qjax.model.weights import WeightLoader
+from qjax.weights.adapters import with_stored_adapter
+from qjax.weights.loader import WeightLoader
+from qjax.weights.options import ModelOptions
+from qjax.weights.read_ahead import Outlines, ReadAhead
 
 
 def build_model(

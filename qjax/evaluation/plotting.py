@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("Plots need matplotlib: pip install 'qjax[plot]'", name="matplotlib") from error
 
 if TYPE_CHECKING:
-    from qjax.comparison import Comparison
+    from qjax.evaluation.comparison import Comparison
 
 MOST_POINTS = 100
 

@@ -9,17 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints_convert.checkpoint import Checkpoint, KVScales
-from checkpoints_convert.generation import GenerationDefaults
-from checkpoints_convert.saved.folder import check_destination
-from checkpoints_convert.saved.reader import SavedCheckpoint
-from checkpoints_convert.saved.writer import write_checkpoint
-from checkpoints_convert.sources import ADAPTER_CONFIG
+from checkpoints_convert import (
+    ADAPTER_CONFIG,
+    Checkpoint,
+    GenerationDefaults,
+    KVScales,
+    SavedCheckpoint,
+    check_destination,
+    write_checkpoint,
+)
 from qjax import checks
-from qjax.model import Decoder, ModelOptions
-from qjax.model.adapters import adapters_of
-from qjax.model.export import input_schemes, kv_scales, unfused_tensors
+from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
+from qjax.weights.adapters import adapters_of
+from qjax.weights.export import input_schemes, kv_scales, unfused_tensors
+from qjax.weights.options import ModelOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from qjax import checks, scoring
+from qjax import checks
+from qjax.evaluation import scoring
 from qjax.llm import LLM
 from qjax.loading import Source, load
 from qjax.model.mesh import outside_any_mesh
@@ -51,7 +52,7 @@ class Comparison:
 
     def plot(self, file: str | os.PathLike[str]) -> None:
         """Draws the figures by position into an image, such as a .png or .svg. It needs matplotlib."""
-        from qjax.plotting import plot_comparison
+        from qjax.evaluation.plotting import plot_comparison
 
         plot_comparison(self, file)
 

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoints_convert.checkpoint import StoredTensor
-from checkpoints_convert.modules import expected_modules
+from checkpoints_convert import StoredTensor, expected_modules
 from pallas_kernels import Grid, InputQuantizer, Norm, QuantizedArray, concatenate_columns, concatenate_rows, take_rows
 from qjax.model.decoder import Decoder
 from qjax.model.linear import QuantizedLinear, Weight

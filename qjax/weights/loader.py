@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert import Checkpoint
 from pallas_kernels import (
     InputQuantizer,
     Norm,
@@ -31,11 +31,11 @@ from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
 from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.experts import StackedLinear
-from qjax.model.options import QUANTIZATIONS, ModelOptions
 from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, RowParallel
-from qjax.model.read_ahead import Outlines, ReadAhead
 from qjax.model.sharding import MODEL_AXIS, Order, Shard
+from qjax.weights.options import QUANTIZATIONS, ModelOptions
+from qjax.weights.read_ahead import Outlines, ReadAhead
 
 
 class Projection(NamedTuple):

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 
-from checkpoints_convert.survey import survey
+from checkpoints_convert import survey
 from qjax import checks
 
 SIZE_LABELS = {

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert import StoredTensor
 from pallas_kernels import default_device
 
 # Enough to keep a fast card fed, and few enough that converted tensors do not pile up.

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints_convert.errors import UnsupportedError
-from checkpoints_convert.peft import StoredAdapter
+from checkpoints_convert import StoredAdapter, UnsupportedError
 from pallas_kernels import QuantizedArray
 from qjax.model.decoder import Decoder
-from qjax.model.export import unfused_tensors
 from qjax.model.mesh import Devices
 from qjax.model.projections import Adapter
+from qjax.weights.export import unfused_tensors
 
 
 def weight_shapes(model: Decoder) -> dict[str, tuple[int, int]]:
