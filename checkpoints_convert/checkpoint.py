@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32
 
-from checkpoints_convert.generation import GenerationDefaults
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.ownership import owned
+from checkpoints_convert.files.ownership import owned
+from checkpoints_convert.spec import ModelConfig
 from pallas_kernels import InputQuantizer, QuantizedArray, each_expert
 
 
@@ -50,6 +49,27 @@ class KVScales:
 
     k: Float32[np.ndarray, "layers kv_heads"]
     v: Float32[np.ndarray, "layers kv_heads"]
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationDefaults:
+    """The checkpoint's end tokens, and its sampling settings: None or empty where it has none.
+
+    Attributes:
+        rules: Its other settings that qjax follows, under the names and with the meanings that transformers gives them.
+        unfollowed: Settings that would change the choice of tokens, and that qjax cannot follow, as `key=value`.
+        unfollowed_in_sampling: The same, for those that change nothing in greedy decoding.
+    """
+
+    eos_token_ids: tuple[int, ...] = ()
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    rules: dict[str, Any] = dataclasses.field(default_factory=dict)
+    unfollowed: tuple[str, ...] = ()
+    unfollowed_in_sampling: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

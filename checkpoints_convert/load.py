@@ -4,13 +4,12 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from checkpoints_convert.checkpoint import Checkpoint
-from checkpoints_convert.gguf import reader as gguf_reader
-from checkpoints_convert.gguf import tokenizer as gguf_tokenizer
-from checkpoints_convert.hf import reader as hf_reader
-from checkpoints_convert.hf import tokenizer as hf_tokenizer
-from checkpoints_convert.saved import reader as saved_reader
-from checkpoints_convert.saved.folder import MANIFEST
-from checkpoints_convert.sources import Source, SourceLike, resolve
+from checkpoints_convert.files.sources import MANIFEST, Source, SourceLike, resolve
+from checkpoints_convert.formats.gguf import reader as gguf_reader
+from checkpoints_convert.formats.hf import reader as hf_reader
+from checkpoints_convert.formats.saved import reader as saved_reader
+from checkpoints_convert.tokenizers import gguf as gguf_tokenizer
+from checkpoints_convert.tokenizers import hf as hf_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

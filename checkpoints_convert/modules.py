@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.settings import Settings
+from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.spec import ModelConfig
 
 # These limits keep a damaged count from allocating a huge table.
 MOST_LAYERS = MOST_EXPERTS = 4096

@@ -5,16 +5,15 @@ from typing import NamedTuple, TypeVar
 
 from checkpoints_convert.checkpoint import Checkpoint
 from checkpoints_convert.errors import UnsupportedError
-from checkpoints_convert.files import read_json
-from checkpoints_convert.gguf.container import read_header
-from checkpoints_convert.hf.config import read_architecture
-from checkpoints_convert.hf.formats import choose_format
-from checkpoints_convert.hf.shards import weight_file_names
+from checkpoints_convert.families.hf_config import read_architecture
+from checkpoints_convert.files.gguf_container import read_header
+from checkpoints_convert.files.local import read_json
+from checkpoints_convert.files.shards import weight_file_names
+from checkpoints_convert.files.sources import MANIFEST, SourceLike, resolve
+from checkpoints_convert.formats.hf.methods import choose_format
+from checkpoints_convert.formats.peft import read_adapter_config
 from checkpoints_convert.load import read_source
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.peft import read_adapter_config
-from checkpoints_convert.saved.folder import MANIFEST
-from checkpoints_convert.sources import SourceLike, resolve
+from checkpoints_convert.spec import ModelConfig
 
 Result = TypeVar("Result")
 

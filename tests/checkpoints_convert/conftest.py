@@ -68,7 +68,7 @@ class GGUFDraft(Draft):
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """So that even tiny matrices are converted in several pieces."""
-    monkeypatch.setattr("checkpoints_convert.row_chunks.CHUNK_BYTES", 2000)
+    monkeypatch.setattr("checkpoints_convert.formats.common.row_chunks.CHUNK_BYTES", 2000)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from checkpoints_convert.gguf.pre_tokenizers import PRE_TOKENIZERS
+from checkpoints_convert.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 
 RECORD = Path(__file__).parent / "data" / "pre-tokenizers.json"
 TEXT = (

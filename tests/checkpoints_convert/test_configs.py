@@ -6,8 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from checkpoints_convert import CheckpointError, UnsupportedError
-from checkpoints_convert.generation import GenerationDefaults
+from checkpoints_convert import CheckpointError, GenerationDefaults, UnsupportedError
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError
-from checkpoints_convert.kv_scales import read_kv_scales_file
+from checkpoints_convert.formats.hf.kv_scales import read_kv_scales_file
 
 
 def store(draft, values):

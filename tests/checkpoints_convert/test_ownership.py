@@ -9,9 +9,9 @@ import pytest
 
 import qjax
 from checkpoints_convert import load_checkpoint
-from checkpoints_convert.ownership import owned
-from checkpoints_convert.peft import read_adapter
-from checkpoints_convert.weight_file import WeightFile
+from checkpoints_convert.files.ownership import owned
+from checkpoints_convert.files.weight_file import WeightFile
+from checkpoints_convert.formats.peft import read_adapter
 
 TESTS = Path(__file__).parent.parent
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, load_checkpoint
-from checkpoints_convert.bit_fields import in_column_order, split_fields, transpose_fields
-from checkpoints_convert.row_chunks import by_rows
+from checkpoints_convert.formats.common.bit_fields import in_column_order, split_fields, transpose_fields
+from checkpoints_convert.formats.common.row_chunks import by_rows
 
 ODD_VALUES = [None, True, 0, -1, 3, 2**70, 0.5, float("nan"), "", "re:(", [], [[]], ["x"], {}, {"x": {}}]
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint
-from checkpoints_convert.hf.pytorch_files import map_tensors
-from checkpoints_convert.weight_file import WeightFile
+from checkpoints_convert.files.pytorch_files import map_tensors
+from checkpoints_convert.files.weight_file import WeightFile
 from qjax.loading import from_checkpoint
 
 DATA = Path(__file__).parent / "data"

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from checkpoints_convert import UnsupportedError
-from checkpoints_convert.files import read_json
-from checkpoints_convert.hf.formats import choose_format
-from checkpoints_convert.repository import open_folder
+from checkpoints_convert.files.local import read_json
+from checkpoints_convert.files.repository import open_folder
+from checkpoints_convert.formats.hf.methods import choose_format
 
 DATA = Path(__file__).parent.parent / "data"
 QUANTIZED = sorted(path.parent for path in DATA.glob("[pz]*/*/config.json") if "quant" in path.read_text())

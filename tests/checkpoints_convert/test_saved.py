@@ -14,11 +14,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 import qjax
-from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
+from checkpoints_convert import CheckpointError, GenerationDefaults, UnsupportedError, load_checkpoint, load_tokenizer
 from checkpoints_convert.checkpoint import ModulePaths, Sparsity
-from checkpoints_convert.generation import GenerationDefaults
-from checkpoints_convert.model_config import ModelConfig
-from checkpoints_convert.saved.config import LATER_FIELDS, LATER_MODULE_PAIRS, LATER_MODULES
+from checkpoints_convert.formats.saved.config import LATER_FIELDS, LATER_MODULE_PAIRS, LATER_MODULES
+from checkpoints_convert.spec import ModelConfig
 from pallas_kernels import Encoding, InputQuantizer, QuantizedArray, Scheme
 
 UP = "model.layers.0.mlp.up_proj.weight"

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import errors as hub_errors
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
-from checkpoints_convert.sources import resolve
+from checkpoints_convert.files.sources import resolve
 from qjax.weights.inspection import inspect
 
 COMMIT = "0" * 40

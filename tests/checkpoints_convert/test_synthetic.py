@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import load_checkpoint
-from checkpoints_convert.synthetic import FORMATS, random_checkpoint
+from checkpoints_convert.formats.synthetic import FORMATS, random_checkpoint
 from qjax import bench
 
 DOWN = "model.layers.0.mlp.down_proj"

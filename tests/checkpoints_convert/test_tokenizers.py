@@ -10,7 +10,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer, pre_tokenizers
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
-from checkpoints_convert.gguf.pre_tokenizers import PRE_TOKENIZERS
+from checkpoints_convert.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 from tests.checkpoints_convert import make_pre_tokenizer_ids as recorded
 
 

@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 import qjax
 from checkpoints_convert import CheckpointError, load_checkpoint
-from checkpoints_convert.families import family_paths
-from checkpoints_convert.hf.config import read_architecture
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.families.hf_config import read_architecture
+from checkpoints_convert.families.paths import family_paths
+from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.formats.saved.config import read_config, write_config
 from checkpoints_convert.modules import expected_modules
-from checkpoints_convert.saved.config import read_config, write_config
-from checkpoints_convert.settings import Settings
+from checkpoints_convert.spec import ModelConfig
 from pallas_kernels import quantize
 from pallas_kernels import target as backends
 from qjax.bench.shapes import SHAPES

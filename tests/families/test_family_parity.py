@@ -12,7 +12,7 @@ import pytest
 
 import qjax
 from checkpoints_convert import load_checkpoint
-from checkpoints_convert.saved.config import LATER_FIELDS
+from checkpoints_convert.formats.saved.config import LATER_FIELDS
 from qjax.model import Decoder
 from qjax.weights import ModelOptions, build_model
 from tests.families import tiny_models

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
-from checkpoints_convert.gguf import ollama
-from checkpoints_convert.gguf.config import ARCHITECTURES
-from checkpoints_convert.hf.config import FAMILIES, read_architecture
-from checkpoints_convert.settings import Settings
+from checkpoints_convert.families import ollama
+from checkpoints_convert.families.gguf_config import ARCHITECTURES
+from checkpoints_convert.families.hf_config import FAMILIES, read_architecture
+from checkpoints_convert.files.settings import Settings
 from pallas_kernels import QuantizedArray, product, unpack_planes
 from tests.families import tiny_models as tiny
 from tests.families.formats import FORMATS, input_scale

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from checkpoints_convert.checkpoint import ModulePaths
+from checkpoints_convert.formats.synthetic import random_checkpoint
 from checkpoints_convert.modules import expected_modules
-from checkpoints_convert.synthetic import random_checkpoint
 from qjax import bench
 from qjax.bench import timing
 from qjax.text.outputs import Completion, Timing

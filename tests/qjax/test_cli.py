@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import qjax
-from checkpoints_convert.synthetic import FORMATS
+from checkpoints_convert.formats.synthetic import FORMATS
 from qjax import cli
 from qjax.bench import SHAPES
 from qjax.cli.printing import print_stream

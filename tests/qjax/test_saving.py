@@ -14,7 +14,7 @@ import pytest
 
 import qjax
 from checkpoints_convert import load_checkpoint, load_tokenizer
-from checkpoints_convert.saved import arrays
+from checkpoints_convert.formats.saved import arrays
 from pallas_kernels import QuantizedArray
 from pallas_kernels import target as backends
 

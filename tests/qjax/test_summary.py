@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from checkpoints_convert.model_config import ModelConfig
+from checkpoints_convert.spec import ModelConfig
 from pallas_kernels import Grid, InputQuantizer, QuantizedArray, Scheme
 from qjax.summary import LayerSummary, Summary, format_bytes
 

@@ -3,6 +3,7 @@
 The logits come from the float64 NumPy model below, not from qjax.
 """
 
+# ruff: noqa: I001 (these are the modules of the release that wrote it)
 import itertools
 from pathlib import Path
 

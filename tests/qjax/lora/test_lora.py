@@ -14,7 +14,7 @@ from flax import nnx
 
 import qjax
 from checkpoints_convert import load_checkpoint
-from checkpoints_convert.peft import LowRank, read_adapter, write_adapter
+from checkpoints_convert.formats.peft import LowRank, read_adapter, write_adapter
 from qjax.loading import from_checkpoint
 from qjax.model import Decoder
 from qjax.weights.adapters import adapters_of

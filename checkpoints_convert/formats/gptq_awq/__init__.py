@@ -1,0 +1,1 @@
+"""GPTQ, AWQ and auto-round, which share their layouts."""

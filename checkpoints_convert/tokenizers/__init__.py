@@ -1,0 +1,1 @@
+"""A `transformers` tokenizer from any checkpoint's files."""

@@ -1,0 +1,51 @@
+"""The tokens that GGUF metadata lists, and which of them end a generation."""
+
+from typing import Any
+
+from checkpoints_convert.files.settings import Settings, is_integer
+
+# Files name only one end token, and often not the one that ends a turn. llama.cpp knows those by their spelling.
+END_SPELLINGS = frozenset(
+    {
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|im_end|>",
+        "<|end|>",
+        "<end_of_turn>",
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<EOT>",
+        "<end_of_utterance>",
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek's, with full-width bars
+    }
+)
+# SentencePiece vocabularies have these unless they say otherwise.
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+
+
+def special_token_id(metadata: Settings, role: str) -> int | None:
+    """The id of the "bos", "eos", "padding" or similar token. Some writers store -1 or 2^32 - 1 for none."""
+    default = SENTENCEPIECE_IDS.get(role) if metadata.get("tokenizer.ggml.model") == "llama" else None
+    token_id = metadata.checked(f"tokenizer.ggml.{role}_token_id", is_integer, "a token id", default)
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if token_id is None or token_id < 0 or (isinstance(tokens, list) and token_id >= len(tokens)):
+        return None
+    return token_id
+
+
+def end_token_ids(metadata: Settings) -> tuple[int, ...]:
+    def are_ids(value: Any) -> bool:
+        return isinstance(value, list) and all(is_integer(i) and 0 <= i < len(tokens) for i in value)
+
+    tokens = metadata.texts("tokenizer.ggml.tokens", [])
+    named = [special_token_id(metadata, role) for role in ("eos", "eot", "eom")]
+    listed = metadata.checked("tokenizer.ggml.eos_token_ids", are_ids, "a list of token ids", [])  # Ollama's
+    spelled = [i for i, token in enumerate(tokens) if token in END_SPELLINGS]
+    return tuple(dict.fromkeys(i for i in named + listed + spelled if i is not None))
+
+
+def per_token_numbers(metadata: Settings, key: str, count: int) -> list[Any]:
+    def accepts(values: Any) -> bool:  # a GGUF array has one type throughout
+        return isinstance(values, list) and len(values) == count and not any(isinstance(v, str) for v in values[:1])
+
+    return metadata.checked(key, accepts, f"a list of {count} numbers, one for each token")
