@@ -1,6 +1,6 @@
 """Send `qjax serve` the costliest requests and connections, under caps on its memory and on time.
 
-    python benchmarks/server_limits.py [--only WORD] [--max-growth-mb 500] [--max-seconds 60] [--max-wait 2]
+    python benchmarks/server_limits.py [--only PATTERN] [--max-growth-mb 500] [--max-seconds 60] [--max-wait 2]
 
 During each case, another client asks for /health and for one token, again and again. It fails if the server's memory
 grows past the cap, if a case outlasts its cap, if that client waits too long, or if any answer is a 5xx. Linux only.
@@ -75,7 +75,8 @@ def cases() -> dict[str, list[Client]]:
     echo = {"prompt": [5 + i % 400 for i in range(4000)], "echo": True, "logprobs": 20, "max_tokens": 0}
     text, turns = "word " * 830_000, [{"role": role, "content": "a"} for role in ("user", "assistant")]
     return {
-        "Echo of 4,000 tokens, `logprobs: 20`, `n: 128`": [posting(echo | {"n": 128})],
+        "Echo of 4,000 tokens with `logprobs: 20`": [posting(echo)],
+        "The same with `n: 128`": [posting(echo | {"n": 128})],
         "The same with `n: 23`, the most allowed": [posting(echo | {"n": 23})],
         "The same, streamed": [posting(echo | {"n": 23, "stream": True})],
         "A prompt of 4 MB": [posting({"prompt": text})],
@@ -129,7 +130,7 @@ async def run_case(clients: list[Client], pid: int, port: int, caps: argparse.Na
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="", help="runs the cases whose names have this")
+    parser.add_argument("--only", default="", help="runs the cases whose names match this pattern")
     parser.add_argument("--max-growth-mb", type=float, default=500)
     parser.add_argument("--max-seconds", type=float, default=60)
     parser.add_argument("--max-wait", type=float, default=2)
@@ -145,7 +146,7 @@ def main() -> None:
             print("|---|---|---|---|---|---|")
             try:
                 for name, clients in cases().items():
-                    if caps.only in name:
+                    if re.search(caps.only, name):
                         print(f"| {name} | {asyncio.run(run_case(clients, process.pid, port, caps))} |", flush=True)
             finally:
                 process.kill()

@@ -1,6 +1,7 @@
 """`qjax serve`."""
 
 import dataclasses
+import gc
 import importlib.util
 import ipaddress
 import os
@@ -79,6 +80,7 @@ def serve(
                 llm.warmup()
             name = served_model_name or source
             app = create_app(llm, name, Limits(**limits.given()), clients=clients, sites=sites, **template_options)
+            gc.freeze()  # Or each full collection stops every request to walk JAX's objects.
             running.make_server(app, limits.stall_timeout).run([listener])
 
 

@@ -58,8 +58,11 @@ class Planner:
             raise ValueError("echo and logprobs need a tokenizer, and this model has none.")
         chat = None
         if parameters.is_chat:
+            messages, context = parameters.prompts[0], self._builder.max_model_len
+            if isinstance(messages, list) and len(messages) > context:  # Rendering them would take seconds.
+                raise ValueError(f"messages has {len(messages)} entries, but max_model_len={context} must hold them.")
             chat = self._builder.render(
-                parameters.prompts[0],
+                messages,
                 options,
                 tools=parameters.tools,
                 template=self._chat_template,

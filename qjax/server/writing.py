@@ -10,6 +10,8 @@ from starlette.types import Send
 
 _BLOCK_BYTES = 2**16
 _ITEMS_AT_ONCE = 64
+# Between blocks. A loop that never rests keeps the GIL from the engine's thread.
+_PAUSE_SECONDS = 0.001
 
 # An iterator stands for a list that is made only as it is written.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
@@ -49,7 +51,7 @@ class Output:
             if len(block) >= _BLOCK_BYTES:
                 await self._send_block(bytes(block), is_last=False)
                 block.clear()
-                await asyncio.sleep(0)
+                await asyncio.sleep(_PAUSE_SECONDS)
         await self._send_block(bytes(block), is_last=is_last)
 
     async def _send_block(self, block: bytes, *, is_last: bool) -> None:

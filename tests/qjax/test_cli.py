@@ -125,6 +125,7 @@ def served(command, monkeypatch):
 
     def served(*flags):
         calls = mock.MagicMock()
+        monkeypatch.setattr("gc.freeze", calls.freeze)
         monkeypatch.setattr("qjax.loading.load_for_serving", calls.load)
         monkeypatch.setattr("qjax.server.app.create_app", calls.create_app)
         monkeypatch.setattr("qjax.server.running.make_server", calls.make_server)

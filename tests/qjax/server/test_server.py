@@ -239,6 +239,7 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("completions", b"[1]", 400, "JSON object"),
         ("completions", None, 405, "GET /v1/completions"),
         ("embeddings", {}, 404, "/v1/embeddings"),
+        ("chat/completions", {"messages": CHAT * 257}, 400, "257 entries"),
         ("chat/completions", {"messages": []}, 400, "messages must be"),
         ("chat/completions", {"messages": [{"role": "user", "content": "\udfff"}]}, 400, "lone surrogate"),
         ("chat/completions", {"messages": CHAT, "chat_template": "A"}, 400, "chat_template"),
