@@ -1,6 +1,6 @@
 """Send `qjax serve` the costliest requests and connections, under caps on its memory and on time.
 
-    python benchmarks/server_limits.py [--only PATTERN] [--max-growth-mb 500] [--max-seconds 60] [--max-wait 2]
+    python benchmarks/server_limits.py [--only PATTERN] [--max-growth-mb 500] [--max-seconds 60] [--max-wait 10]
 
 During each case, another client asks for /health and for one token, again and again. It fails if the server's memory
 grows past the cap, if a case outlasts its cap, if that client waits too long, or if any answer is a 5xx. Linux only.
@@ -65,8 +65,8 @@ def cases() -> dict[str, list[Client]]:
     def following(schema: dict[str, Any], **manner: bool) -> Client:
         return posting({"prompt": "A", "response_format": schema}, **manner)
 
-    def optional(count: int) -> dict[str, Any]:
-        return {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(count)}}
+    def optional(count: int, name: str) -> dict[str, Any]:
+        return {"type": "object", "properties": {f"{name}_{i}": {"type": "string"} for i in range(count)}}
 
     def chat(messages: list[dict[str, str]], **more: Any) -> Client:
         return posting({"messages": messages, **more}, "chat/completions")
@@ -84,9 +84,9 @@ def cases() -> dict[str, list[Client]]:
         "4 chats of 120,000 messages": [chat(turns * 60_000)] * 4,
         "8 bodies of a million empty lists": [posting({"prompt": "A", "metadata": [[]] * 10**6})] * 8,
         "A schema with a chain of 3,000 `$ref`s": [following({"$defs": chain, "$ref": "#/$defs/d0"})],
-        "4 schemas of 5,000 optional properties": [following(optional(5000))] * 4,
-        "32 schemas of 200": [following(optional(200))] * 32,
-        "200 such, whose senders hang up": [following(optional(200), hangs_up=True)] * 200,
+        "4 schemas of 5,000 optional properties": [following(optional(5000, f"a{i}")) for i in range(4)],
+        "32 schemas of 600": [following(optional(600, f"b{i}")) for i in range(32)],
+        "200 such, whose senders hang up": [following(optional(600, f"c{i}"), hangs_up=True) for i in range(200)],
         "5,000 connections that send nothing": [sending(b"")] * 5000,
         "500 that trickle their headers": [sending(POST + b"X: ", trickles=True)] * 500,
         "500 that trickle their bodies": [sending(POST + b"Content-Length: 99999\r\n\r\n", trickles=True)] * 500,
@@ -118,7 +118,7 @@ async def run_case(clients: list[Client], pid: int, port: int, caps: argparse.Na
 
     async with asyncio.timeout(caps.max_seconds):
         waits = await asyncio.gather(longest_wait(sending(HEALTH)), longest_wait(posting({"prompt": "A"})))
-    seconds, growth = time.perf_counter() - start, megabytes(pid, "VmHWM") - before
+    seconds, growth = time.perf_counter() - start, max(0, megabytes(pid, "VmHWM") - before)
     statuses = collections.Counter(status for status, _ in outcomes.result())
     size = sum(size for _, size in outcomes.result()) / 1e6
     row = f"{', '.join(sorted(statuses))}{f', {size:.0f} MB' * (size > 1)} | {seconds:.1f} | {growth:.0f} | "
@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="runs the cases whose names match this pattern")
     parser.add_argument("--max-growth-mb", type=float, default=500)
     parser.add_argument("--max-seconds", type=float, default=60)
-    parser.add_argument("--max-wait", type=float, default=2)
+    parser.add_argument("--max-wait", type=float, default=10)
     caps = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

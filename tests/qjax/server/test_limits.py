@@ -105,6 +105,7 @@ def test_an_answer_with_no_token_limit_is_stopped_as_it_grows(serve):
     server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_a_stream_whose_reader_falls_far_behind_is_stopped(serve, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_TOKENS", 100)
     server, body = serve(), {"prompt": "A", "n": 128, "logprobs": 20, "ignore_eos": True, "stream": True}

@@ -28,6 +28,9 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("rain", "wind")]
+REF_CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2800)} | {"2800": {}}
+MANY_PROPERTIES = {str(i): {} for i in range(5000)}
+UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"not": {}}, "strict": True}}
 # Far more than any test lets it finish.
 ENDLESS = {"prompt": PROMPT, "n": 128, "ignore_eos": True}
 ENDLESS_TOKENS = 128 * 240
@@ -232,6 +235,9 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("completions", {"prompt": "A", "max_tokens": -2}, 400, "max_tokens must be at least 1"),
         ("completions", {"prompt": "A", "temperature": float("nan")}, 400, "temperature"),
         ("completions", {"prompt": "A", "logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ("completions", {"prompt": "A" * 90_000}, 400, "max_model_len=256"),
+        ("completions", {"prompt": "A", "response_format": {"$defs": REF_CHAIN, "$ref": "#/$defs/0"}}, 400, "$ref"),
+        ("completions", {"prompt": "A", "response_format": {"properties": MANY_PROPERTIES}}, 400, "properties"),
         ("completions", {"prompt": "A" * 100_000}, 413, "100000 bytes"),
         ("completions", [b" " * 60_000] * 2, 413, "100000 bytes"),
         ("completions", b"{", 400, "not valid JSON"),
@@ -248,7 +254,7 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("chat/completions", {"messages": CHAT, "top_logprobs": 2}, 400, "needs logprobs"),
         ("chat/completions", {"messages": CHAT, "tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", {"messages": CHAT, "max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
-        ("chat/completions", {"messages": CHAT, "response_format": {"not": {}}, "stream": True}, 400, '"not"'),
+        ("chat/completions", {"messages": CHAT, "response_format": UNENFORCEABLE, "stream": True}, 400, '"not"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
