@@ -49,6 +49,7 @@ class LLM:
         )
         model.num_tokens = self._builder.num_tokens  # for `generate_tokens`, which sees no tokenizer
         self.engine = Engine(programs, self._builder.num_tokens, progress=progress)
+        self._summary: Summary | None
         self._renew_summary()
 
     @property
@@ -230,7 +231,7 @@ class LLM:
 
     def _renew_summary(self) -> None:
         """Across processes, scales are gathered while all are here, since only one may ask for them later."""
-        self._summary: Summary | None = summarize(self.model) if spans_processes(self.model.mesh) else None
+        self._summary = summarize(self.model) if spans_processes(self.model.mesh) else None
 
     @property
     def _bos_token_id(self) -> int | None:

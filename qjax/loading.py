@@ -1,5 +1,6 @@
 """From a checkpoint's name to an `LLM`."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import glob
@@ -223,10 +224,19 @@ def _build(
             outline = outline_model(checkpoint, model_options)
             early = Programs(outline, plan_cache(outline, wanted, checkpoint, model_options))
             loading.enter_context(contextlib.closing(early)).compile_ahead(only_first=True)
-        tokenizer = get_tokenizer()
+        # Importing transformers takes as long as reading a large model.
+        reader = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="qjax-tokenizer")
+        tokenizer = reader.submit(get_tokenizer)
+        reader.shutdown(wait=False)
         loading.enter_context(persistent_compiles())
         with progress_bar("Loading weights", len(checkpoint.tensors), options.progress) as advance:
-            model = build_model(checkpoint, model_options, advance)
+
+            def on_tensor() -> None:
+                advance()
+                if tokenizer.done() or not ahead:
+                    tokenizer.result()  # so that a broken one does not wait for the weights
+
+            model = build_model(checkpoint, model_options, on_tensor)
         if adapter is not None:
             model = with_stored_adapter(model, adapter)
         programs = Programs(model, plan_cache(model, wanted, checkpoint, model_options), eager=options.enforce_eager)
@@ -235,4 +245,4 @@ def _build(
     defaults = checkpoint.generation
     if options.generation_config is None:
         defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)
-    return LLM(programs, tokenizer, defaults=defaults, progress=options.progress)
+    return LLM(programs, tokenizer.result(), defaults=defaults, progress=options.progress)

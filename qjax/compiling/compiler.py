@@ -7,6 +7,7 @@ import atexit
 import collections
 import concurrent.futures
 import dataclasses
+import enum
 import os
 import subprocess
 import threading
@@ -28,6 +29,14 @@ _queued: list["Job"] = []
 _threads: dict["Job", threading.Thread] = {}
 
 
+class Urgency(enum.IntEnum):
+    """`NOW` starts at once, `SOON` when there are cores for it, and `LATER` only when nothing more urgent is left."""
+
+    LATER = 0
+    SOON = 1
+    NOW = 2
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
     """One recipe's compile. It is given up when no `owners` are left, unless XLA has begun.
@@ -38,6 +47,7 @@ class Job:
 
     recipe: Recipe
     apart: bool
+    urgency: Urgency = Urgency.LATER
     owners: set[object] = dataclasses.field(default_factory=set)
     result: concurrent.futures.Future[jax.stages.Compiled] = dataclasses.field(
         default_factory=concurrent.futures.Future
@@ -52,8 +62,7 @@ class Job:
         return self.result.result()
 
 
-def request(recipe: Recipe, owner: object, *, urgent: bool, apart: bool) -> Job:
-    """An `urgent` one starts at once. The others take turns, in order."""
+def request(recipe: Recipe, owner: object, urgency: Urgency, *, apart: bool) -> Job:
     with _lock:
         job = _jobs.get(recipe)
         if job is None or not job.is_usable:
@@ -63,8 +72,7 @@ def request(recipe: Recipe, owner: object, *, urgent: bool, apart: bool) -> Job:
         if len(_jobs) > _MOST_KEPT:
             _jobs.popitem(last=False)
         job.owners.add(owner)
-        if urgent and job in _queued:
-            _start(job)
+        job.urgency = max(job.urgency, urgency)
         _start_queued()
         return job
 
@@ -95,8 +103,13 @@ def _start_queued() -> None:
     """A quarter of the cores are left to the engine and the user."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
-    while _queued and len(_threads) < max(1, min(cores * 3 // 4, max(memory // _BYTES_FOR_A_COMPILE, 1))):
-        _start(_queued[0])
+    most = max(1, min(cores * 3 // 4, memory // _BYTES_FOR_A_COMPILE))
+    while _queued:
+        job = max(_queued, key=lambda each: each.urgency)
+        gives_way = job.urgency == Urgency.LATER and any(each.urgency > Urgency.LATER for each in _threads)
+        if job.urgency < Urgency.NOW and (gives_way or len(_threads) >= most):
+            return
+        _start(job)
 
 
 def _start(job: Job) -> None:

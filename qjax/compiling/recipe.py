@@ -21,7 +21,7 @@ from pallas_kernels import Target
 OUR_PACKAGES = ("qjax", "pallas_kernels", "checkpoints_convert")
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes")
 # The settings that change what a trace gives, and how to choose each in one thread.
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "jax_enable_x64": jax.enable_x64,
     "jax_default_matmul_precision": jax.default_matmul_precision,
     "jax_threefry_partitionable": jax.threefry_partitionable,

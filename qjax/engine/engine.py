@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from qjax.compiling import Urgency
 from qjax.engine import hosts
 from qjax.engine.programs import Name, Programs, describe
 from qjax.engine.request import Request, ScoringRequest
@@ -126,7 +127,7 @@ class Engine:
 
     def warmup(self) -> None:
         """Compiles every program and runs it on padding, so that no later request waits for either."""
-        compiles = self.runner.programs.request(self.runner.programs.names)
+        compiles = self.runner.programs.request(self.runner.programs.names, Urgency.SOON)
         with progress_bar("Compiling", len(compiles), self._progress if compiles else False) as advance:
             for _ in concurrent.futures.as_completed(compiles.values()):
                 advance()
@@ -246,7 +247,7 @@ class Engine:
         runner, previous, launch, compiles = self.runner, self._in_flight, None, {}
         if (work := self.scheduler.plan(all_read=previous is None)) is not None:
             wanted = runner.wanted(work)
-            compiles = runner.programs.request(runner.programs_for(work, wanted), urgent=True)
+            compiles = runner.programs.request(runner.programs_for(work, wanted), Urgency.NOW)
             if hosts.spans_processes(self._mesh):  # which finish compiling at different times, and must plan alike
                 compiles = {}
             if not compiles:

@@ -1,6 +1,5 @@
 """Asks a step's constraints which tokens they allow, while the device works out the logits."""
 
-import concurrent.futures
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,35 +7,18 @@ from jaxtyping import UInt32
 
 from qjax.engine.request import Request
 
-# A grammar's mask takes from microseconds to milliseconds, without the GIL. Waking a thread costs as much as a few.
-_MOST_THREADS, _MASKS_FOR_A_THREAD = 8, 4
-_threads = concurrent.futures.ThreadPoolExecutor(_MOST_THREADS - 1, thread_name_prefix="qjax-masks")
-
 
 def allowed_tokens(
     requests: Sequence[Request | None], shape: tuple[int, int], num_tokens: int
 ) -> UInt32[np.ndarray, "rows words"]:
     """A request whose constraint fails ends, and the others go on."""
-    allowed, errors = np.full(shape, 2**32 - 1, np.uint32), []
-    rows = [
-        (row, each, each.constraint) for row, each in enumerate(requests) if each and each.constraint and not each.done
-    ]
-    unclaimed = iter(rows)
-
-    def fill() -> None:
-        for row, request, constraint in unclaimed:
+    allowed = np.full(shape, 2**32 - 1, np.uint32)
+    for row, request in enumerate(requests):  # threads are slower: copies of a matcher take turns at one lexer
+        if request and request.constraint and not request.done:
             try:
-                allowed[row] = _checked_mask(constraint.allowed(), shape[1], num_tokens)
+                allowed[row] = _checked_mask(request.constraint.allowed(), shape[1], num_tokens)
             except Exception as error:
-                errors.append((request, error))
-
-    others = [_threads.submit(fill) for _ in range(min(len(rows) // _MASKS_FOR_A_THREAD, _MOST_THREADS) - 1)]
-    try:
-        fill()
-    finally:
-        concurrent.futures.wait([each for each in others if not each.cancel()])
-    for request, error in errors:
-        request.fail(f"The constraint on this completion failed: {error!r}")
+                request.fail(f"The constraint on this completion failed: {error!r}")
     return allowed
 
 

@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from pallas_kernels import ceil_div, pages_for
-from qjax.compiling import Recipe, compiler, persistent_compiles
+from qjax.compiling import Recipe, Urgency, compiler, persistent_compiles
 from qjax.engine import packing, steps
 from qjax.engine.capacity import Capacity
 from qjax.engine.shapes import Shape
@@ -26,6 +25,7 @@ from qjax.sampling.options import USUAL_TOP_LOGPROBS
 Name = Shape | int | str
 # A smaller model compiles so quickly that starting other processes, or compiling what nobody asked for, would not pay.
 _LARGE_MODEL_BYTES = 64 * 2**20
+_FOR_A_FIRST_ANSWER = 3
 
 
 def describe(name: Name) -> str:
@@ -40,6 +40,7 @@ class Programs:
         sizes = dataclasses.replace(capacity.sizes, runs=() if eager else capacity.sizes.runs, lone_pages=narrow)
         self.capacity = dataclasses.replace(capacity, sizes=sizes)
         self.width = pages_for(capacity.max_model_len)
+        self._logit_rows = max(capacity.max_num_seqs, self.capacity.shapes.scoring.wanted)
         self._eager = eager
         self._owner = object()
         weakref.finalize(self, compiler.withdraw, self._owner)
@@ -77,21 +78,23 @@ class Programs:
     def step(self, shape: Shape) -> steps.Step:
         if shape not in self._steps:
             tables = min(shape.tokens, self.capacity.max_num_seqs), len(self.capacity.pages), shape.pages or self.width
-            self._steps[shape] = steps.Step(self._structure, shape, *tables, self.choice(0))
+            choosing = shape.tokens if shape.steps > 1 else self._logit_rows
+            self._steps[shape] = steps.Step(self._structure, shape, *tables, choosing, self.choice(0))
         return self._steps[shape]
 
     def compile_ahead(self, *, only_first: bool = False) -> None:
         if self.is_large:
-            self.request(self.names[: int(os.environ.get("QJAX_EARLY", 3)) if only_first else None])
+            self.request(self.names[:_FOR_A_FIRST_ANSWER], Urgency.SOON)
+            self.request(() if only_first else self.names, Urgency.LATER)
 
-    def request(self, names: Iterable[Name], *, urgent: bool = False) -> dict[Name, concurrent.futures.Future[Any]]:
+    def request(self, names: Iterable[Name], urgency: Urgency) -> dict[Name, concurrent.futures.Future[Any]]:
         """Has these compiled in the background, and gives those that are not ready yet."""
         missing = {}
         for name in () if self._eager else names:
             job = self._jobs.get(name)
-            if job is None or not job.is_usable or (urgent and not job.result.done()):
+            if job is None or not job.is_usable or not job.result.done():
                 apart = isinstance(name, Shape) and self.is_large
-                job = self._jobs[name] = compiler.request(self._recipe(name), self._owner, urgent=urgent, apart=apart)
+                job = self._jobs[name] = compiler.request(self._recipe(name), self._owner, urgency, apart=apart)
             if not job.result.done():
                 missing[name] = job.result
         return missing
@@ -100,7 +103,7 @@ class Programs:
         if self._eager:
             return self._recipe(name).function
         if name not in self._jobs:
-            self.request([name], urgent=True)
+            self.request([name], Urgency.NOW)
         return self._jobs[name].take()
 
     def close(self) -> None:
@@ -115,9 +118,10 @@ class Programs:
         capacity, vocabulary = self.capacity, self.model.config.vocab_size
         rows, array = capacity.max_num_seqs, functools.partial(jax.ShapeDtypeStruct, sharding=self.placement)
         state = self.model.state_types(capacity.pages)
+        for_choice = packing.size_of(steps.choice_layout(self._logit_rows))
         return {
             "state": state if self.model.mesh else tuple(array(each.shape, each.dtype) for each in state),
-            "logits": array((max(rows, capacity.shapes.scoring.wanted), vocabulary), jnp.float32),
+            "pending": (array((self._logit_rows, vocabulary), jnp.float32), array((for_choice,), jnp.int32)),
             "rows": (array((rows,), jnp.int32), array((rows, vocabulary), jnp.int32)),
             "bias": array((rows, vocabulary), jnp.float32),
             "allowed": tuple(array((size, ceil_div(vocabulary, 32)), jnp.uint32) for size in capacity.shapes.choices),
@@ -125,27 +129,19 @@ class Programs:
 
     def _recipe(self, name: Name) -> Recipe:
         types, target = self._array_types(), self.model.target
-        state, logits, rows, bias, allowed = types.values()
+        state, pending, rows, bias, allowed = types.values()
         recipe = functools.partial(Recipe.of, target=target, placement=self.placement)
 
-        def words(count: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((count,), np.int32, sharding=self.placement)
+        def words(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, np.int32, sharding=self.placement)
 
         if isinstance(name, str):
             return recipe(steps.set_tables, (), (rows[1], bias, words(2 * bias.shape[1] + 1)), donated=(0, 1))
         if isinstance(name, int):
-            report = jax.ShapeDtypeStruct((1, logits.shape[0], 2 + 2 * name), np.int32, sharding=self.placement)
-            arguments = (
-                logits,
-                rows,
-                report,
-                bias,
-                allowed,
-                words(packing.size_of(steps.choice_layout(logits.shape[0]))),
-            )
+            arguments = pending, rows, words(1, self._logit_rows, 2 + 2 * name), bias, allowed
             return recipe(steps.choose, (self.capacity.shapes.choices, name, target), arguments, donated=(1, 2))
         step = self.step(name)
-        function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (logits, rows[0]))
+        function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (pending, rows[0]))
         return recipe(
             function, (step,), (self.weights, state, *middle, words(packing.size_of(step.layout))), donated=(1, 2)
         )

@@ -39,6 +39,7 @@ class Launch:
 
     work: Work
     wanted: Wanted
+    branch: int
     report: Array | None = None
 
     def choices(self) -> Any:
@@ -100,13 +101,17 @@ class Runner:
         inputs["token_ids"][: len(singles)] = [~row for row in rows[: len(singles)]]
         if shape.has_chunks:
             _lay_out_chunks(inputs, work)
-        launch, program, weights = Launch(work, wanted), self.programs[shape], self.programs.weights
+        self._fill_choice(inputs, wanted)
+        launch, program, weights = (
+            Launch(work, wanted, int(inputs["branch"])),
+            self.programs[shape],
+            self.programs.weights,
+        )
         if shape.steps == 1:
-            results = program(weights, arrays["state"], arrays["logits"], arrays["rows"][0], self._put(words))
-            arrays["state"], arrays["logits"] = results
+            results = program(weights, arrays["state"], arrays["pending"], arrays["rows"][0], self._put(words))
+            arrays["state"], arrays["pending"] = results
             return launch
         inputs["counts"][: len(singles)] = [stop - start for _, start, stop in singles]
-        self._fill_choice(inputs, wanted)
         results = program(weights, arrays["state"], arrays["rows"], arrays["bias"], self._put(words))
         arrays["state"], arrays["rows"], launch.report = results
         results[-1].copy_to_host_async()
@@ -114,18 +119,14 @@ class Runner:
 
     def choose(self, launch: Launch) -> None:
         """Launches the choice of a single step's tokens. Every earlier token must have reached its request."""
-        arrays, wanted, sizes = self._arrays, launch.wanted, self.programs.capacity.shapes.choices
-        words, inputs = packing.blank(steps.choice_layout(len(arrays["logits"])))
-        self._fill_choice(inputs, wanted)
-        branch = len(sizes) if wanted.forced else sum(size < len(wanted.slots) for size in sizes)
-        inputs["branch"][...], allowed = branch, list(arrays["allowed"])
-        if Needs(*inputs["needs"]).masks:
-            requests = [slot and slot.request for slot in wanted.slots]
-            allowed[branch] = self._put(allowed_tokens(requests, allowed[branch].shape, self._num_tokens))
-        num_top = self.programs.choice(wanted.num_top)
+        arrays, wanted = self._arrays, launch.wanted
+        allowed, num_top = list(arrays["allowed"]), self.programs.choice(wanted.num_top)
+        requests = [None if slot is None else slot.request for slot in wanted.slots]
+        if any(each and each.constraint for each in requests):
+            allowed[launch.branch] = self._put(allowed_tokens(requests, allowed[launch.branch].shape, self._num_tokens))
         if (report := self._reports.pop(num_top, None)) is None:
-            report = self._put(np.zeros((1, len(arrays["logits"]), 2 + 2 * num_top), np.int32))
-        arguments = arrays["logits"], arrays["rows"], report, arrays["bias"], tuple(allowed), self._put(words)
+            report = self._put(np.zeros((1, len(arrays["pending"][0]), 2 + 2 * num_top), np.int32))
+        arguments = arrays["pending"], arrays["rows"], report, arrays["bias"], tuple(allowed)
         arrays["rows"], self._reports[num_top] = self.programs[num_top](*arguments)
         launch.report = self._reports[num_top]
         launch.report.copy_to_host_async()
@@ -168,6 +169,8 @@ class Runner:
         inputs["settings"][: len(wanted.forced), _FORCED] = wanted.forced
         inputs["needs"][:] = self._needs[rows[:count]].max(axis=0, initial=0) | Needs(ranks=wanted.num_top > 0)
         inputs["is_greedy"][...], inputs["num_tokens"][...] = not inputs["needs"].any(), self._num_tokens
+        sizes = self.programs.capacity.shapes.choices
+        inputs["branch"][...] = len(sizes) if wanted.forced else sum(size < count for size in sizes)
 
     def _put(self, array: np.ndarray) -> Any:
         return hosts.for_a_call(array, self.programs.placement)

@@ -103,8 +103,8 @@ class Scheduler:
                 slot.keys, (request.prompt_token_ids[start:] + generated)[: length - start], request.prefix_scope
             )
         for pool, holding in zip(self.pools, slot.holdings, strict=True):
-            for index in range(before, after) if slot.keys is not None else ():
-                pool.publish(holding, index, slot.keys[index])
+            for index, key in enumerate((slot.keys or [])[before:after], before):
+                pool.publish(holding, index, key)
             pool.release_behind(holding, length)
 
     def release_done(self) -> None:

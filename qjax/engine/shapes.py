@@ -56,12 +56,12 @@ class Sizes:
 
 HOST_SIZES = Sizes(batches=(1, 4, 16), chunks=(64, 128, 256, 512), streaming=256, scoring=128, choices=(1, 8))
 ACCELERATOR_SIZES = Sizes(
-    batches=(1, 32, 64, 128),
+    batches=(1, 32, 256),
     chunks=(128, 256, 512, 1024, 2048, 4096),
     streaming=512,
     scoring=256,
     choices=(8, 32, 128),
-    runs=(1, 8, 32),
+    runs=(1, 8, 32, 64, 128),
 )
 
 

@@ -25,6 +25,8 @@ from qjax.sampling.stages import GENERATED, Filters, Penalties
 
 # What stays on the device for each row: its last token, and the history of each token for penalties.
 Rows = tuple[Int32[Array, " S"], Int32[Array, "S V"]]
+# What `forward` leaves for `choose`: logits, and the words that say how to choose among them.
+Pending = tuple[Float32[Array, "H V"], Int32[Array, " words"]]
 # For each step and wanted token, the fields of a `Choice` side by side.
 Report = Int32[Array, "steps R fields"]
 
@@ -43,6 +45,7 @@ class Step:
 
     Attributes:
         sequences: The rows of each of the `pools`' tables, which have `width` entries.
+        choosing: The rows of settings for the sampler.
     """
 
     structure: Any
@@ -50,6 +53,7 @@ class Step:
     sequences: int
     pools: int
     width: int
+    choosing: int
     num_top: int
 
     @functools.cached_property
@@ -58,44 +62,40 @@ class Step:
         tokens, wanted, has_chunks, steps, _ = self.shape
         layout = {"token_ids": (tokens,), "positions": (tokens,), "tables": (self.pools, self.sequences, self.width)}
         if has_chunks:
-            return layout | {"strips": (tokens // STRIP,), "wanted": (wanted,)}
-        return layout | {"counts": (tokens,), **choice_layout(tokens)} if steps > 1 else layout
+            layout |= {"strips": (tokens // STRIP,), "wanted": (wanted,)}
+        return layout | ({"counts": (tokens,)} if steps > 1 else {}) | choice_layout(self.choosing)
 
 
 def choice_layout(rows: int) -> dict[str, tuple[int, ...]]:
     return {
-        "settings": (rows, len(SETTINGS)),
+        "settings": (rows, len(SETTINGS.names or ())),
         "needs": (len(Needs._fields),),
         **dict.fromkeys(("is_greedy", "num_tokens", "branch"), ()),
     }
 
 
 def forward(
-    step: Step,
-    weights: list[Array],
-    state: State,
-    logits: Float32[Array, "H V"],
-    last: Int32[Array, " S"],
-    words: Array,
-) -> tuple[State, Float32[Array, "H V"]]:
-    """Overwrites the first rows of `logits`. A new buffer of that size would push XLA's scratch memory to and fro."""
-    own, state = jax.tree.unflatten(step.structure, weights).step(_batch(_inputs(words, step), last), state)
-    return state, jax.lax.dynamic_update_slice(logits, own, (0, 0))
+    step: Step, weights: list[Array], state: State, pending: Pending, last: Int32[Array, " S"], words: Array
+) -> tuple[State, Pending]:
+    """Overwrites the first rows of logits. A new buffer of that size would push XLA's scratch memory to and fro."""
+    inputs = _inputs(words, step)
+    own, state = jax.tree.unflatten(step.structure, weights).step(_batch(inputs, last), state)
+    for_choice = jnp.concatenate([inputs[name].ravel() for name in choice_layout(step.choosing)])
+    return state, (jax.lax.dynamic_update_slice(pending[0], own, (0, 0)), for_choice)
 
 
 def choose(
     sizes: tuple[int, ...],
     num_top: int,
     target: Target,
-    logits: Float32[Array, "H V"],
+    pending: Pending,
     rows: Rows,
     old_report: Report,
     bias: Float32[Array, "S V"],
     allowed: Sequence[UInt32[Array, "size words"]],
-    words: Int32[Array, " words"],
 ) -> tuple[Rows, Report]:
     """Has a branch for each of `sizes`, with its own mask, and a last one that only scores. It overwrites a report."""
-    words, allowed = held_still((words, allowed))
+    (logits, words), allowed = pending, held_still(allowed)
     inputs, (last, history) = unpack(words, choice_layout(len(logits))), rows
 
     def among(size: int, mask: UInt32[Array, "size words"] | None) -> Int32[Array, "H fields"]:

@@ -35,7 +35,6 @@ from pallas_kernels.sm90.mosaic import WGMMA, Ref, along_columns
 from pallas_kernels.target import Target
 
 HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
-STAGES = 2
 MOST_SPLITS = 64
 # More than a few splits take longer to merge, so each must have this many pages.
 PAGES_OF_A_LONG_SPLIT = 8
@@ -114,6 +113,8 @@ def attend_shares(
     stored, narrow = pages.format.dtype, pages.format.dtype.itemsize == 1
     # wgmma's wide side is a multiple of 64, so a head of 32 or 96 brings the end of its key along, which is ignored.
     value_size = round_up(size, 64)
+    # A third stage gains 3% where fp8 blocks follow one another on a multiprocessor, and nothing where all run at once.
+    stages = 3 if narrow and size <= 128 and batch * kv_heads > 4 * target.multiprocessors else 2
 
     rows = lax.bitcast_convert_type(pages.rows, stored)
     written_rows = jax.new_ref(rows) if writes else None
@@ -206,7 +207,7 @@ def attend_shares(
             return lax.cond(adds_new, lambda: (out, score, jnp.where(is_first, 1.0, 0.0)), nothing)
 
         start = with_new_token if writes else with_queries
-        out, peak, weights = mosaic.stream(first, count, ready, STAGES, fetch, consume, start)
+        out, peak, weights = mosaic.stream(first, count, ready, stages, fetch, consume, start)
         if writes:
 
             @pl.when(adds_new)
@@ -225,12 +226,12 @@ def attend_shares(
         out_type=(jax.ShapeDtypeStruct((*shares, value_size), jnp.float32), jax.ShapeDtypeStruct(shares, jnp.float32)),
         scratch_types=[
             mosaic.swizzled((group, size), dtype),
-            mosaic.swizzled((STAGES, PAGE_SIZE, size), stored),
-            _value_slots((STAGES, PAGE_SIZE, value_size), stored, size),
+            mosaic.swizzled((stages, PAGE_SIZE, size), stored),
+            _value_slots((stages, PAGE_SIZE, value_size), stored, size),
             mosaic.swizzled((PAGE_SIZE, value_size), dtype) if narrow else None,
             mosaic.swizzled((group, PAGE_SIZE), dtype),
             new_token_buffers if writes else None,
-            plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
             plgpu.Barrier(),
         ],
         grid=(batch, splits, kv_heads),
