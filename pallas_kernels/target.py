@@ -70,9 +70,11 @@ class Target:
         """For a `jax.jit` that is not inside another.
 
         Autotuning holds several copies of a matmul's operands, which for a float head is gigabytes, and takes seconds
-        for each shape. cuBLAS's own choice needs neither.
+        for each shape. cuBLAS's own choice needs neither. The sampler is one conditional and two updates, and outside
+        a CUDA graph a conditional makes the host wait for the device.
         """
-        return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False} if self.platform == "gpu" else None
+        options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False, "xla_gpu_graph_min_graph_size": 3}
+        return options if self.platform == "gpu" else None
 
     @property
     def unused_kernels(self) -> str | None:
