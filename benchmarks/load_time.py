@@ -20,7 +20,7 @@ import jax
 from random_files import FORMATS, GGUF_MIXES, LLAMA_3_8B, write_gguf, write_safetensors
 
 import qjax
-from checkpoints_convert import Settings, read_architecture
+from checkpoints_convert import read_config
 
 
 class Measurement(NamedTuple):
@@ -64,7 +64,7 @@ def main() -> None:
     if unknown := set(arguments.formats) - set(FORMATS):
         parser.error(f"unknown format {', '.join(unknown)}; choose from {', '.join(FORMATS)}")
     settings = LLAMA_3_8B | {"num_hidden_layers": arguments.layers}
-    config = read_architecture(Settings(settings, "config.json")).config
+    config = read_config(settings)
 
     print("| Format | File, GB | Load, s | Peak anonymous, GB | Of that before loading, GB | Resident / file |")
     print("|---|---|---|---|---|---|")

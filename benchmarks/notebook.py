@@ -107,9 +107,9 @@ def decode_rate(llm: Any, batch: int, **options: Any) -> float:
 def random_file(folder: Path) -> str:
     from random_files import LLAMA_3_8B, train_vocabulary, write_gguf
 
-    from checkpoints_convert import Settings, read_architecture
+    from checkpoints_convert import read_config
 
-    config = read_architecture(Settings(LLAMA_3_8B, "config.json")).config
+    config = read_config(LLAMA_3_8B)
     return str(write_gguf(folder, config, "Q4_K", train_vocabulary(config.vocab_size)))
 
 

@@ -10,7 +10,10 @@ import gguf
 import numpy as np
 import tokenizers
 
-from checkpoints_convert import NUMPY_NAMES, PATHS, ModelConfig, expected_modules, gguf_stem, gguf_type
+from checkpoints_convert import ModelConfig, spec
+from checkpoints_convert.families import ARCHITECTURES
+from checkpoints_convert.files.safetensors_files import NUMPY_NAMES
+from checkpoints_convert.formats.synthetic import gguf_type
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -103,13 +106,15 @@ def write_gguf(
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_layer_norm_rms_eps(config.layers[0].norms.eps)
     write_vocabulary(writer, vocabulary)
     tensors = []
-    for module in expected_modules(config, PATHS):
-        kind = gguf.GGMLQuantizationType["F32" if module.kind == "norm" else gguf_type(main_type, module, config)]
-        shape = gguf.quant_shape_to_byte_shape(module.shape, kind)
-        writer.add_tensor_info(f"{gguf_stem(module)}.weight", shape, np.dtype(np.uint8), math.prod(shape), kind)
+    for tensor in spec.tensors(config):
+        kind = gguf.GGMLQuantizationType["F32" if tensor.kind == "norm" else gguf_type(main_type, tensor, config)]
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(
+            f"{ARCHITECTURES['llama'].stem(tensor)}.weight", shape, np.dtype(np.uint8), math.prod(shape), kind
+        )
         tensors.append((kind, math.prod(shape)))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -132,17 +137,17 @@ def write_safetensors(folder: Path, settings: dict[str, Any], config: ModelConfi
     tokenizers.Tokenizer(vocabulary).save(str(folder / "tokenizer.json"))
 
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
-    for module in expected_modules(config, PATHS):
-        weight = f"{module.path(PATHS)}.weight"
-        if module.kind != "linear" or module.layer is None:
-            tensors[weight] = "BF16", module.shape
+    for tensor in spec.tensors(config):
+        weight = f"{tensor.path}.weight"
+        if tensor.kind != "linear" or tensor.layer is None:
+            tensors[weight] = "BF16", tensor.shape
             continue
-        rows, columns = module.shape
+        rows, columns = tensor.shape
         tensors[f"{weight}_scale"] = "BF16", (rows, columns // weights.get("group_size", columns))
         if storage == "pack-quantized":
             tensors[f"{weight}_packed"] = "I32", (rows, columns // 8)
         else:
-            tensors[weight] = "I8" if storage == "int-quantized" else "F8_E4M3", module.shape
+            tensors[weight] = "I8" if storage == "int-quantized" else "F8_E4M3", tensor.shape
     header, end = {}, 0
     for key, (dtype, shape) in tensors.items():
         start, end = end, end + math.prod(shape) * np.dtype(NUMPY_NAMES[dtype]).itemsize

@@ -15,10 +15,10 @@ from qjax.bench import SHAPES, Workload
 from qjax.bench import timing as bench
 from qjax.bench.device import KNOWN_BANDWIDTHS, peak_memory, read_bandwidth
 from qjax.engine.capacity import bytes_to_hold
-from qjax.engine.planning import pools_for
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
 from qjax.weights import ModelOptions
+from qjax.weights.estimates import pools_for
 
 
 class EngineTimer:

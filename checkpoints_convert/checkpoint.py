@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from checkpoints_convert.files.ownership import owned
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.spec import ModelConfig, tensors
 from pallas_kernels import InputQuantizer, QuantizedArray, each_expert
 
 
@@ -73,45 +73,6 @@ class GenerationDefaults:
 
 
 @dataclasses.dataclass(frozen=True)
-class ModulePaths:
-    """Where a family keeps each module. Those from `attention_norm` on are relative to a layer."""
-
-    layers: str = "model.layers"
-    embed_tokens: str = "model.embed_tokens"
-    embed_positions: str = "model.embed_positions"
-    project_in: str = "model.project_in"
-    project_out: str = "model.project_out"
-    final_norm: str = "model.norm"
-    lm_head: str = "lm_head"
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    q_norm: str = "self_attn.q_norm"
-    k_norm: str = "self_attn.k_norm"
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_out: str = "mlp.down_proj"
-    attention_out_norm: str = "post_attention_layernorm"
-    mlp_out_norm: str = "post_feedforward_layernorm"
-    router: str = "mlp.gate"
-    # Each of these is a stack, which holds the rows of all experts. See `expert_path`.
-    experts_in: tuple[str, ...] = ("mlp.experts.gate_proj", "mlp.experts.up_proj")
-    experts_out: str = "mlp.experts.down_proj"
-    shared_in: tuple[str, ...] = ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj")
-    shared_out: str = "mlp.shared_expert.down_proj"
-    shared_gate: str = "mlp.shared_expert_gate"
-
-    def is_stack(self, path: str) -> bool:
-        return path.endswith((*self.experts_in, self.experts_out))
-
-
-def expert_path(stack_path: str, index: int) -> str:
-    """Hugging Face's name for one expert of a stack, such as "model.layers.0.mlp.experts.3.up_proj"."""
-    experts, _, projection = stack_path.rpartition(".")
-    return f"{experts}.{index}.{projection}"
-
-
-@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A model's config and parameters under unfused Hugging Face names. Names and shapes are already checked.
 
@@ -126,7 +87,6 @@ class Checkpoint:
 
     config: ModelConfig
     tensors: Mapping[str, StoredTensor] = dataclasses.field(repr=False)
-    paths: ModulePaths = dataclasses.field(default=ModulePaths(), repr=False)
     input_schemes: Mapping[str, InputQuantizer] = dataclasses.field(default_factory=dict, repr=False)
     kv_scales: KVScales | None = None
     generation: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
@@ -139,12 +99,12 @@ class Checkpoint:
     def params(self) -> dict[str, Any]:
         """Every parameter, read into a nested dict of host arrays with one level for each part of its name."""
         tree: dict[str, Any] = {}
+        stacks = {each.path: each for each in tensors(self.config) if each.kind == "experts"}
         for name, tensor in self.tensors.items():
             path, _, leaf = name.rpartition(".")
             arrays = {path: tensor.read()}
-            if self.paths.is_stack(path):
-                experts = each_expert(arrays[path], self.config.num_experts)
-                arrays = {expert_path(path, index): expert for index, expert in enumerate(experts)}
+            if stack := stacks.get(path):
+                arrays = dict(zip(stack.unstacked, each_expert(arrays[path], stack.experts), strict=True))
             for path, array in arrays.items():
                 functools.reduce(lambda node, key: node.setdefault(key, {}), path.split("."), tree)[leaf] = array
         return tree

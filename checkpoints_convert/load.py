@@ -1,13 +1,17 @@
-"""The two entry points."""
+"""The entry points."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from checkpoints_convert.checkpoint import Checkpoint
+from checkpoints_convert.families import read_hf_config
+from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.sources import MANIFEST, Source, SourceLike, resolve
 from checkpoints_convert.formats.gguf import reader as gguf_reader
 from checkpoints_convert.formats.hf import reader as hf_reader
 from checkpoints_convert.formats.saved import reader as saved_reader
+from checkpoints_convert.spec import ModelConfig
 from checkpoints_convert.tokenizers import gguf as gguf_tokenizer
 from checkpoints_convert.tokenizers import hf as hf_tokenizer
 
@@ -39,6 +43,11 @@ def read_source(source: Source) -> Checkpoint:
         checkpoint = (saved_reader if MANIFEST in repository else hf_reader).read_checkpoint(repository)
     config = dataclasses.replace(checkpoint.config, name_or_path=source.name, revision=source.revision)
     return dataclasses.replace(checkpoint, config=config)
+
+
+def read_config(keys: Mapping[str, Any]) -> ModelConfig:
+    """From the contents of a `config.json`."""
+    return read_hf_config(Settings(keys, "config.json"))
 
 
 def load_tokenizer(source: SourceLike, *, revision: str | None = None) -> "PreTrainedTokenizerBase":

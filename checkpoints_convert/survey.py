@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from checkpoints_convert.checkpoint import Checkpoint
 from checkpoints_convert.errors import UnsupportedError
-from checkpoints_convert.families.hf_config import read_architecture
+from checkpoints_convert.families import read_hf_config
 from checkpoints_convert.files.gguf_container import read_header
 from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.shards import weight_file_names
@@ -53,9 +53,8 @@ def survey(source: SourceLike, revision: str | None) -> Survey:
         name, config, has_weights = "unknown", None, True
     else:
         settings = read_json(*repository.fetch("config.json"))
-        name, architecture = settings.text("model_type"), attempt(lambda: read_architecture(settings))
+        name, config = settings.text("model_type"), attempt(lambda: read_hf_config(settings))
         attempt(lambda: choose_format(settings, repository))
-        config = architecture.config if architecture else None
         has_weights = bool(attempt(lambda: weight_file_names(repository)))
     checkpoint = attempt(lambda: read_source(resolved)) if has_weights and not reasons else None
     if checkpoint is None:

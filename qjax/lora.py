@@ -14,7 +14,7 @@ from qjax.model import Decoder
 from qjax.model.mesh import on_host
 from qjax.model.projections import Adapter
 from qjax.transforms.arguments import check_key, check_model
-from qjax.weights.adapters import adapters_of, weight_shapes, with_adapters, with_stored_adapter
+from qjax.weights.adapters import adapters_of, with_adapters, with_stored_adapter
 from qjax.weights.saving import folder_path, refuse_nan
 
 __all__ = ["add", "load", "save"]
@@ -43,9 +43,9 @@ def add(
         raise checks.refusal("alpha", "a positive number", alpha)
     if adapters_of(model):
         raise ValueError("This model already has an adapter. Add one to the model that it was made from.")
-    shapes = weight_shapes(model)
+    shapes = {path: module.shapes[index][1] for path, module, index in model.projections()}
     adapters = {}
-    for index, path in enumerate(_targeted(list(shapes), targets, model.paths.lm_head)):
+    for index, path in enumerate(_targeted(list(shapes), targets, model.config.head.path)):
         rows, columns = shapes[path]
         bound = columns**-0.5  # as PEFT starts them
         first = jax.random.uniform(jax.random.fold_in(key, index), (rank, columns), jnp.float32, -bound, bound)
@@ -69,7 +69,7 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
         name: LowRank(on_host(each.lora_a.get_value()), on_host(each.lora_b.get_value()), each.scale)
         for name, each in adapters.items()
     }
-    write_adapter(path, changes, model.config, weight_shapes(model))
+    write_adapter(path, changes, model.config)
 
 
 def load(model: Decoder, source: str | os.PathLike[str], *, revision: str | None = None) -> Decoder:

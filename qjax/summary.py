@@ -5,14 +5,14 @@ import functools
 import html
 import re
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import numpy as np
 from jaxtyping import Float32, Shaped
 
-from checkpoints_convert import ModelConfig, Sparsity, StoredTensor, expert_path
+from checkpoints_convert import ModelConfig, Sparsity, StoredTensor, spec
 from pallas_kernels import AnyArray, InputQuantizer, QuantizedArray, Scheme, each_expert, product
 from qjax.model import Decoder
 from qjax.model.origins import Origin
@@ -170,11 +170,10 @@ def summarize(model: Decoder) -> Summary:
     """It keeps nothing on a device. A layer's scales are put in the checkpoint's order when they are asked for."""
     config, mixer, adapters = model.config, model.layers[0].mixer, adapters_of(model)
     hollow, cache_dtype = without_codes(model), mixer.kv_format.dtype
-    ones = np.ones((config.num_key_value_heads, 2), np.float32)
-    scales = np.stack([ones if each is None else each for each in kv_scales(hollow)])
+    scales = kv_scales(hollow)
     attention = mixer.choice(model.dtype)
     notes = list(attention.notes)
-    if config.short_rope_context is not None and config.rope_frequencies != config.short_rope_frequencies:
+    if config.short_rope_context is not None and config.max_position_embeddings > config.short_rope_context:
         notes.append(
             f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
         )
@@ -185,8 +184,8 @@ def summarize(model: Decoder) -> Summary:
         dtype=model.dtype,
         weight_bytes=_nbytes(model) - _nbytes(adapters),
         kv_cache_dtype=next((name for name, fp8 in FP8_CACHES.items() if fp8 == cache_dtype), cache_dtype.name),
-        k_scales=scales[..., 0],
-        v_scales=scales[..., 1],
+        k_scales=scales.k,
+        v_scales=scales.v,
         attention={"prefill": attention.chunks, "later chunks": attention.chunks, "decode": attention.single},
         layers=dict(_layers(hollow)),
         notes=tuple(notes),
@@ -198,34 +197,34 @@ def _nbytes(tree: object) -> int:
 
 
 def _layers(model: Decoder) -> Iterator[tuple[str, LayerSummary]]:
-    tensors, inputs, head = unfused_tensors(model), input_schemes(model), model.paths.lm_head
-    for path, origin in sorted(model.origins, key=lambda item: item[0] == head):  # which is listed where it runs
-        tensor = tensors.get(f"{path}.weight") or tensors[f"{model.paths.embed_tokens}.weight"]
-        count = model.config.num_experts if model.paths.is_stack(path) else None
-        for index in range(count or 1):
-            name = expert_path(path, index) if count else path
-            yield name, _layer(origin, tensor, inputs.get(path), index, count or 1)
+    tensors, inputs = unfused_tensors(model), input_schemes(model)
+    for origin in (each for each in model.origins if each.tensor.multiplies):
+        stored = tensors[model.config.weight_name(origin.tensor)]
+        for index, path in enumerate(origin.tensor.unstacked):
+            yield path, _layer(origin, stored, inputs.get(origin.tensor.path), index)
 
 
-def _layer(origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, index: int, count: int) -> LayerSummary:
-    """Expert `index` of a stack of `count`. Any other layer is a stack of one."""
+def _layer(origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, index: int) -> LayerSummary:
+    """Expert `index` of a stack. Any other layer is a stack of one."""
+    (height, width), count = origin.tensor.shape, origin.tensor.experts
 
     def of_weights() -> tuple[AnyArray, AnyArray | None]:
         w = each_expert(tensor.read(), count)[index] if count > 1 else tensor.read()
         assert isinstance(w, QuantizedArray)
         rows, columns = (min(factor.block[axis] for factor in w.scale) for axis in (0, 1))
-        return product(w.scale, w.shape, (rows, columns), w.scale_divides), w.zero_point and w.zero_point.values
+        zero_points = w.zero_point.values if w.zero_point else None
+        return product(w.scale, w.shape, (rows, columns), w.scale_divides), zero_points
 
-    def own(numbers: AnyArray | None) -> AnyArray | None:
-        return None if numbers is None else np.reshape(numbers, (-1, 1, 1))[index]
+    def of_inputs(inputs: InputQuantizer) -> tuple[AnyArray | None, AnyArray | None]:
+        return jax.tree.map(lambda numbers: np.reshape(numbers, (-1, 1, 1))[index], (inputs.scale, inputs.zero_point))
 
     return LayerSummary(
         source=origin.source,
         kernel="xla" if origin.no_kernel else "pallas",
         reason=origin.no_kernel,
-        weights=origin.scheme and Quantization._of(origin.scheme, functools.cache(of_weights)),
-        inputs=inputs and Quantization._of(inputs.scheme, lambda: (own(inputs.scale), own(inputs.zero_point))),
-        shape=(origin.shape[0] // count, origin.shape[1]),
+        weights=Quantization._of(origin.scheme, functools.cache(of_weights)) if origin.scheme else None,
+        inputs=Quantization._of(inputs.scheme, functools.partial(of_inputs, inputs)) if inputs else None,
+        shape=(height // count, width),
         nbytes=origin.nbytes // count,
         sparsity=origin.sparsity,
     )
@@ -233,12 +232,12 @@ def _layer(origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, 
 
 def _traits(config: ModelConfig) -> list[str]:
     lines = []
-    if config.num_experts:
-        shared = ", and a shared one" if config.shared_expert_intermediate_size else ""
-        lines.append(f"experts: {config.num_experts_per_tok} of {config.num_experts} for each token{shared}")
-    if config.sliding_window:
-        lines.append(f"window: {config.sliding_window} tokens in {len(config.windowed_layers)} of the layers")
-    return lines
+    for mlp in dict.fromkeys(layer.mlp for layer in config.layers):
+        if isinstance(mlp, spec.Experts):
+            shared = ", and a shared one" if mlp.shared else ""
+            lines.append(f"experts: {mlp.per_token} of {mlp.count} for each token{shared}")
+    windows = Counter(layer.mixer.window for layer in config.layers)
+    return lines + [f"window: {size} tokens in {count} of the layers" for size, count in windows.items() if size]
 
 
 def step_weight_bytes(summary: Summary, batch_size: int) -> int:

@@ -1,1 +1,34 @@
-"""What sets each family of models apart."""
+"""A file for each family of models: its keys in `config.json` and GGUF, its tensors' names, and its quirks."""
+
+from checkpoints_convert.families import gemma, gemma3, llama, mistral, opt, phi, qwen, qwen_moe
+from checkpoints_convert.families.common import gguf, hf
+from checkpoints_convert.families.common.family import Architecture, Family
+from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.files.tensor_pool import TensorPool
+from checkpoints_convert.spec import ModelConfig
+
+_FILES = (llama, mistral, qwen, qwen_moe, gemma, gemma3, phi, opt)
+FAMILIES: dict[str, Family] = {each.model_type: each for file in _FILES for each in file.FAMILIES}
+ARCHITECTURES: dict[str, Architecture] = {each.name: each for file in _FILES for each in file.ARCHITECTURES}
+
+
+def read_hf_config(settings: Settings) -> ModelConfig:
+    family = FAMILIES[settings.choice("model_type", tuple(FAMILIES))]
+    classes = [name.lower() for name in settings.texts("architectures", [])]
+    if classes and family.torch_class.lower() not in classes:
+        raise settings.unsupported("architectures", f"of this family, qjax runs only {family.torch_class}")
+    with settings.blamed():
+        return hf.read_as(family, settings)
+
+
+def read_gguf_config(metadata: Settings, pool: TensorPool) -> ModelConfig:
+    metadata.choice("general.type", ("model",), "model")
+    architecture = ARCHITECTURES[metadata.choice("general.architecture", tuple(ARCHITECTURES))]
+    with metadata.blamed():
+        return gguf.read_as(architecture, metadata, pool)
+
+
+def completed(metadata: Settings) -> Settings:
+    """A GGUF file's metadata as llama.cpp's converter would have written it."""
+    architecture = ARCHITECTURES.get(str(metadata.get("general.architecture")))
+    return metadata if architecture is None else architecture.completed(metadata)

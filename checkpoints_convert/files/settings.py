@@ -1,9 +1,10 @@
 """Checked access to the keys of a config file or of GGUF metadata."""
 
+import contextlib
 import dataclasses
 import math
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError
@@ -95,6 +96,15 @@ class Settings:
         """The object under `key`, empty if there is none."""
         values = self.checked(key, lambda value: isinstance(value, dict), "an object", {})
         return Settings(values, self.file, f"{self.prefix}{key}.")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """For making a value that checks itself from these keys."""
+        try:
+            yield
+        except ValueError as error:
+            place = f"in {self.prefix.rstrip('.')}, " if self.prefix else ""
+            raise CheckpointError(f"{self.file}: {place}{error}") from error
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         return CheckpointError(f"{self._found(key)}, but must be {expected}")

@@ -15,6 +15,7 @@ import safetensors.numpy
 from jaxtyping import Float32
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
+from checkpoints_convert.families import FAMILIES
 from checkpoints_convert.files import pytorch_files, safetensors_files
 from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.replacing import replace_pair
@@ -22,8 +23,7 @@ from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SourceLike, locate
 from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
-from checkpoints_convert.formats.hf.tensor_names import VISION_TENSORS, text_model_path
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.spec import ModelConfig, Tensor, tensors
 
 WEIGHTS, PICKLED_WEIGHTS = ADAPTER_WEIGHTS
 _PREFIX = "base_model.model."
@@ -37,10 +37,8 @@ _VARIANT = re.compile(
 )
 # The other ways to start an adapter change the base weights too, which its files do not hold.
 _PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-# By family, the layers that `transformers` holds as one matrix, and their parts in its rows' order.
-_FUSED = {"phi3": {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}}
-
-Shapes = Mapping[str, tuple[int, int]]
+# An adapter's files do not say which family it is for.
+_SKIPPED = re.compile("|".join(family.skipped for family in FAMILIES.values()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,21 +58,21 @@ class StoredAdapter:
     changes: Mapping[str, LowRank]
     base_weights: Mapping[str, RawTensor]
 
-    def fitted_to(self, model_type: str, shapes: Shapes) -> dict[str, LowRank]:
-        """The changes by unfused paths, once they are found to suit a model whose linear layers have `shapes`."""
-        layers, fitted = _as_held_by_transformers(model_type, shapes), {}
+    def fitted_to(self, config: ModelConfig) -> dict[str, LowRank]:
+        """The changes by unfused paths, once they are found to suit the model."""
+        layers, fitted = _as_held_by_transformers(config), {}
         if unknown := self.changes.keys() - layers.keys():
             raise CheckpointError(f"{self.label} adapts layers that this model does not have: {some_of(unknown)}")
         for path, change in self.changes.items():
-            heights = [shapes[part][0] for part in layers[path]]
-            found, expected = (len(change.b), change.a.shape[1]), (sum(heights), shapes[layers[path][0]][1])
+            heights = [part.shape[0] for part in layers[path]]
+            found, expected = (len(change.b), change.a.shape[1]), (sum(heights), layers[path][0].shape[1])
             if found != expected:
                 raise CheckpointError(
                     f"{self.label} adapts {path} as a matrix of {found}, but this model's is {expected}. "
                     "It was made for another model."
                 )
             for part, rows in zip(layers[path], np.split(change.b, np.cumsum(heights[:-1])), strict=True):
-                fitted[part] = dataclasses.replace(change, b=rows)
+                fitted[part.path] = dataclasses.replace(change, b=rows)
         return fitted
 
 
@@ -91,15 +89,15 @@ def read_adapter_files(repository: Repository) -> StoredAdapter:
     (file,) = repository.weight_files(PICKLED_WEIGHTS if is_pickled else WEIGHTS)
     if not (stored := (pytorch_files if is_pickled else safetensors_files).map_tensors(file)):
         raise CheckpointError(f"{repository.label}: {file.path.name} holds no tensors")
-    tensors = [tensor for tensor in stored if not re.fullmatch(VISION_TENSORS, tensor.name.removeprefix(_PREFIX))]
-    if others := [each.name for each in tensors if not (_FACTOR.fullmatch(each.name) or _COPY.fullmatch(each.name))]:
+    kept = [tensor for tensor in stored if not _SKIPPED.fullmatch(tensor.name.removeprefix(_PREFIX))]
+    if others := [each.name for each in kept if not (_FACTOR.fullmatch(each.name) or _COPY.fullmatch(each.name))]:
         raise UnsupportedError(f"{repository.label} holds more than LoRA factors of linear layers: {some_of(others)}")
-    pool = TensorPool(repository.label, tensors)
-    paths = dict.fromkeys(match["path"] for tensor in tensors if (match := _FACTOR.fullmatch(tensor.name)))
+    pool = TensorPool(repository.label, kept)
+    paths = dict.fromkeys(match["path"] for tensor in kept if (match := _FACTOR.fullmatch(tensor.name)))
     return StoredAdapter(
         repository.label,
-        {text_model_path(path): _low_rank(pool, config, path) for path in paths},
-        {text_model_path(match["path"]): tensor for tensor in tensors if (match := _COPY.fullmatch(tensor.name))},
+        {_text_model_path(path): _low_rank(pool, config, path) for path in paths},
+        {_text_model_path(match["path"]): tensor for tensor in kept if (match := _COPY.fullmatch(tensor.name))},
     )
 
 
@@ -115,12 +113,14 @@ def read_adapter_config(repository: Repository) -> Settings:
     return config
 
 
-def write_adapter(folder: Path, unfused: Mapping[str, LowRank], base: ModelConfig, shapes: Shapes) -> None:
-    """Other files in the folder are left alone. `shapes` lists all of the model's linear layers."""
-    layers = _as_held_by_transformers(base.model_type, shapes)
-    changes = {path: _joined(parts, unfused, shapes) for path, parts in layers.items() if unfused.keys() & parts}
-    if _is_multimodal(base):
-        changes = {re.sub(r"^model\.", "model.language_model.", path): each for path, each in changes.items()}
+def write_adapter(folder: Path, unfused: Mapping[str, LowRank], base: ModelConfig) -> None:
+    """Other files in the folder are left alone."""
+    layers, family = _as_held_by_transformers(base), FAMILIES.get(base.model_type)
+    changes = {
+        re.sub(r"^model\.", family.adapter_prefix(base) if family else "model.", path): _joined(parts, unfused)
+        for path, parts in layers.items()
+        if any(part.path in unfused for part in parts)
+    }
     settings = {path: (len(each.a), _plain(each.scale * len(each.a))) for path, each in changes.items()}
     (rank, alpha), _ = collections.Counter(settings.values()).most_common(1)[0]
     names = {path.rpartition(".")[2] for path in changes}
@@ -139,39 +139,38 @@ def write_adapter(folder: Path, unfused: Mapping[str, LowRank], base: ModelConfi
         "bias": "none",
         "inference_mode": True,
     }
-    tensors = {
+    factors = {
         f"{_PREFIX}{path}.lora_{letter}.weight": np.ascontiguousarray(factor, np.float32)
         for path, each in changes.items()
         for letter, factor in (("A", each.a), ("B", each.b))
     }
-    weights, text = safetensors.numpy.save(tensors, metadata={"format": "pt"}), json.dumps(config, indent=2) + "\n"
+    weights, text = safetensors.numpy.save(factors, metadata={"format": "pt"}), json.dumps(config, indent=2) + "\n"
     replace_pair(folder, {WEIGHTS: weights, ADAPTER_CONFIG: text.encode()})
 
 
-def _is_multimodal(config: ModelConfig) -> bool:
-    """GGUF, which has no dtype, calls the text-only 270M and 1B "gemma3" too."""
-    return config.model_type == "gemma3" and (config.dtype is not None or config.num_hidden_layers > 26)
+def _text_model_path(path: str) -> str:
+    """Without the wrapper that a multimodal model puts around it."""
+    return next((ours for family in FAMILIES.values() if (ours := family.with_our_prefix(path)) != path), path)
 
 
-def _as_held_by_transformers(model_type: str, shapes: Shapes) -> dict[str, list[str]]:
-    """Each of its linear layers, and the unfused ones that make it up."""
-    wholes = {part: whole for whole, parts in _FUSED.get(model_type, {}).items() for part in parts}
-    layers = collections.defaultdict(list)
-    for path in shapes:
-        parent, dot, name = path.rpartition(".")
-        layers[parent + dot + wholes.get(name, name)].append(path)
+def _as_held_by_transformers(config: ModelConfig) -> dict[str, list[Tensor]]:
+    """Each of its layers that can take an adapter, and the unfused ones that make it up."""
+    family, layers = FAMILIES.get(config.model_type), collections.defaultdict(list)
+    for tensor in (config.head, *(each for each in tensors(config) if each.kind in ("linear", "router"))):
+        fused = tensor.fused if family and family.fuses else None
+        layers[f"{tensor.path.rpartition('.')[0]}.{fused.role}_proj" if fused else tensor.path].append(tensor)
     return layers
 
 
-def _joined(parts: list[str], changes: Mapping[str, LowRank], shapes: Shapes) -> LowRank:
+def _joined(parts: list[Tensor], changes: Mapping[str, LowRank]) -> LowRank:
     """The changes to a fused layer's parts as one, whose rank is the sum of theirs."""
     if len(parts) == 1:
-        return changes[parts[0]]
-    adapted = {path: changes[path] for path in parts if path in changes}
+        return changes[parts[0].path]
+    adapted = {part: changes[part.path] for part in parts if part.path in changes}
 
-    def block(part: str, source: str) -> np.ndarray:
+    def block(part: Tensor, source: Tensor) -> np.ndarray:
         change = adapted[source]
-        return change.scale * change.b if part == source else np.zeros((shapes[part][0], len(change.a)), np.float32)
+        return change.scale * change.b if part == source else np.zeros((part.shape[0], len(change.a)), np.float32)
 
     b = np.block([[block(part, source) for source in adapted] for part in parts])
     return LowRank(np.concatenate([change.a for change in adapted.values()]), b, 1.0)

@@ -15,12 +15,10 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from jaxtyping import Array, BFloat16, PRNGKeyArray
 
-from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
-from checkpoints_convert.families.paths import family_paths
+from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.files.tensor_pool import RawTensor
 from checkpoints_convert.formats.gguf.tensors import read_tensor
-from checkpoints_convert.modules import Module, expected_modules
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.spec import ModelConfig, Tensor, tensors
 from pallas_kernels import Grid, InputQuantizer, QuantizedArray, Scheme, grid_shape
 
 
@@ -48,7 +46,6 @@ FORMATS = ("bf16", *_RECIPES, *_GGUF_MIXES)
 
 # What llama.cpp stores in place of a type whose blocks of 256 do not divide the row.
 _NARROW_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
-_PATHS = ModulePaths()
 # The inner factors of a nested scale are drawn from this range, which every type can store.
 _INNER_SCALES = (8, 16)
 # An e4m3 number is NaN only if all of its lower seven bits are set.
@@ -62,50 +59,46 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
     """Weights have mean 0 and variance about 1 / width, so activations keep their size. Routers choose evenly."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
-    tensors, input_schemes, paths = {}, {}, family_paths(config)
-    for seed, module in enumerate(expected_modules(config, paths)):
-        path = module.path(paths)
-        recipe = _RECIPES.get(format) if module.layer is not None and module.kind != "router" else None
-        is_routed = config.num_experts and module.name == paths.embed_tokens and not config.tie_word_embeddings
-        gain = _ROUTED_EMBEDDING_SIZE * math.sqrt(module.shape[-1]) if is_routed else 1.0
-        if module.kind == "norm":
-            weight = _constant(module.shape, 0 if config.norm_adds_one else 1)
-        elif format in _GGUF_MIXES and module.kind != "router":
-            kind = gguf_type(_GGUF_MIXES[format], module, config)
-            weight = _made(kind, functools.partial(_random_quantized, seed, module.shape, kind, gain))
+    stored, input_schemes = {}, {}
+    for seed, tensor in enumerate(tensors(config)):
+        path = tensor.path
+        recipe = _RECIPES.get(format) if tensor.layer is not None and tensor.kind != "router" else None
+        is_routed = tensor.kind == "embedding" and config.num_experts and not config.tie_word_embeddings
+        gain = _ROUTED_EMBEDDING_SIZE * math.sqrt(tensor.shape[-1]) if is_routed else 1.0
+        if tensor.kind == "norm":
+            weight = _constant(tensor.shape, 0 if config.norms_of(tensor).adds_one else 1)
+        elif format in _GGUF_MIXES and tensor.kind != "router":
+            kind = gguf_type(_GGUF_MIXES[format], tensor, config)
+            weight = _made(kind, functools.partial(_random_quantized, seed, tensor.shape, kind, gain))
         elif recipe is not None:
-            weight = _made(format, functools.partial(_random_quantized, seed, module.shape, recipe))
+            weight = _made(format, functools.partial(_random_quantized, seed, tensor.shape, recipe))
             if recipe.inputs is not None:
                 input_schemes[path] = InputQuantizer(recipe.inputs)
         else:
-            weight = _made("bfloat16", functools.partial(_random_floats, seed, module.shape, gain))
-        tensors[f"{path}.weight"] = weight
-        if config.model_type in ("qwen2", "qwen2_moe") and module.name in _PATHS.qkv:
-            tensors[f"{path}.bias"] = _constant(module.shape[:1], 0)
-    return Checkpoint(config, tensors, paths, input_schemes)
+            weight = _made("bfloat16", functools.partial(_random_floats, seed, tensor.shape, gain))
+        stored[f"{path}.weight"] = weight
+        if tensor.biased:
+            stored[f"{path}.bias"] = _constant(tensor.shape[:1], 0)
+    return Checkpoint(config, stored, input_schemes)
 
 
-def gguf_type(main: str, module: Module, config: ModelConfig) -> str:
+def gguf_type(main: str, tensor: Tensor, config: ModelConfig) -> str:
     """The type that `llama-quantize` picks for a matrix. For IQ4_XS, that is with an importance matrix."""
     kind, layers = main, config.num_hidden_layers
-    paths = family_paths(config)
-    is_values, is_down = (
-        module.name == paths.qkv[2],
-        module.name in (paths.mlp_out, paths.experts_out, paths.shared_out),
-    )
-    if module.layer is None:
-        if main != "Q8_0" and (module.name == _PATHS.lm_head or config.tie_word_embeddings):
+    is_values, is_down = tensor.role == "v", tensor.role.endswith("down")
+    if tensor.layer is None:
+        if main != "Q8_0" and (tensor.kind == "head" or config.tie_word_embeddings):
             kind = "Q6_K"
-    elif main != "Q8_0" and config.num_experts == 8 and module.name in (*paths.qkv[1:], paths.attention_out):  # Mixtral
-        kind = "Q5_K" if module.name == paths.attention_out else "Q8_0"
+    elif main != "Q8_0" and config.num_experts == 8 and tensor.role in ("k", "v", "o"):  # Mixtral
+        kind = "Q5_K" if tensor.role == "o" else "Q8_0"
     elif main in ("Q4_K", "Q5_K") and (is_values or is_down):
-        if not layers // 8 <= module.layer < 7 * layers // 8 or (module.layer - layers // 8) % 3 == 2:
+        if not layers // 8 <= tensor.layer < 7 * layers // 8 or (tensor.layer - layers // 8) % 3 == 2:
             kind = "Q6_K"
         elif is_values and layers == 80:  # Llama 70B
             kind = "Q5_K"
     elif main == "IQ4_XS" and is_values and config.num_attention_heads >= 4 * config.num_key_value_heads:
         kind = "Q5_K"
-    return _NARROW_TYPES.get(kind, kind) if module.shape[1] % 256 else kind
+    return _NARROW_TYPES.get(kind, kind) if tensor.shape[1] % 256 else kind
 
 
 def _made(source: str, make: Callable[[], Any]) -> StoredTensor:

@@ -8,7 +8,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 from checkpoints_convert.errors import CheckpointError, first_line
-from checkpoints_convert.families import ollama
+from checkpoints_convert.families import completed
 from checkpoints_convert.files.gguf_container import read_header
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.weight_file import WeightFile
@@ -27,7 +27,7 @@ REPEAT_MARK = "\uffff"
 
 def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
     path, header = file.path, read_header(file)
-    metadata = ollama.completed(header.metadata)
+    metadata = completed(header.metadata)
     tokens = metadata.texts("tokenizer.ggml.tokens", [])
     if not tokens:
         raise CheckpointError(f"{path} holds no vocabulary; {SUGGESTION}")

@@ -6,23 +6,21 @@ import math
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from rich.filesize import decimal
 
-from checkpoints_convert import Checkpoint, StoredTensor
+from checkpoints_convert import Checkpoint
 from pallas_kernels import PAGE_SIZE, default_device
 from qjax.engine import hosts, memory
 from qjax.engine.capacity import Capacity, bytes_to_hold, plan_capacity
 from qjax.engine.memory import MAX_SHARE_OF_FREE, Memory
 from qjax.model import Decoder
 from qjax.model.sharding import possible_counts
-from qjax.model.state import Pages, Pool, pools_of
+from qjax.model.state import Pool
 from qjax.weights import ModelOptions
-from qjax.weights.options import QUANTIZATIONS
+from qjax.weights.estimates import FLOAT_SOURCES, pools_for, weight_bytes
 
-_FLOAT_TYPES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
 _SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")
 
 
@@ -56,25 +54,6 @@ def plan_cache(model: Decoder, wanted: CacheOptions, checkpoint: Checkpoint, opt
     return _plan(
         _agreed_free_bytes(devices, model.mesh) - to_come, devices[0], model.pools, checkpoint, options, wanted
     )
-
-
-def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
-    """At least what the weights take on each device. Kernels pad them, and some parts are whole on every device."""
-    dtype, layers = options.activation_dtype(checkpoint.config.dtype), f"{checkpoint.paths.layers}."
-    sizes = [
-        _loaded_bytes(tensor, dtype, options.quantization if name.startswith(layers) else None)
-        for name, tensor in checkpoint.tensors.items()
-    ]
-    return sum(sizes) // options.model_devices
-
-
-def pools_for(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Pool, ...]:
-    """What `Decoder.pools` is going to be."""
-    config = checkpoint.config
-    kv_heads = max(1, config.num_key_value_heads // options.model_devices)
-    dtype = options.cache_dtype(options.activation_dtype(config.dtype), checkpoint.kv_scales is not None)
-    windows = map(config.window_of, range(config.num_hidden_layers))
-    return pools_of([Pages(kv_heads, 2 * config.head_dim, dtype, window) for window in windows])
 
 
 def _plan_from_headers(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:
@@ -119,7 +98,7 @@ def _options_that_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: Cac
     def fits(changed: ModelOptions) -> bool:
         return _least_bytes(checkpoint, changed, wanted.max_model_len or PAGE_SIZE) <= free
 
-    if all(tensor.source in _FLOAT_TYPES for tensor in checkpoint.tensors.values()):
+    if all(tensor.source in FLOAT_SOURCES for tensor in checkpoint.tensors.values()):
         for name in _SUGGESTED_QUANTIZATIONS:
             if fits(dataclasses.replace(options, quantization=name)):
                 yield f"quantization={name!r}"
@@ -134,16 +113,6 @@ def _options_that_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: Cac
 def _least_bytes(checkpoint: Checkpoint, options: ModelOptions, context: int = PAGE_SIZE) -> float:
     cache = bytes_to_hold(pools_for(checkpoint, options), context)
     return weight_bytes(checkpoint, options) + cache / MAX_SHARE_OF_FREE
-
-
-def _loaded_bytes(tensor: StoredTensor, dtype: np.dtype, quantization: str | None) -> int:
-    """A tensor whose headers give no size counts for nothing."""
-    nbytes = tensor.nbytes or 0
-    if tensor.source not in _FLOAT_TYPES:
-        return nbytes
-    stored_bits = 32 if tensor.source.endswith("32") else 16
-    bits = QUANTIZATIONS[quantization][0].bits if quantization else min(stored_bits, jnp.finfo(dtype).bits)
-    return nbytes * bits // stored_bits
 
 
 def _local_devices(options: ModelOptions) -> list[jax.Device]:

@@ -1,6 +1,6 @@
 """The decoder that serves every family."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, Shaped
 
-from checkpoints_convert import ModelConfig, ModulePaths
+from checkpoints_convert import ModelConfig
 from pallas_kernels import Norm, Sum, Target
 from qjax.model.batch import Batch
 from qjax.model.block import Block
@@ -17,7 +17,7 @@ from qjax.model.embeddings import look_up
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, on_each_device, state_spec
 from qjax.model.origins import Origin
-from qjax.model.projections import ColumnParallel, Projections, projections_in
+from qjax.model.projections import ColumnParallel, Projections
 from qjax.model.sharding import MODEL_AXIS
 from qjax.model.state import Pool, State, pools_of
 
@@ -37,7 +37,6 @@ class Decoder(nnx.Module):
     def __init__(
         self,
         config: ModelConfig,
-        paths: ModulePaths,
         dtype: np.dtype,
         *,
         target: Target,
@@ -50,10 +49,8 @@ class Decoder(nnx.Module):
         final_norm: Norm | None,
         project_out: ColumnParallel | None,
         lm_head: ColumnParallel,
-        origins: Mapping[str, Origin],
     ) -> None:
         self.config = config
-        self.paths = paths
         self.target = target
         self.mesh = mesh
         self.axis_name = axis_name  # along which the weights are cut, if they are
@@ -66,7 +63,7 @@ class Decoder(nnx.Module):
         self.project_in = nnx.data(project_in)
         self.project_out = nnx.data(project_out)
         self.lm_head = lm_head
-        self.origins = tuple(origins.items())  # of each linear layer and stack, by its path
+        self.origins: tuple[Origin, ...] = ()  # of the head and of each of the config's tensors
 
     def __call__(
         self,
@@ -146,10 +143,9 @@ class Decoder(nnx.Module):
 
     def projections(self) -> Iterator[tuple[str, Projections, int]]:
         """Each of the checkpoint's linear layers: its path, the module that holds it, and its place there."""
-        scopes = {f"{self.paths.layers}.{index}.": layer for index, layer in enumerate(self.layers)}
-        for prefix, scope in ({"": (self.lm_head, self.project_in, self.project_out)} | scopes).items():
-            for module in projections_in(scope):
-                yield from ((prefix + name, module, index) for index, (name, _) in enumerate(module.shapes))
+        for origin in self.origins:
+            if isinstance(module := origin.holder(self), Projections):
+                yield origin.tensor.path, module, origin.index
 
     @property
     def device(self) -> jax.Device:
@@ -214,7 +210,7 @@ class Decoder(nnx.Module):
             x *= float(self.dtype.type(config.embedding_scale))  # rounded, as Gemma was trained
         if self.project_in is not None:
             x = self.project_in.product(x.astype(self.dtype), jnp.float32)
-        if self.embed_positions is not None:
+        if self.embed_positions is not None and config.position_offset is not None:
             places = jnp.maximum(batch.positions, 0) + config.position_offset
             size = config.max_position_embeddings + config.position_offset
             x += look_up(self.embed_positions, places, size, self.axis_name)

@@ -1,7 +1,6 @@
 """The decoder's linear layers, cut by rows or by columns among devices, with their adapters."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ class Projections(nnx.Module):
     """One or more of a checkpoint's linear layers.
 
     Attributes:
-        shapes: The name of each, relative to its decoder layer, and the shape of its whole weight.
+        shapes: The role of each, and the shape of its whole weight.
         adapters: One for each name, or None.
     """
 
@@ -49,11 +48,6 @@ class Projections(nnx.Module):
     @property
     def is_adapted(self) -> bool:
         return any(adapter is not None for adapter in self.adapters)
-
-
-def projections_in(tree: Any) -> list[Projections]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Projections))
-    return [node for node in nodes if isinstance(node, Projections)]
 
 
 class ColumnParallel(Projections):

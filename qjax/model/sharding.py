@@ -1,13 +1,12 @@
 """Which part of a matrix a device holds under tensor parallelism."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int32
 
-from checkpoints_convert import ModelConfig
+from checkpoints_convert import ModelConfig, spec
 from pallas_kernels import QuantizedArray, ceil_div, slice_columns, slice_rows, take_rows
 
 MODEL_AXIS, DATA_AXIS = "model", "data"
@@ -15,13 +14,8 @@ Order = Int32[np.ndarray, " size"]
 
 
 def possible_counts(config: ModelConfig) -> list[int]:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    # Experts are shared out whole, so their width does not matter.
-    has_mlps = not config.num_experts or config.dense_layers
-    width = math.gcd(config.intermediate_size if has_mlps else 0, config.shared_expert_intermediate_size)
-    return [
-        n for n in range(1, heads + 1) if heads % n == 0 and width % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
-    ]
+    cuts = {tensor.cut for tensor in spec.tensors(config)}
+    return [n for n in range(1, config.num_attention_heads + 1) if all(cut.allows(n) for cut in cuts)]
 
 
 @dataclasses.dataclass(frozen=True)

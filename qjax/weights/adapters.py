@@ -14,11 +14,6 @@ from qjax.model.projections import Adapter
 from qjax.weights.export import unfused_tensors
 
 
-def weight_shapes(model: Decoder) -> dict[str, tuple[int, int]]:
-    """The linear layers that can take an adapter, by their paths."""
-    return {path: module.shapes[index][1] for path, module, index in model.projections()}
-
-
 def adapters_of(model: Decoder) -> dict[str, Adapter]:
     found = {path: module.adapters[index] for path, module, index in model.projections()}
     return {path: adapter for path, adapter in found.items() if adapter is not None}
@@ -33,7 +28,7 @@ def with_adapters(model: Decoder, adapters: Mapping[str, Adapter]) -> Decoder:
 
 
 def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
-    changes = stored.fitted_to(model.config.model_type, weight_shapes(model))
+    changes = stored.fitted_to(model.config)
     for path, copy in stored.base_weights.items():
         if not _is_own_weight(model, path, copy.array()):
             raise UnsupportedError(
@@ -47,7 +42,7 @@ def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
 def _is_own_weight(model: Decoder, path: str, matrix: np.ndarray) -> bool:
     """Whether each row of the head or the embedding is that of `matrix`, but for its rounding."""
     tensors = unfused_tensors(model)
-    own = tensors.get(f"{path}.weight", tensors[f"{model.paths.embed_tokens}.weight"]).read()  # a tied head is absent
+    own = tensors.get(f"{path}.weight", tensors[model.config.weight_name(model.config.head)]).read()
     if own.shape != matrix.shape:
         return False
     values, share = (own.dequantize(), 0.5) if isinstance(own, QuantizedArray) else (own, 2**-7)

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, SingleDeviceSharding
 
-from checkpoints_convert import Checkpoint, ModelConfig, read_adapter
+from checkpoints_convert import Checkpoint, read_adapter, spec
 from pallas_kernels import KVFormat, Scoring, default_device, explain_attention
 from qjax.model.block import Block
 from qjax.model.decoder import Decoder
 from qjax.model.mesh import Devices, TracedDevices, choose_mesh, model_specs
 from qjax.model.mixers.attention import Attention
 from qjax.model.mixers.rotary import Rotary
+from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.experts import Mixture
 from qjax.weights.adapters import with_stored_adapter
 from qjax.weights.loader import WeightLoader
@@ -40,7 +42,7 @@ def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
     load = WeightLoader(checkpoint, options, TracedDevices(mesh), Outlines(checkpoint.tensors))
     model = jax.eval_shape(lambda: _decoder(load))
 
-    def placed(spec: jax.sharding.PartitionSpec | None, tree: object) -> object:
+    def placed(spec: jax.sharding.PartitionSpec | None, tree: Any) -> Any:
         sharding = SingleDeviceSharding(default_device()) if mesh is None or spec is None else NamedSharding(mesh, spec)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
@@ -48,76 +50,77 @@ def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
 
 
 def _decoder(load: WeightLoader) -> Decoder:
-    config, paths = load.checkpoint.config, load.checkpoint.paths
-    tied = f"{paths.lm_head}.weight" not in load.checkpoint.tensors
     # Raises if a backend that was asked for cannot run, before any weight is read.
-    explain_attention(load.dtype, load.cache_dtype, config.head_dim, config.attention_soft_cap, load.target)
+    for mixer in {layer.mixer for layer in load.config.layers}:
+        explain_attention(load.dtype, load.cache_dtype, mixer.head_size, mixer.soft_cap, load.target)
     # The largest tensors come first, while there is most room to rearrange them.
-    return Decoder(
-        config,
-        paths,
+    model = Decoder(
+        load.config,
         load.dtype,
         target=load.target,
         mesh=load.devices.mesh,
         axis_name=load.devices.first.axis_name,
-        lm_head=load.head(paths.embed_tokens if tied else paths.lm_head),
-        embed_tokens=None if tied else load.table(paths.embed_tokens),
-        embed_positions=load.table(paths.embed_positions) if config.rope_frequencies is None else None,
-        project_in=load.column_parallel([paths.project_in], [1]) if config.word_embed_proj_dim else None,
-        project_out=load.column_parallel([paths.project_out], [1]) if config.word_embed_proj_dim else None,
-        layers=[_block(load.within(f"{paths.layers}.{i}"), i) for i in range(config.num_hidden_layers)],
-        final_norm=load.norm(paths.final_norm) if config.final_norm else None,
-        origins=load.origins,
+        lm_head=load.column_parallel("lm_head"),
+        embed_tokens=load.table("embed_tokens") if "embed_tokens" in load else None,
+        embed_positions=load.table("embed_positions") if "embed_positions" in load else None,
+        project_in=load.column_parallel("project_in") if "project_in" in load else None,
+        project_out=load.column_parallel("project_out") if "project_out" in load else None,
+        layers=[_block(load.within(index), layer) for index, layer in enumerate(load.config.layers)],
+        final_norm=load.norm("final_norm") if "final_norm" in load else None,
     )
+    model.origins = load.origins(model)
+    return model
 
 
-def _block(load: WeightLoader, index: int) -> Block:
-    config, paths = load.checkpoint.config, load.checkpoint.paths
-    mixer_norm, mixer, mlp_norm = load.norm(paths.attention_norm), _attention(load, index), load.norm(paths.mlp_norm)
-    out_norm = load.norm(paths.mlp_out_norm) if config.output_norms else None
-    mlp = _mixture(load) if config.has_experts(index) else load.mlp(paths.mlp_in, paths.mlp_out, out_norm)
-    return Block(mixer_norm, mixer, mlp_norm, mlp, pre_norm=config.pre_norm)
+def _block(load: WeightLoader, layer: spec.LayerSpec) -> Block:
+    mixer_norm, mixer = load.norm("mixer_norm"), _MODULES[type(layer.mixer)](load, layer.mixer)
+    mlp_norm, mlp = load.norm("mlp_norm"), _MODULES[type(layer.mlp)](load, layer.mlp)
+    return Block(mixer_norm, mixer, mlp_norm, mlp, pre_norm=layer.norms.before)
 
 
-def _attention(load: WeightLoader, index: int) -> Attention:
-    config, paths, stored = load.checkpoint.config, load.checkpoint.paths, load.checkpoint.kv_scales
-    kv_heads, window, scales = config.num_key_value_heads, config.window_of(index), None
+def _attention(load: WeightLoader, part: spec.Attention) -> Attention:
+    stored, scales, rope, context = load.checkpoint.kv_scales, None, part.rope, load.config.max_position_embeddings
     if stored is not None and load.cache_dtype.itemsize == 1:
-        whole = np.stack([stored.k[index], stored.v[index]], -1).astype(np.float32)
-        scales = load.devices.each(lambda shard: shard.of_at_most(kv_heads).rows(whole))
-    windows = list(dict.fromkeys(map(config.window_of, range(config.num_hidden_layers))))
+        whole = np.stack([stored.k[load.layer], stored.v[load.layer]], -1).astype(np.float32)
+        scales = load.devices.each(lambda shard: shard.of_at_most(part.kv_heads).rows(whole))
+    windows = list(dict.fromkeys(layer.mixer.window for layer in load.config.layers))
     return Attention(
-        load.column_parallel(paths.qkv, (None, kv_heads, kv_heads)),
-        load.row_parallel(paths.attention_out, load.norm(paths.attention_out_norm) if config.output_norms else None),
-        norms=(load.norm(paths.q_norm), load.norm(paths.k_norm)) if config.qk_norm else None,
-        kv_heads=kv_heads // load.devices.first.of_at_most(kv_heads).count,
-        head_size=config.head_dim,
-        rotary=_rotary(config, window),
-        scoring=Scoring.of(config.head_dim, config.attention_scale, window, config.attention_soft_cap),
+        load.column_parallel("q", "k", "v"),
+        load.row_parallel("o", load.norm("mixer_out_norm") if "mixer_out_norm" in load else None),
+        norms=(load.norm("q_norm"), load.norm("k_norm")) if part.qk_norm else None,
+        kv_heads=part.kv_heads // load["k"].cut.parts(load.devices.first.count),
+        head_size=part.head_size,
+        rotary=None if rope is None else Rotary(rope.for_context(context), rope.magnitude),
+        scoring=Scoring.of(part.head_size, part.scale, part.window, part.soft_cap),
         kv_format=KVFormat(load.cache_dtype, scales),
-        pool=windows.index(window),
+        pool=windows.index(part.window),
         target=load.target,
     )
 
 
-def _rotary(config: ModelConfig, window: int | None) -> Rotary | None:
-    if window and config.window_rope_frequencies is not None:
-        return Rotary(config.window_rope_frequencies)
-    return None if config.rope_frequencies is None else Rotary(config.rope_frequencies, config.rope_magnitude)
+def _dense(load: WeightLoader, part: spec.Dense, prefix: str = "") -> Dense:
+    *expand, contract = (tensor.role for tensor in part.tensors(load.config.hidden_size, prefix))
+    norm = load.norm("mlp_out_norm") if "mlp_out_norm" in load and not prefix else None
+    return Dense(*load.in_series(expand, contract, norm), activation=part.activation, gated=part.gated)
 
 
-def _mixture(load: WeightLoader) -> Mixture:
-    config, paths = load.checkpoint.config, load.checkpoint.paths
-    has_shared = config.shared_expert_intermediate_size > 0
+def _mixture(load: WeightLoader, part: spec.Experts) -> Mixture:
     return Mixture(
-        load.router(paths.router),
-        load.stacks(paths.experts_in),
-        load.stacks([paths.experts_out])[0],
-        per_token=config.num_experts_per_tok,
-        normalizes=config.norm_topk_prob,
-        activation=config.hidden_act,
-        shared_gate=load.router(paths.shared_gate) if has_shared else None,
-        shared=load.mlp(paths.shared_in, paths.shared_out, None) if has_shared else None,
+        load.column_parallel("router"),
+        load.stacks("experts.gate", "experts.up"),
+        load.stacks("experts.down")[0],
+        per_token=part.per_token,
+        normalizes=part.normalizes,
+        activation=part.activation,
+        shared_gate=None if part.shared is None else load.column_parallel("shared_gate"),
+        shared=None if part.shared is None else _dense(load, part.shared, "shared."),
         axis_name=load.devices.first.axis_name,
         target=load.target,
     )
+
+
+_MODULES: dict[type, Callable[[WeightLoader, Any], Any]] = {
+    spec.Attention: _attention,
+    spec.Dense: _dense,
+    spec.Experts: _mixture,
+}

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from checkpoints_convert import StoredTensor, expected_modules
-from pallas_kernels import Grid, InputQuantizer, Norm, QuantizedArray, concatenate_columns, concatenate_rows, take_rows
+from checkpoints_convert import KVScales, StoredTensor
+from pallas_kernels import Grid, InputQuantizer, QuantizedArray, concatenate_columns, concatenate_rows, take_rows
 from qjax.model.decoder import Decoder
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import PerDevice, every_part, on_host
-from qjax.model.mlps.experts import Mixture, StackedLinear
+from qjax.model.mlps.experts import StackedLinear
+from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, RowParallel
 
 _canonical = jax.jit(QuantizedArray.canonical)
@@ -21,105 +22,71 @@ _canonical = jax.jit(QuantizedArray.canonical)
 
 def unfused_tensors(model: Decoder) -> dict[str, StoredTensor]:
     """Every parameter by its full name. Each comes to the host only when it is read."""
-    tensors, paths, layers = {}, model.paths, dict(model.origins)
-    heights = {module.path(paths): module.shape[0] for module in expected_modules(model.config, paths)}
-
-    def add(name: str, array: Any) -> None:
-        if array is not None:
-            tensors[name] = StoredTensor(array.dtype.name, functools.partial(on_host, array))
-
-    for path, table in ((paths.embed_tokens, model.embed_tokens), (paths.embed_positions, model.embed_positions)):
-        if table is not None:
-            held = _described(table)
-            source = f"{held.scheme.bits}-bit" if isinstance(held, QuantizedArray) else held.dtype.name
-            tensors[f"{path}.weight"] = StoredTensor(source, functools.partial(_whole_table, table, heights[path]))
-    for path, module, index in model.projections():
-        layer, is_tied = layers[path], path == paths.lm_head and model.embed_tokens is None
-        if isinstance(module, ColumnParallel):
-            read = functools.partial(_from_rows, module, index, "weight", layer.blocks)
-            has_bias = _described(_holder(module, index)[0]).bias is not None
-            add(f"{path}.bias", _from_rows(module, index, "bias", ()) if has_bias else None)
-        else:
-            assert isinstance(module, RowParallel)
-            read = functools.partial(_from_columns, module, layer.blocks)
-            add(f"{path}.bias", module.bias)
-        tensors[f"{paths.embed_tokens if is_tied else path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
-    for path, stack, part in _stacks(model):
-        layer = layers[path]
-        read = functools.partial(_from_stack, stack, part, heights[path], layer.blocks)
-        tensors[f"{path}.weight"] = StoredTensor(layer.source, read, layer.sparsity)
-    for path, norm in _norms(model):
-        if norm is not None:
-            add(f"{path}.weight", norm.weight)
-            add(f"{path}.bias", norm.bias)
+    tensors = {}
+    for origin in model.origins:
+        holder = origin.holder(model)
+        read = functools.partial(_weight, holder, origin)
+        tensors[model.config.weight_name(origin.tensor)] = StoredTensor(origin.source, read, origin.sparsity)
+        if (bias := _bias(holder, origin.index)) is not None:
+            tensors[f"{origin.tensor.path}.bias"] = StoredTensor(bias.dtype.name, functools.partial(on_host, bias))
     return tensors
 
 
 def without_codes(model: Decoder) -> Decoder:
     """A copy on the host of the scales and other small arrays. Its matrices are zeros that take no memory."""
+    tables = {each.place[0] for each in model.origins if each.tensor.kind in ("embedding", "positions")}
 
     def hollow(leaf: Any) -> np.ndarray:
         return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
 
     def copy(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
         names = [getattr(key, "name", None) for key in path]
-        is_floats = names[-1] in ("weight", "embed_tokens", "embed_positions") or names[-2:] == [
-            "embed_tokens",
-            "stacked",
-        ]
+        is_floats = names[-1] == "weight" or {*names} <= {*tables, "stacked"}
         return hollow(leaf) if is_floats or "planes" in names else on_host(leaf)
 
     return jax.tree.map_with_path(copy, model)
 
 
 def input_schemes(model: Decoder) -> dict[str, InputQuantizer]:
-    schemes = {}
-    for path, module, index in model.projections():
-        if isinstance(module, ColumnParallel):
-            inputs = _parts(_holder(module, index)[0], "inputs")[0]
-        else:
-            assert isinstance(module, RowParallel)
-            inputs = module.inputs
-        if inputs is not None:
-            schemes[path] = inputs
-    for path, stack, _ in _stacks(model):
-        if _described(stack).inputs is not None:
-            count = model.config.num_experts
-            schemes[path] = jax.tree.map(
-                lambda *runs, count=count: np.concatenate(runs)[:count], *_parts(stack, "inputs")
-            )
-    return schemes
+    found = {each.tensor.path: _inputs(each.holder(model), each) for each in model.origins if each.tensor.multiplies}
+    return {path: inputs for path, inputs in found.items() if inputs is not None}
 
 
-def kv_scales(model: Decoder) -> list[np.ndarray | None]:
-    """For each layer, [kv_heads, 2] or None."""
+def kv_scales(model: Decoder) -> KVScales:
+    """Ones where the cache has none."""
 
-    def whole(parts: Sequence[Any]) -> np.ndarray:
-        heads = np.concatenate(parts)
-        return heads[:: len(heads) // model.config.num_key_value_heads]
+    def whole(scales: Any, heads: int) -> np.ndarray:
+        held = np.ones((heads, 2), np.float32) if scales is None else np.concatenate(every_part(scales))
+        return held[:: len(held) // heads]
 
-    formats = [layer.mixer.kv_format for layer in model.layers]
-    return [None if each.scales is None else whole(every_part(each.scales)) for each in formats]
-
-
-def _norms(model: Decoder) -> Iterator[tuple[str, Norm | None]]:
-    paths = model.paths
-    for index, layer in enumerate(model.layers):
-        prefix = f"{paths.layers}.{index}."
-        yield prefix + paths.attention_norm, layer.mixer_norm
-        yield from zip((prefix + paths.q_norm, prefix + paths.k_norm), layer.mixer.norms or (), strict=False)
-        yield prefix + paths.mlp_norm, layer.mlp_norm
-        yield prefix + paths.attention_out_norm, layer.mixer.contract.norm
-        yield prefix + paths.mlp_out_norm, None if isinstance(layer.mlp, Mixture) else layer.mlp.contract.norm
-    yield paths.final_norm, model.final_norm
+    layers = zip(model.layers, model.config.layers, strict=True)
+    scales = np.stack([whole(block.mixer.kv_format.scales, layer.mixer.kv_heads) for block, layer in layers])
+    return KVScales(scales[..., 0], scales[..., 1])
 
 
-def _stacks(model: Decoder) -> Iterator[tuple[str, StackedLinear, int]]:
-    """Each stack of experts: its path, the module that holds it, and its place there."""
-    for index, layer in enumerate(model.layers):
-        for stack in (*layer.mlp.expand, layer.mlp.contract) if isinstance(layer.mlp, Mixture) else ():
-            for part, name in enumerate(_described(stack).names):
-                yield f"{model.paths.layers}.{index}.{name}", stack, part
+def _weight(holder: Any, origin: Origin) -> Any:
+    height = origin.tensor.shape[0]
+    if isinstance(holder, ColumnParallel):
+        return _from_rows(holder, origin.index, "weight", origin.blocks)
+    if isinstance(holder, RowParallel):
+        return _from_columns(holder, origin.blocks)
+    if origin.tensor.kind == "experts":
+        return _from_stack(holder, origin.index, height, origin.blocks)
+    return on_host(holder.weight) if origin.tensor.kind == "norm" else _whole_table(holder, height)
+
+
+def _bias(holder: Any, index: int) -> Any:
+    if not isinstance(holder, ColumnParallel):
+        return getattr(holder, "bias", None)
+    return None if _described(_matmul_of(holder, index)[0]).bias is None else _from_rows(holder, index, "bias", ())
+
+
+def _inputs(holder: Any, origin: Origin) -> InputQuantizer | None:
+    if isinstance(holder, ColumnParallel):
+        return _parts(_matmul_of(holder, origin.index)[0], "inputs")[0]
+    if isinstance(holder, RowParallel):
+        return holder.inputs
+    return jax.tree.map(lambda *runs: np.concatenate(runs)[: origin.tensor.experts], *_parts(holder, "inputs"))
 
 
 def _described(tree: Any) -> Any:
@@ -139,7 +106,7 @@ def _on_host(tree: Any) -> list[Any]:
     return [jax.tree.map(on_host, _canonical(part) if is_arranged else part) for part in parts]
 
 
-def _holder(module: ColumnParallel, index: int) -> tuple[QuantizedLinear, slice]:
+def _matmul_of(module: ColumnParallel, index: int) -> tuple[QuantizedLinear, slice]:
     """The matmul that computes a projection, and its rows there on each device."""
     whole = [shape[0] for _, shape in module.shapes]
     sizes = whole if module.rows is None else [rows.shape[-1] for rows in _described(module.rows)]
@@ -153,7 +120,7 @@ def _holder(module: ColumnParallel, index: int) -> tuple[QuantizedLinear, slice]
 
 
 def _from_rows(module: ColumnParallel, index: int, field: str, blocks: Sequence[tuple[int, int]]) -> Any:
-    linear, run = _holder(module, index)
+    linear, run = _matmul_of(module, index)
     parts = [_take(part, np.arange(run.start, run.stop)) for part in _parts(linear, field)]
     if module.rows is None:
         return _coarsened(parts[0], blocks)

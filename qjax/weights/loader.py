@@ -1,17 +1,17 @@
 """Bringing a checkpoint's tensors to the devices, one at a time, as layers."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from checkpoints_convert import Checkpoint
+from checkpoints_convert import Checkpoint, UnsupportedError, some_of, spec
 from pallas_kernels import (
     InputQuantizer,
     Norm,
@@ -27,21 +27,23 @@ from pallas_kernels import (
     quantize,
     quantize_each,
 )
+from qjax.model.decoder import Decoder
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
-from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.experts import StackedLinear
-from qjax.model.origins import Origin
+from qjax.model.origins import Origin, places_in
 from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.model.sharding import MODEL_AXIS, Order, Shard
 from qjax.weights.options import QUANTIZATIONS, ModelOptions
 from qjax.weights.read_ahead import Outlines, ReadAhead
 
+Holder = TypeVar("Holder")
+
 
 class Projection(NamedTuple):
-    """One linear layer as the checkpoint has it, or a device's part of one."""
+    """One tensor as the checkpoint has it, or a device's part of one."""
 
-    weight: Weight
+    weight: Any
     bias: Any
     inputs: InputQuantizer | None
 
@@ -95,100 +97,102 @@ def _fusable_runs(wholes: Mapping[str, Projection]) -> list[list[str]]:
 
 @dataclasses.dataclass
 class WeightLoader:
-    """Makes layers from the tensors under `prefix`, and notes how each linear layer is stored and run.
+    """Makes modules from the tensors of one `layer`, or from those outside the layers, by their roles.
 
-    Each tensor is read once. For a mesh it is cut on the host.
+    Each tensor is read once, and cut as its spec says: for a mesh, on the host. Whatever module is made from what this
+    class gives can be saved, summarized and adapted with no more code.
     """
 
     checkpoint: Checkpoint
     options: ModelOptions
     devices: Devices
     reader: ReadAhead | Outlines
-    origins: dict[str, Origin] = dataclasses.field(default_factory=dict)
-    prefix: str = ""
 
     def __post_init__(self) -> None:
-        self.target = self.options.target
-        self.dtype = self.options.activation_dtype(self.checkpoint.config.dtype)
+        self.config, self.target = self.checkpoint.config, self.options.target
+        self.dtype = self.options.activation_dtype(self.config.dtype)
         self.cache_dtype = self.options.cache_dtype(self.dtype, self.checkpoint.kv_scales is not None)
+        self.layer: int | None = None
+        self._tensors = {(each.layer, each.role): each for each in (*spec.tensors(self.config), self.config.head)}
+        if self.config.tie_word_embeddings:
+            del self._tensors[None, "embed_tokens"]
+        self._origins: dict[spec.Tensor, Origin] = {}
+        self._holders: dict[spec.Tensor, object] = {}
 
-    def within(self, prefix: str) -> "WeightLoader":
-        return dataclasses.replace(self, prefix=f"{self.prefix}{prefix}.")
+    def __contains__(self, role: str) -> bool:
+        return (self.layer, role) in self._tensors
 
-    def norm(self, name: str) -> Norm:
-        config = self.checkpoint.config
-        weight, bias = self.devices.whole((self._vector(f"{name}.weight"), self._vector(f"{name}.bias")))
-        assert weight is not None
-        return Norm(weight, bias, eps=config.norm_eps, centred=config.norm == "layer", adds_one=config.norm_adds_one)
+    def __getitem__(self, role: str) -> spec.Tensor:
+        return self._tensors[self.layer, role]
 
-    def table(self, name: str) -> Weight:
-        table = self._narrowed(self._read(f"{name}.weight"), name)
-        return self.devices.each(lambda shard: shard.rows(table))
+    def within(self, layer: int) -> "WeightLoader":
+        inner = copy.copy(self)
+        inner.layer = layer
+        return inner
 
-    def head(self, weight_name: str) -> ColumnParallel:
-        """The output head, whose weight may be the embeddings'. It is never quantized on load."""
-        name = self.checkpoint.paths.lm_head
-        return self._by_rows({name: self._projection(name, weight_name, quantization=None)})
+    def origins(self, model: Decoder) -> tuple[Origin, ...]:
+        places = dict(places_in(model))
+        held = {tensor: places[id(holder)] for tensor, holder in self._holders.items() if id(holder) in places}
+        if lost := [tensor.path for tensor in self._tensors.values() if tensor not in held]:
+            raise UnsupportedError(f"qjax has no place for {some_of(lost)} in a model of this kind")
+        return tuple(dataclasses.replace(self._origins[each], place=held[each]) for each in self._tensors.values())
 
-    def column_parallel(self, names: Sequence[str], most_parts: Sequence[int | None]) -> ColumnParallel:
-        """Each projection's rows are cut into at most so many parts, or one for each device."""
-        return self._by_rows({name: self.projection(name) for name in names}, most_parts)
+    def norm(self, role: str) -> Norm:
+        norms = self.config.norms_of(self[role])
+        weight, bias = self.devices.whole(self._take(role)[:2])
+        return self._holds([role], Norm(weight, bias, eps=norms.eps, centred=norms.centred, adds_one=norms.adds_one))
 
-    def row_parallel(self, name: str, norm: Norm | None) -> RowParallel:
-        whole = self.projection(name)
-        return self._by_columns(name, whole, norm, gathers=self._act_order(whole) is not None)
+    def table(self, role: str) -> Weight:
+        table = self._take(role).weight
+        return self._holds([role], self.devices.each(lambda shard: self._shard(role, shard).rows(table)))
 
-    def mlp(self, expand: Sequence[str], contract: str, norm: Norm | None) -> Dense:
+    def column_parallel(self, *roles: str) -> ColumnParallel:
+        return self._by_rows({role: self._take(role) for role in roles})
+
+    def row_parallel(self, role: str, norm: Norm | None) -> RowParallel:
+        whole = self._take(role)
+        return self._by_columns(role, whole, norm, gathers=self._act_order(whole) is not None)
+
+    def in_series(self, expand: Sequence[str], contract: str, norm: Norm | None) -> tuple[ColumnParallel, RowParallel]:
         """On several devices, the second's act-order becomes the order of the first's rows, and needs no gather."""
-        firsts, second = {name: self.projection(name) for name in expand}, self.projection(contract)
+        firsts, second = {role: self._take(role) for role in expand}, self._take(contract)
         order = self._act_order(second)
         # Groups of inputs would be scattered by that order.
         gathers = order is not None and second.inputs is not None and second.inputs.scheme.group_size is not None
-        parts = (
-            self._by_rows(firsts, order=None if gathers else order),
-            self._by_columns(contract, second, norm, gathers),
-        )
-        return Dense(*parts, activation=self.checkpoint.config.hidden_act, gated=self.checkpoint.config.gated_mlp)
+        return self._by_rows(firsts, None if gathers else order), self._by_columns(contract, second, norm, gathers)
 
-    def router(self, name: str) -> ColumnParallel:
-        """Whole on every device. It is never quantized on load, since a small error there changes the experts."""
-        return self._by_rows({name: self._projection(name, name, quantization=None)}, [1])
-
-    def stacks(self, names: Sequence[str]) -> list[StackedLinear]:
+    def stacks(self, *roles: str) -> list[StackedLinear]:
         """Stacks of experts that share an input, in as few matmuls as their schemes allow."""
-        wholes = {name: self.projection(name) for name in names}
-        return [self._stacked({name: wholes[name] for name in run}) for run in _fusable_runs(wholes)]
+        wholes = {role: self._take(role) for role in roles}
+        return [self._stacked({role: wholes[role] for role in run}) for run in _fusable_runs(wholes)]
 
-    def projection(self, name: str) -> Projection:
-        return self._projection(name, name, self.options.quantization)
+    def _shard(self, role: str, shard: Shard) -> Shard:
+        return shard.of_at_most(self[role].cut.parts(shard.count))
 
     def _act_order(self, whole: Projection) -> Order | None:
         order = whole.weight.column_order if isinstance(whole.weight, QuantizedArray) else None
         return None if order is None or self.devices.first.count == 1 else np.asarray(order)
 
-    def _by_rows(
-        self, wholes: Mapping[str, Projection], most_parts: Sequence[int | None] = (), order: Order | None = None
-    ) -> ColumnParallel:
-        limits = dict(zip(wholes, most_parts, strict=False))
-
-        def part(name: str, shard: Shard) -> Projection:
-            return wholes[name].rows(shard.of_at_most(limits.get(name)), order)
+    def _by_rows(self, wholes: Mapping[str, Projection], order: Order | None = None) -> ColumnParallel:
+        def part(role: str, shard: Shard) -> Projection:
+            return wholes[role].rows(self._shard(role, shard), order)
 
         def rows(shard: Shard) -> tuple[Any, ...]:
-            return tuple(shard.of_at_most(limits.get(n)).indices(w.weight.shape[0], order) for n, w in wholes.items())
+            return tuple(self._shard(n, shard).indices(w.weight.shape[0], order) for n, w in wholes.items())
 
-        shapes = {name: (whole.weight.shape[0], whole.weight.shape[1]) for name, whole in wholes.items()}
-        parts = [self._linear({name: functools.partial(part, name) for name in run}) for run in _fusable_runs(wholes)]
-        return ColumnParallel(shapes, parts, self.devices.each(rows) if self.devices.first.count > 1 else None)
+        shapes = {role: (whole.weight.shape[0], whole.weight.shape[1]) for role, whole in wholes.items()}
+        parts = [self._linear({role: functools.partial(part, role) for role in run}) for run in _fusable_runs(wholes)]
+        own_rows = self.devices.each(rows) if self.devices.first.count > 1 else None
+        return self._holds(wholes, ColumnParallel(shapes, parts, own_rows))
 
-    def _by_columns(self, name: str, whole: Projection, norm: Norm | None, gathers: bool) -> RowParallel:
+    def _by_columns(self, role: str, whole: Projection, norm: Norm | None, gathers: bool) -> RowParallel:
         (height, width), order, count = whole.weight.shape, self._act_order(whole), self.devices.first.count
         inputs = None if gathers else whole.inputs
         if inputs is not None and count > 1:
             inputs, _ = inputs.across(MODEL_AXIS, width // count)
-        return RowParallel(
-            {name: (height, width)},
-            self._linear({name: lambda shard: Projection(shard.columns(whole.weight), None, inputs)}),
+        module = RowParallel(
+            {role: (height, width)},
+            self._linear({role: lambda shard: Projection(shard.columns(whole.weight), None, inputs)}),
             bias=self.devices.whole(whole.bias),
             inputs=self.devices.whole(whole.inputs),
             columns=self.devices.each(lambda shard: shard.indices(width, order)) if count > 1 else None,
@@ -196,6 +200,7 @@ class WeightLoader:
             axis_name=self.devices.first.axis_name,
             norm=norm,
         )
+        return self._holds([role], module)
 
     def _linear(self, cutters: Mapping[str, Callable[[Shard], Projection]]) -> QuantizedLinear:
         """One matmul for these projections, of which each device gets what the functions cut for it."""
@@ -209,18 +214,18 @@ class WeightLoader:
             return parts
 
         parts: Any = self.devices.each(cut)
-        for name, reason in reasons.items():
-            self._note_kernel(name, reason)
+        for role, reason in reasons.items():
+            self._note(role, no_kernel=reason)
         if self.devices.mesh is None and len(parts) == 1 and all(reasons.values()):  # nothing to rearrange
             weight, bias, inputs = parts[0]
             return QuantizedLinear(weight, bias=bias, inputs=inputs, backend=self.target, dtype=self.dtype)
         return self.devices.apply(_fuse, parts, self.target, self.dtype)
 
     def _stacked(self, wholes: Mapping[str, Projection]) -> StackedLinear:
-        count, first = self.checkpoint.config.num_experts, next(iter(wholes.values())).weight
+        count, first = self[next(iter(wholes))].experts, next(iter(wholes.values())).weight
         stacking = Stacking(ceil_div(count, self.devices.first.count), first.shape[0] // count, len(wholes))
-        for name in wholes:
-            self._note_kernel(name, explain_experts(first, stacking.rows, self.dtype, self.target))
+        for role in wholes:
+            self._note(role, no_kernel=explain_experts(first, stacking.rows, self.dtype, self.target))
 
         def cut(shard: Shard) -> list[Projection]:
             return [
@@ -229,17 +234,24 @@ class WeightLoader:
             ]
 
         settings = self.target, tuple(wholes), stacking, self.dtype
-        return self.devices.apply(_fuse_stacks, self.devices.each(cut), *settings)
+        return self._holds(wholes, self.devices.apply(_fuse_stacks, self.devices.each(cut), *settings))
 
-    def _note_kernel(self, name: str, reason: str | None) -> None:
-        self.origins[self.prefix + name] = dataclasses.replace(self.origins[self.prefix + name], no_kernel=reason)
+    def _note(self, role: str, **facts: Any) -> None:
+        self._origins[self[role]] = dataclasses.replace(self._origins[self[role]], **facts)
 
-    def _projection(self, name: str, weight_name: str, quantization: str | None) -> Projection:
-        path, key = self.prefix + name, f"{self.prefix}{weight_name}.weight"
-        weight, stored = self._read(f"{weight_name}.weight"), self.checkpoint.tensors[key]
-        inputs, source = self.checkpoint.input_schemes.get(path), stored.source
-        if quantization is None:
-            weight = self._narrowed(weight, key)
+    def _holds(self, roles: Iterable[str], holder: Holder) -> Holder:
+        for index, role in enumerate(roles):
+            self._holders[self[role]] = holder
+            self._note(role, index=index)
+        return holder
+
+    def _take(self, role: str) -> Projection:
+        tensor = self[role]
+        key, bias = self.config.weight_name(tensor), f"{tensor.path}.bias"
+        weight, stored = self.reader.take(key), self.checkpoint.tensors[key]
+        inputs, source = self.checkpoint.input_schemes.get(tensor.path), stored.source
+        if (quantization := self.options.quantization_of(tensor)) is None:
+            weight = weight if tensor.kind == "norm" else self._narrowed(weight, key)
         elif isinstance(weight, QuantizedArray):
             raise ValueError(
                 f"quantization={quantization!r} needs a float checkpoint, but {key} is already {source}. "
@@ -248,13 +260,13 @@ class WeightLoader:
         else:
             weight_scheme, input_scheme = QUANTIZATIONS[quantization]
             with self._off_the_mesh():
-                if self.checkpoint.paths.is_stack(path):
-                    weight = self.reader.place(quantize_each(weight, self.checkpoint.config.num_experts, weight_scheme))
+                if tensor.kind == "experts":
+                    weight = self.reader.place(quantize_each(weight, tensor.experts, weight_scheme))
                 else:
                     weight = self.reader.place(quantize(weight, weight_scheme))
             inputs, source = InputQuantizer.of(input_scheme), quantization
-        self.origins[path] = Origin.of(weight, stored, source)
-        return Projection(weight, self._vector(f"{name}.bias"), inputs)
+        self._origins[tensor] = Origin.of(tensor, weight, stored, source)
+        return Projection(weight, self.reader.take(bias) if bias in self.checkpoint.tensors else None, inputs)
 
     def _off_the_mesh(self) -> contextlib.AbstractContextManager[Any]:
         """A scale may cover several devices' parts, so a matrix is quantized whole: by the host, if JAX may use it."""
@@ -273,9 +285,3 @@ class WeightLoader:
         if may_overflow and namespace(cast).isinf(cast).any():
             raise ValueError(f"{name} has values that overflow float16. Use dtype='bfloat16' or 'float32'.")
         return cast
-
-    def _vector(self, name: str) -> Float[Array, " N"] | None:
-        return self._read(name) if self.prefix + name in self.checkpoint.tensors else None
-
-    def _read(self, name: str) -> Any:
-        return self.reader.take(self.prefix + name)

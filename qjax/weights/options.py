@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from checkpoints_convert import spec
 from pallas_kernels import Scheme, Target
 from qjax.model.sharding import DATA_AXIS, MODEL_AXIS
 
 DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
 FP8_CACHES = {"fp8_e4m3": jnp.float8_e4m3fn, "fp8": jnp.float8_e4m3fn, "fp8_e5m2": jnp.float8_e5m2}
-# What `quantization=` does to each linear layer but the head: the weights' scheme, and the inputs'.
+# What `quantization=` does to a linear layer: the weights' scheme, and the inputs'.
 QUANTIZATIONS = {
     "ptpc_fp8": (Scheme(8, "float", "channel"), Scheme(8, "float", "token", dynamic=True)),
     "fp8": (Scheme(8, "float", "tensor"), Scheme(8, "float", "token", dynamic=True)),
@@ -66,6 +67,10 @@ class ModelOptions:
     def model_devices(self) -> int:
         """The devices among which the weights are shared."""
         return self.tensor_parallel_size if self.mesh is None else self.mesh.shape.get(MODEL_AXIS, 1)
+
+    def quantization_of(self, tensor: spec.Tensor) -> str | None:
+        """Not the head, nor a router, in which a small error changes the experts."""
+        return self.quantization if tensor.kind in ("linear", "experts") else None
 
     def activation_dtype(self, checkpoint_dtype: str | None) -> np.dtype:
         if self.dtype != "auto":

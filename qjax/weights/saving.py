@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from checkpoints_convert import (
-    ADAPTER_CONFIG,
     Checkpoint,
     GenerationDefaults,
     KVScales,
@@ -46,8 +44,6 @@ def folder_path(folder: str | os.PathLike[str]) -> Path:
 def destination(folder: str | os.PathLike[str]) -> Path:
     """The path of a folder that a model may be saved to."""
     check_destination(path := folder_path(folder))
-    if (path / ADAPTER_CONFIG).exists():
-        raise ValueError(f"{path} holds an adapter, which loading would put on this model. Save to another folder.")
     return path
 
 
@@ -70,14 +66,12 @@ def save(
     if adapters_of(model):
         raise ValueError(
             "This model has a LoRA adapter, which llm.save does not store. Write it with qjax.lora.save, and save the "
-            f"model from a load without it: with no adapter=, and no {ADAPTER_CONFIG} in the source."
+            "model from a load without it: with no adapter=, and no adapter_config.json in the source."
         )
     refuse_nan(model, "model")
-    config = dataclasses.replace(model.config, tie_word_embeddings=model.embed_tokens is None)
     checkpoint = SavedCheckpoint(
-        config=config,
+        config=model.config,
         tensors=unfused_tensors(model),
-        paths=model.paths,
         input_schemes=input_schemes(model),
         kv_scales=_kv_scales(model),
         generation=defaults,
@@ -95,12 +89,8 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
 
 def _kv_scales(model: Decoder) -> KVScales | None:
     """An e4m3 cache always gets scales, and a plain one none, so that "auto" chooses the same cache again."""
-    stored = kv_scales(model)
-    if stored[0] is None and model.layers[0].mixer.kv_format.dtype != jnp.float8_e4m3fn:
-        return None
-    ones = np.ones((model.config.num_key_value_heads, 2), np.float32)
-    scales = np.stack([ones if each is None else each for each in stored])
-    return KVScales(scales[..., 0], scales[..., 1])
+    cache = model.layers[0].mixer.kv_format
+    return None if cache.scales is None and cache.dtype != jnp.float8_e4m3fn else kv_scales(model)
 
 
 def _options(model: Decoder) -> dict[str, str]:

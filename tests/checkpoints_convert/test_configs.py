@@ -44,7 +44,7 @@ def by_wavelength(frequency):
 )
 def test_rotary_frequencies(llama, keys, expected):
     llama.config |= keys
-    np.testing.assert_allclose(llama.load().config.rope_frequencies, expected, rtol=1e-12)
+    np.testing.assert_allclose(llama.load().config.layers[0].mixer.rope.frequencies, expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,9 @@ def test_other_arithmetic_is_refused(llama, keys, message):
     [
         ({"hidden_size": None}, "config.json has no hidden_size"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2', but must be a positive integer"),
-        ({"num_hidden_layers": 10**12}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 10**12}, "at most 4096"),
+        ({"head_dim": 10**12}, "config.json: the head size is 1000000000000"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ({"rope_theta": 10**400}, "rope_theta is 1"),
         ({"rms_norm_eps": math.nan}, "rms_norm_eps is nan"),

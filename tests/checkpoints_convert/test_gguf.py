@@ -93,7 +93,7 @@ def test_config_and_end_tokens(llama_gguf):
     checkpoint = llama_gguf.load()
     config = checkpoint.config
     assert (config.vocab_size, config.head_dim, config.tie_word_embeddings, config.dtype) == (11, 64, True, None)
-    np.testing.assert_allclose(config.rope_frequencies, 500 ** (-np.arange(32) / 32) / 2 / divisors)
+    np.testing.assert_allclose(config.layers[0].mixer.rope.frequencies, 500 ** (-np.arange(32) / 32) / 2 / divisors)
     assert checkpoint.generation.eos_token_ids == (2, 5, 8)
 
 
@@ -106,7 +106,7 @@ def test_yarns_attn_factor(llama_gguf, stored, magnitude):
         "llama.rope.scaling.yarn_attn_factor": stored,
         "llama.rope.scaling.yarn_ext_factor": 1.0,
     }
-    assert llama_gguf.load().config.rope_magnitude == pytest.approx(magnitude)
+    assert llama_gguf.load().config.layers[0].mixer.rope.magnitude == pytest.approx(magnitude)
     llama_gguf.config["llama.rope.scaling.yarn_attn_factor"] = 1.5
     llama_gguf.assert_refused(UnsupportedError, "replaces YaRN's magnitude or multiplies it")
 

@@ -93,5 +93,6 @@ def test_bad_files(llama, ranks, keys, message):
 
 def test_a_published_file(llama, shared):
     path = shared / "public-configs" / "llama-2-7b-fp8-kv" / "kv_cache_scales.json"
-    scales = read_kv_scales_file(path, dataclasses.replace(llama.load().config, num_hidden_layers=32))
+    config = llama.load().config
+    scales = read_kv_scales_file(path, dataclasses.replace(config, layers=config.layers[:1] * 32))
     assert scales.k[11, 1] == np.float32(json.loads(path.read_text())["kv_cache"]["scaling_factor"]["0"]["11"])

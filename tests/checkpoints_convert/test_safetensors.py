@@ -89,7 +89,7 @@ def test_opt_names_are_normalised(zoo, tmp_path):
     save_file({name.removeprefix("model."): t for name, t in tensors.items()}, tmp_path / "model.safetensors")
     checkpoint = load_checkpoint(tmp_path)
     assert_holds(checkpoint, tensors)
-    assert (checkpoint.paths.layers, checkpoint.paths.mlp_in) == ("model.decoder.layers", ("fc1",))
+    assert (checkpoint.config.names["layers"], checkpoint.config.names["up"]) == ("model.decoder.layers", "fc1")
 
 
 def test_stored_biases_are_used_and_rotary_buffers_are_skipped(llama):

@@ -15,9 +15,9 @@ import pytest
 
 import qjax
 from checkpoints_convert import CheckpointError, GenerationDefaults, UnsupportedError, load_checkpoint, load_tokenizer
-from checkpoints_convert.checkpoint import ModulePaths, Sparsity
-from checkpoints_convert.formats.saved.config import LATER_FIELDS, LATER_MODULE_PAIRS, LATER_MODULES
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.checkpoint import Sparsity
+from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.formats.common.generation import read_generation, write_generation
 from pallas_kernels import Encoding, InputQuantizer, QuantizedArray, Scheme
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -99,9 +99,10 @@ def test_the_format_has_a_place_for_every_field(version_1):
         return {field.name for field in dataclasses.fields(cls) if field.compare}
 
     manifest = manifest_of(version_1)
-    assert fields(ModelConfig) == manifest["config"].keys() | set(LATER_FIELDS)
-    assert fields(ModulePaths) == manifest["modules"].keys() | {*LATER_MODULES, *LATER_MODULE_PAIRS}
-    assert fields(GenerationDefaults) == manifest["generation"].keys()
+    later = GenerationDefaults((2,), 0.5, 3, 0.9, 0.1, 1.1, {"min_length": 4}, ("num_beams=2",), ("top_h=1",))
+    written = json.loads(json.dumps(write_generation(later)))
+    assert fields(GenerationDefaults) == written.keys() >= manifest["generation"].keys()
+    assert read_generation(Settings(written, "qjax.json")) == later
     assert fields(InputQuantizer) == manifest["inputs"][QUERY].keys()
     assert fields(Scheme) == manifest["inputs"][QUERY]["scheme"].keys()
     assert fields(Encoding) == {"bias", "table", "fp8", "fnuz"}
@@ -121,7 +122,9 @@ def test_a_newer_version_is_refused(folder):
     [
         (["version"], "one", "version"),
         (["data"], "../elsewhere", "data folder"),
-        (["config", "num_hidden_layers"], 10**12, "model.layers.2"),
+        (["config", "num_hidden_layers"], 3, "model.layers.2"),
+        (["config", "num_hidden_layers"], 10**12, "at most 4096"),
+        (["config", "num_key_value_heads"], 3, "qjax.json: .* cannot share 3"),
         (["config", "num_hidden_layers"], 1, "no place"),
         (["config", "intermediate_size"], 128, "shape"),
         (["config", "rope_frequencies"], [1.0], "rope_frequencies"),

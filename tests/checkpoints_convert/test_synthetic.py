@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 
 import jax
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 from checkpoints_convert import load_checkpoint
 from checkpoints_convert.formats.synthetic import FORMATS, random_checkpoint
 from qjax import bench
+from qjax.bench.shapes import shape_of
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -51,7 +51,7 @@ def test_llama_3_8b_has_the_mix_of_llama_cpp(format, types):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_have_mean_zero_and_keep_the_size_of_activations(format):
-    config = dataclasses.replace(bench.SHAPES["tiny"], hidden_size=512)
+    config = shape_of("tiny", hidden_size=512)
     weight = random_checkpoint(config, format).tensors[f"{DOWN}.weight"].read()
     matrix = np.asarray(weight if format == "bf16" else weight.dequantize(), np.float32)
     assert matrix.shape == (512, 512)

@@ -1,55 +1,45 @@
-"""What the new families share with the rest: saving, summaries, gradients, long positions and CUDA lowering."""
+"""What all families share: saving, summaries, gradients, long positions and CUDA lowering."""
 
 import dataclasses
 import json
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import qjax
-from checkpoints_convert import CheckpointError, load_checkpoint
-from checkpoints_convert.families.hf_config import read_architecture
-from checkpoints_convert.families.paths import family_paths
-from checkpoints_convert.files.settings import Settings
-from checkpoints_convert.formats.saved.config import read_config, write_config
-from checkpoints_convert.modules import expected_modules
-from checkpoints_convert.spec import ModelConfig
-from pallas_kernels import quantize
-from pallas_kernels import target as backends
+from checkpoints_convert import load_checkpoint, random_checkpoint, read_config, spec
+from pallas_kernels import Target, quantize
 from qjax.bench.shapes import SHAPES
 from qjax.cli import app
 from qjax.model import Decoder
-from qjax.summary import step_weight_bytes
-from qjax.weights import ModelOptions, build_model
+from qjax.model.mixers.rotary import Rotary
+from qjax.summary import step_weight_bytes, summarize
+from qjax.transforms.stepping import batch_of_rows, state_of_rows
+from qjax.weights import ModelOptions, build_model, outline_model
 from qjax.weights.options import QUANTIZATIONS
 from tests.families import tiny_models as tiny
 from tests.families.formats import input_scale
 from tests.families.tiny_models import Case
-from tests.qjax.model.abstract import abstract_model
 
 DATA = Path(__file__).parent / "data"
 IDS = tiny.token_ids()[None, :40].astype(np.int32)
 
 
-def config_of(keys):
-    return read_architecture(Settings(keys, "config.json")).config
-
-
 def test_angles_are_accurate_far_out():
     frequencies, positions = 1e4 ** (-np.arange(64) / 64), np.array([[0, 1, 99_999, 100_000, 1_000_003]], np.int32)
-    cosines, sines = jax.jit(rotation, static_argnums=0)(tuple(frequencies), positions)
+    cosines, sines = jax.jit(Rotary(tuple(frequencies)).__call__)(positions)
     angles = positions[..., None, None] * np.concatenate([-frequencies, frequencies])
     assert max(np.abs(cosines - np.cos(angles)).max(), np.abs(sines - np.sin(angles)).max()) < 1e-6
 
 
 def test_longrope_is_chosen_by_the_longest_allowed_sequence():
-    config = config_of(tiny.PHI4)
+    config = read_config(tiny.PHI4)
     short = config.for_context(100)
-    assert short.rope_frequencies == config.short_rope_frequencies != config.rope_frequencies
+    rope = config.layers[0].mixer.rope
+    assert rope.for_context(192) == rope.short_frequencies != rope.frequencies == rope.for_context(193)
     assert (short.max_position_embeddings, short.longest_context) == (192, 256)
     assert short == config.for_context(192) == short.for_context(None)
     assert config == config.for_context(193) == config.for_context(None) == short.for_context(193)
@@ -74,34 +64,6 @@ def test_converting_keeps_longropes_default(tmp_path):
     assert load_checkpoint(saved).config == load_checkpoint(source).config
 
 
-def through_json(config):
-    return Settings(json.loads(json.dumps(write_config(config))), "qjax.json")
-
-
-def test_the_saved_format_keeps_every_field():
-    configs = [config_of(case.config).for_context(case.max_model_len) for case in tiny.CASES.values()]
-    for config in configs:
-        assert read_config(through_json(config), 3) == config
-    fields = dataclasses.fields(ModelConfig)
-    later = fields[[field.name for field in fields].index("position_offset") + 1 :]
-    assert all(any(getattr(each, field.name) != field.default for each in configs) for field in later if field.compare)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"num_experts_per_tok": None}, "no num_experts_per_tok"),
-        ({"num_experts_per_tok": 9}, "cannot choose 9 of 5"),
-        ({"windowed_layers": [2]}, "windowed_layers"),
-        ({"window_rope_frequencies": [1.0]}, "16 numbers"),
-    ],
-)
-def test_a_damaged_manifest_is_named(change, message):
-    entry = through_json(config_of(tiny.CASES["qwen2-moe"].config))
-    with pytest.raises(CheckpointError, match=message):
-        read_config(Settings({**entry.values, **change}, entry.file), 3)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "devices"),
@@ -114,14 +76,14 @@ def test_a_save_holds_the_tensors_that_were_loaded(tmp_path, case, devices):
     with qjax.load(folder, tensor_parallel_size=devices, tokenizer=str(DATA / "gemma3.gguf")) as llm:
         llm.save(tmp_path / "saved")
     before, after = load_checkpoint(folder), load_checkpoint(tmp_path / "saved")
-    assert (after.config, after.paths, after.tensors.keys()) == (before.config, before.paths, before.tensors.keys())
+    assert (after.config, after.tensors.keys()) == (before.config, before.tensors.keys())
     for part in ("params", "input_schemes"):
         jax.tree.map(np.testing.assert_array_equal, getattr(after, part), getattr(before, part))
 
 
 def test_the_summary_lists_each_expert(tmp_path):
     case = Case(tiny.MIXTRAL | tiny.ONE_LAYER, "fp8-static")
-    _, summary = build_model(load_checkpoint(tiny.write_case(tmp_path, case)), ModelOptions())
+    summary = summarize(build_model(load_checkpoint(tiny.write_case(tmp_path, case)), ModelOptions()))
     path = "model.layers.0.block_sparse_moe.experts.2.w3"
     expert, (stored, _) = summary.layers[path], tiny.stored_and_meant(case)
     assert (expert.shape, expert.weights.scale) == ((64, 64), stored[f"{path}.weight_scale"])
@@ -133,12 +95,12 @@ def test_the_summary_lists_each_expert(tmp_path):
 @pytest.mark.slow
 def test_experts_are_quantized_on_load_one_by_one(tmp_path):
     folder = tiny.write_case(tmp_path, Case(tiny.QWEN3_MOE | tiny.ONE_LAYER))
-    model, summary = build_model(load_checkpoint(folder), ModelOptions(quantization="fp8_block"))
+    model = build_model(load_checkpoint(folder), ModelOptions(quantization="fp8_block"))
     weights = tiny.seeded_weights(tiny.QWEN3_MOE)
     experts = [weights[f"model.layers.0.mlp.experts.{index}.down_proj.weight"] for index in range(6)]
     want = np.concatenate([quantize(expert, QUANTIZATIONS["fp8_block"][0]).dequantize() for expert in experts])
     np.testing.assert_allclose(model.layers[0].mlp.contract.weight.dequantize(), want, rtol=1e-6)
-    assert summary.layers["model.layers.0.mlp.gate"].weights is None
+    assert summarize(model).layers["model.layers.0.mlp.gate"].weights is None
 
 
 @pytest.mark.slow
@@ -147,15 +109,15 @@ def test_gradients_match_finite_differences(name, devices):
     if devices > len(jax.devices()):
         pytest.skip("needs two devices")
     options = ModelOptions(dtype="float32", tensor_parallel_size=devices)
-    model, _ = build_model(load_checkpoint(DATA / f"{name}.gguf"), options)
-    gain = model.layers[0].attention_norm.weight
+    model = build_model(load_checkpoint(DATA / f"{name}.gguf"), options)
+    gain = model.layers[0].mixer_norm.weight
     direction = np.random.default_rng(0).normal(size=gain.shape).astype(np.float32)
 
     @jax.jit
     @jax.value_and_grad
     def loss(step, model):
         model = jax.tree.map(lambda leaf: leaf, model)  # a copy, which this trace may change
-        model.layers[0].attention_norm.weight += step * direction
+        model.layers[0].mixer_norm.weight += step * direction
         return qjax.token_logprobs(model, IDS, np.array([40])).mean()
 
     # So short a step that no token changes its experts.
@@ -164,19 +126,18 @@ def test_gradients_match_finite_differences(name, devices):
     assert slope == pytest.approx((above - below) / 1e-3, abs=2e-3)
 
 
-def kernels_in(config, format, monkeypatch):
-    """The kernels' names in a decode step and in a prefill of six layers or fewer."""
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+def kernels_in(config, format):
+    """The kernels' names in a decode step and in a prefill, with one layer of each kind."""
     # A prefill's last layer finishes only one token, so it cannot be the only one.
-    layers = 2 if len(config.windowed_layers) in (0, config.num_hidden_layers) else 6
-    model = abstract_model(dataclasses.replace(config, num_hidden_layers=layers), format, backend="pallas")
-    cache = jax.eval_shape(lambda model: model.init_cache(128), model)
-    one, table, prompt = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((1,), (1, 128), (1, 2048)))
-    steps = (
-        jax.jit(Decoder.decode).trace(model, one, one, cache, table),
-        jax.jit(Decoder.prefill).trace(model, prompt, one, cache, table),
-    )
-    return [step.lower(lowering_platforms=("cuda",)).as_text() for step in steps]
+    config = dataclasses.replace(config, layers=(*dict.fromkeys(config.layers), config.layers[-1]))
+    model = outline_model(random_checkpoint(config, format), ModelOptions(dtype="bfloat16", backend=Target.H100))
+    state, one = jax.eval_shape(lambda model: state_of_rows(model, 1, 8192), model), np.zeros(1, np.int32)
+
+    def step(model, state, token_ids, starts, counts):
+        return model.step(batch_of_rows(model, state, token_ids, starts, counts), state)
+
+    steps = (jax.jit(step).trace(model, state, np.zeros((1, width), np.int32), one, one) for width in (1, 2048))
+    return [each.lower(lowering_platforms=("cuda",)).as_text() for each in steps]
 
 
 lowers = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
@@ -196,19 +157,19 @@ lowers = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kerne
         ("qwen3-30b-a3b-fp8", "fp8_block", "byte_matmul", "block_fp8_matmul"),
     ],
 )
-def test_published_configs_lower_with_their_kernels(shared, monkeypatch, name, format, decoding, prefilling):
-    config = config_of(json.loads((shared / "public-configs" / name / "config.json").read_text()))
-    decode, prefill = kernels_in(config, format, monkeypatch)
+def test_published_configs_lower_with_their_kernels(shared, name, format, decoding, prefilling):
+    config = read_config(json.loads((shared / "public-configs" / name / "config.json").read_text()))
+    decode, prefill = kernels_in(config, format)
     assert "paged_attention" in decode and decoding in decode and prefilling in prefill
     assert not config.num_experts or "stablehlo.while" not in decode  # which XLA's loop over experts would be
 
 
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.53), ("gemma-3-12b", 11.77)])
 def test_the_benchmark_shapes_have_the_published_parameter_counts(name, billions):
-    modules = expected_modules(SHAPES[name], family_paths(SHAPES[name]))
+    modules = spec.tensors(SHAPES[name])
     assert sum(np.prod(module.shape) for module in modules) / 1e9 == pytest.approx(billions, rel=1e-3)
 
 
 def test_the_benchmark_shapes_are_the_published_ones(shared):
-    published = config_of(json.loads((shared / "public-configs" / "qwen3-30b-a3b-fp8" / "config.json").read_text()))
+    published = read_config(json.loads((shared / "public-configs" / "qwen3-30b-a3b-fp8" / "config.json").read_text()))
     assert SHAPES["qwen3-30b-a3b"] == published

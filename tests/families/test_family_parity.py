@@ -7,13 +7,16 @@ import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import qjax
 from checkpoints_convert import load_checkpoint
-from checkpoints_convert.formats.saved.config import LATER_FIELDS
 from qjax.model import Decoder
+from qjax.model.batch import Batch
+from qjax.summary import summarize
+from qjax.transforms.stepping import state_of_rows
 from qjax.weights import ModelOptions, build_model
 from tests.families import tiny_models
 
@@ -41,8 +44,9 @@ def build(request, tmp_path, dtype, on_hopper):
         backend, case = request.config.getoption("backend"), tiny_models.CASES.get(name)
         checkpoint = load_checkpoint(source(name, tmp_path))
         checkpoint = dataclasses.replace(checkpoint, config=checkpoint.config.for_context(case and case.max_model_len))
-        model, summary = build_model(checkpoint, ModelOptions(dtype=dtype, backend=backend, **options))
+        model = build_model(checkpoint, ModelOptions(dtype=dtype, backend=backend, **options))
         if on_hopper and dtype == "bfloat16" and backend != "xla":
+            summary = summarize(model)
             assert summary.attention["decode"] == "pallas"
             assert all(layer.kernel == "pallas" for layer in summary.layers.values() if layer.weights)
         return model
@@ -75,13 +79,13 @@ def through_the_cache(model, ids):
     """The logits at every position: from two chunks, and then a token at a time."""
 
     @jax.jit
-    def extend(model, tokens, end, cache):
-        hidden, cache = model.extend(tokens[None], end[None], cache, np.array([[2, 0, 3, 1]], np.int32))
-        return model.logits(hidden[0]), cache
+    def extend(model, tokens, positions, state):
+        tables = (jnp.array([[2, 0, 3, 1]], jnp.int32),) * len(model.pools)
+        return model.step(Batch(tokens[None], positions[None], tables=tables), state)
 
-    cache, rows, ends = model.init_cache(4), [], [CHUNK, *range(2 * CHUNK, len(ids) + 1)]
+    state, rows, ends = state_of_rows(model, 1, 256), [], [CHUNK, *range(2 * CHUNK, len(ids) + 1)]
     for start, end in itertools.pairwise([0, *ends]):
-        logits, cache = extend(model, ids[start:end], np.int32(end), cache)
+        logits, state = extend(model, ids[start:end], np.arange(start, end, dtype=np.int32), state)
         rows.append(logits)
     return np.concatenate(rows)
 
@@ -101,9 +105,9 @@ def test_chunks_and_decoding(build, compare, name):
 
 @pytest.mark.gpu
 def test_a_first_chunk_with_a_soft_cap(build, compare):
-    model, ids, prefill = build("gemma2"), token_ids("gemma2"), jax.jit(Decoder.prefill)
-    padded, cache, table = np.pad(ids, (0, -len(ids) % 64))[None], model.init_cache(4), np.array([[2, 0, 3, 1]])
-    rows = [prefill(model, padded, np.array([length + 1]), cache, table)[0] for length in range(len(ids))]
+    model, ids = build("gemma2"), token_ids("gemma2")
+    padded, cache = np.pad(ids, (0, -len(ids) % 64))[None], qjax.init_cache(model, 1, 256)
+    rows = [qjax.prefill(model, cache, padded, np.array([length + 1]))[0] for length in range(len(ids))]
     compare("gemma2", "prefill", np.concatenate(rows))
 
 
@@ -134,13 +138,8 @@ def test_folders_saved_in_version_2(compare, dtype, name):
         compare(name, "saved", jax.jit(Decoder.__call__)(llm.model, token_ids(name)[None])[0])
 
 
-def test_those_folders_use_every_key_that_version_2_added():
-    manifests = [json.loads((VERSION_2 / name / "qjax.json").read_text()) for name in VERSION_2_NAMES]
-    assert {manifest["version"] for manifest in manifests} == {2}
-    unused = set(LATER_FIELDS) - {key for manifest in manifests for key in manifest["config"]}
-    assert unused == {"long_rope_frequencies", "extended_context"}  # version 3's
-
-
-def test_a_longrope_model_saved_in_version_2_has_both_sets(tmp_path):
-    name = "phi4-short-w4a16"
-    assert load_checkpoint(VERSION_2 / name).config == load_checkpoint(source(name, tmp_path)).config
+@pytest.mark.parametrize("name", VERSION_2_NAMES)
+def test_version_2_is_migrated_to_the_specs_of_its_source(tmp_path, name):
+    assert json.loads((VERSION_2 / name / "qjax.json").read_text())["version"] == 2
+    saved, original = load_checkpoint(VERSION_2 / name), load_checkpoint(source(name, tmp_path))
+    assert (saved.config, saved.tensors.keys()) == (original.config, original.tensors.keys())

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, load_tokenizer
-from checkpoints_convert.families import ollama
-from checkpoints_convert.families.gguf_config import ARCHITECTURES
-from checkpoints_convert.families.hf_config import FAMILIES, read_architecture
+from checkpoints_convert import read_config as read
+from checkpoints_convert.families import ARCHITECTURES, FAMILIES, completed
 from checkpoints_convert.files.settings import Settings
 from pallas_kernels import QuantizedArray, product, unpack_planes
 from tests.families import tiny_models as tiny
@@ -147,15 +146,15 @@ def test_only_multimodal_models_may_have_vision_tensors(tmp_path):
         load_checkpoint(tiny.write_folder(tmp_path, tiny.GEMMA3, tensors))
 
 
-def read(config):
-    return read_architecture(Settings(config, "config.json")).config
+def rope_of(config):
+    return read(config).layers[0].mixer.rope
 
 
 def test_yarn_matches_transformers():
     for case in json.loads((DATA / "yarn.json").read_text()):
-        config = read(case["config"])
-        np.testing.assert_allclose(config.rope_frequencies, case["frequencies"], rtol=1e-6)
-        assert config.rope_magnitude == pytest.approx(case["magnitude"])
+        rope = rope_of(case["config"])
+        np.testing.assert_allclose(rope.frequencies, case["frequencies"], rtol=1e-6)
+        assert rope.magnitude == pytest.approx(case["magnitude"])
 
 
 @pytest.mark.parametrize(
@@ -167,9 +166,9 @@ def test_yarn_matches_transformers():
     ],
 )
 def test_attn_factor_multiplies_yarns_usual_magnitude(keys, magnitude):
-    config = read(tiny.QWEN2 | {"rope_scaling": tiny.YARN["rope_scaling"] | keys})
-    assert config.rope_magnitude == pytest.approx(magnitude)
-    assert config.rope_frequencies == read(tiny.QWEN2).rope_frequencies
+    rope = rope_of(tiny.QWEN2 | {"rope_scaling": tiny.YARN["rope_scaling"] | keys})
+    assert rope.magnitude == pytest.approx(magnitude)
+    assert rope.frequencies == rope_of(tiny.QWEN2).frequencies
 
 
 # Qwen2.5-7B-Instruct-1M's.
@@ -197,8 +196,8 @@ def test_the_context(config, default, longest):
 
 
 def test_an_absent_window_is_not_a_null_one():
-    assert read(tiny.without(tiny.MISTRAL, "sliding_window")).sliding_window == 4096
-    assert read(tiny.MISTRAL | {"sliding_window": None}).sliding_window is None
+    assert read(tiny.without(tiny.MISTRAL, "sliding_window")).layers[0].mixer.window == 4096
+    assert read(tiny.MISTRAL | {"sliding_window": None}).layers[0].mixer.window is None
 
 
 @pytest.mark.parametrize(
@@ -273,7 +272,7 @@ def test_other_gguf_layouts_give_the_same_matrices(tmp_path, change):
 
 def test_a_phi_gguf_keeps_its_window_and_strips_spaces_after_its_tokens(tmp_path):
     keys = {"phi3.attention.sliding_window": 24}
-    assert load_checkpoint(rewritten("phi3", tmp_path / "a.gguf", keys=keys)).config.window_of(1) == 24
+    assert load_checkpoint(rewritten("phi3", tmp_path / "a.gguf", keys=keys)).config.layers[1].mixer.window == 24
     for name, strips in (("Phi3", True), ("Other", False)):
         tokenizer = load_tokenizer(rewritten("phi3", tmp_path / f"{name}.gguf", keys={"general.name": name}))
         assert (tokenizer.encode("<|end|>\n the") == tokenizer.encode("<|end|>the")) == strips
@@ -317,9 +316,10 @@ def test_gemma_3_as_ollama_keeps_it(tmp_path):
     blob = rewritten("gemma3", tmp_path / f"sha256-{'a' * 64}", with_vision, OLLAMA_GEMMA3)
     checkpoint, usual = load_checkpoint(blob), load_checkpoint(DATA / "gemma3.gguf")
     config, powers = checkpoint.config, -np.arange(16) / 16
-    np.testing.assert_allclose(config.rope_frequencies, 5e5**powers / 8)
-    np.testing.assert_allclose(config.window_rope_frequencies, 300**powers)
-    assert (config.norm_eps, config.longest_context, checkpoint.tensors.keys()) == (1e-6, 131072, usual.tensors.keys())
+    np.testing.assert_allclose(config.layers[5].mixer.rope.frequencies, 5e5**powers / 8)
+    np.testing.assert_allclose(config.layers[0].mixer.rope.frequencies, 300**powers)
+    assert (config.layers[0].norms.eps, config.longest_context) == (1e-6, 131072)
+    assert checkpoint.tensors.keys() == usual.tensors.keys()
     assert 77 in checkpoint.generation.eos_token_ids
 
     tokenizer, roles = load_tokenizer(blob), ("system", "user", "assistant", "user")
@@ -335,5 +335,5 @@ def test_gemma_3_as_ollama_keeps_it(tmp_path):
 def test_ollamas_gemma_3_models_are_known_by_their_depth(layers, factor, cap):
     keys = {"block_count": layers, "context_length": 8192, "final_logit_softcapping": 30.0}
     metadata = {"general.architecture": "gemma3"} | {f"gemma3.{key}": value for key, value in keys.items()}
-    found = ollama.completed(Settings(metadata, "blob"))
+    found = completed(Settings(metadata, "blob"))
     assert (found.get("gemma3.rope.scaling.factor"), found.get("gemma3.final_logit_softcapping")) == (factor, cap)

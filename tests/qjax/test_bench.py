@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from checkpoints_convert.checkpoint import ModulePaths
 from checkpoints_convert.formats.synthetic import random_checkpoint
-from checkpoints_convert.modules import expected_modules
+from checkpoints_convert.spec import tensors
 from qjax import bench
 from qjax.bench import timing
+from qjax.bench.shapes import shape_of
 from qjax.text.outputs import Completion, Timing
 from qjax.weights import ModelOptions, build_model
 
@@ -36,7 +36,7 @@ def llm():
     ],
 )
 def test_shapes_have_the_published_parameter_counts(shape, billions):
-    count = sum(math.prod(module.shape) for module in expected_modules(bench.SHAPES[shape], ModulePaths()))
+    count = sum(math.prod(module.shape) for module in tensors(bench.SHAPES[shape]))
     assert count / 1e9 == pytest.approx(billions, rel=1e-3)
 
 
@@ -110,7 +110,7 @@ def test_a_report_counts_the_bytes_of_a_step():
 def test_random_weights_route_evenly_in_deep_layers():
     sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 2048}
     sizes |= {"num_hidden_layers": 16, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-    checkpoint = random_checkpoint(dataclasses.replace(bench.SHAPES["qwen3-30b-a3b"], **sizes), "bf16")
+    checkpoint = random_checkpoint(shape_of("qwen3-30b-a3b", **sizes), "bf16")
     model, _ = build_model(checkpoint, ModelOptions(dtype="float32"))
     last = model.layers[-1]
     # Routing by the layer's input leaves out one attention's share, of sixteen.

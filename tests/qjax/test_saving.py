@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import qjax
-from checkpoints_convert import load_checkpoint, load_tokenizer
+from checkpoints_convert import GenerationDefaults, load_checkpoint, load_tokenizer
 from checkpoints_convert.formats.saved import arrays
-from pallas_kernels import QuantizedArray
-from pallas_kernels import target as backends
+from pallas_kernels import QuantizedArray, Target
+from qjax.weights import ModelOptions, build_model, saving
 
 CHAT = [{"role": "user", "content": "What's a naïve tuple?  日本語 12345"}]
 NORM = "model.norm.weight"
@@ -104,17 +104,20 @@ def test_a_model_of_version_1_is_saved_again_whole(llm, version_1, tmp_path):
     llm.save(tmp_path)
     written, kept = (json.loads((folder / "qjax.json").read_text()) for folder in (tmp_path, version_1))
     assert written["version"] == 3
-    for section in kept.keys() - {"format", "version", "data"}:
+    assert load_checkpoint(tmp_path).config == load_checkpoint(version_1).config
+    for section in kept.keys() - {"format", "version", "data", "config", "modules"}:
         assert written[section].items() >= kept[section].items()
 
 
 def test_changed_scales_are_saved_even_if_fused_rows_no_longer_share_one(version_1, tmp_path):
     llm = qjax.load(version_1)
-    scale = llm.model.layers[0].attention.qkv.parts[0].weight.scale[0].values
+    scale = llm.model.layers[0].mixer.expand.parts[0].weight.scale[0].values
     ramp = np.linspace(1, 2, scale.size, dtype=np.float32).reshape(scale.shape)
     llm.model = jax.tree.map(lambda leaf: leaf * ramp if leaf is scale else leaf, llm.model)
     llm.save(tmp_path)
-    assert_same_bits(qjax.load(tmp_path).model, llm.model)
+    loaded = qjax.load(tmp_path).model
+    loaded.origins = llm.model.origins  # which tell of the first file's coarser scales
+    assert_same_bits(loaded, llm.model)
 
 
 def test_the_host_holds_one_shard_at_a_time(llm, tmp_path, monkeypatch):
@@ -244,7 +247,7 @@ def test_a_write_that_the_disk_refuses_is_an_os_error(doubled, version_1, tmp_pa
 def test_a_diverged_model_does_not_replace_a_good_one(version_1, tmp_path, value):
     llm, folder = qjax.load(version_1), shutil.copytree(version_1, tmp_path / "model")
     model = llm.model
-    for bad in (model.final_norm.weight, model.layers[0].attention.qkv.parts[0].weight.scale[0].values):
+    for bad in (model.final_norm.weight, model.layers[0].mixer.expand.parts[0].weight.scale[0].values):
         llm.model = jax.tree.map(lambda leaf, bad=bad: leaf.at[0].set(value) if leaf is bad else leaf, model)
         with pytest.raises(ValueError, match="NaN or infinity"):
             llm.save(folder)
@@ -271,12 +274,11 @@ def test_saves_to_one_folder_take_turns(llm, tmp_path):
     assert_same_bits(qjax.load(tmp_path).model, llm.model)
 
 
-def test_a_kernels_layout_is_not_stored(zoo, tmp_path, monkeypatch):
+def test_a_kernels_layout_is_not_stored(zoo, tmp_path):
     source = "gguf-qwen2-q4_k_m/model.gguf"
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    llm = qjax.load(zoo / source, dtype="bfloat16", max_num_seqs=1)
-    assert llm.model.layers[0].mlp.expand.parts[0].weight.layout is not None
-    llm.save(tmp_path)
+    model = build_model(load_checkpoint(zoo / source), ModelOptions(dtype="bfloat16", backend=Target.H100))
+    assert model.layers[0].mlp.expand.parts[0].weight.layout is not None
+    saving.save(tmp_path, model, None, GenerationDefaults())
     saved = load_checkpoint(tmp_path).tensors
     for name, tensor in load_checkpoint(zoo / source).tensors.items():
         if isinstance(weight := tensor.read(), QuantizedArray):

@@ -39,7 +39,7 @@ def chosen(logprobs, token_ids):
 
 def with_tensors(checkpoint, config, **arrays):
     tensors = {
-        getattr(checkpoint.paths, module) + ".weight": StoredTensor("float16", lambda array=array: array)
+        checkpoint.config.names[module] + ".weight": StoredTensor("float16", lambda array=array: array)
         for module, array in arrays.items()
     }
     config = dataclasses.replace(checkpoint.config, **config)
@@ -128,7 +128,7 @@ def test_windows_predict_every_token_once():
 
 def test_a_model_agrees_with_itself_and_with_a_padded_copy(zoo, opt):
     checkpoint = load_checkpoint(zoo / "base-opt")
-    table = np.pad(checkpoint.tensors[checkpoint.paths.embed_tokens + ".weight"].read(), ((0, 7), (0, 0)))
+    table = np.pad(checkpoint.tensors[checkpoint.config.names["embed_tokens"] + ".weight"].read(), ((0, 7), (0, 0)))
     checkpoint = with_tensors(checkpoint, {"vocab_size": len(table)}, embed_tokens=table)
     result = qjax.compare(opt, from_checkpoint(checkpoint, opt.tokenizer, dtype="float32"), TEXT)
     assert result.kl_divergence < 1e-6

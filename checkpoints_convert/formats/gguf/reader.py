@@ -7,11 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int
 
-from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
+from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.families import ollama
-from checkpoints_convert.families.gguf_config import read_config
-from checkpoints_convert.families.paths import GEMMA_PATHS, MIXTRAL_PATHS, family_paths
+from checkpoints_convert.families import ARCHITECTURES, completed, read_gguf_config
 from checkpoints_convert.files.gguf_container import Header, map_tensors, read_header
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from checkpoints_convert.files.weight_file import WeightFile
@@ -19,41 +17,9 @@ from checkpoints_convert.formats.common import row_ranges
 from checkpoints_convert.formats.common.generation import read_gguf_generation
 from checkpoints_convert.formats.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.formats.gguf.tensors import RowOrder, stored_tensor
-from checkpoints_convert.modules import Module, expected_modules, fused_rows
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.spec import ModelConfig, Tensor, tensors
 from checkpoints_convert.tokenizers.vocabulary import end_token_ids
 
-PATHS = ModulePaths()
-GGUF_NAMES = {
-    PATHS.embed_tokens: "token_embd",
-    PATHS.final_norm: "output_norm",
-    PATHS.lm_head: "output",
-    PATHS.attention_norm: "attn_norm",
-    **dict(zip(PATHS.qkv, ("attn_q", "attn_k", "attn_v"), strict=True)),
-    PATHS.q_norm: "attn_q_norm",
-    PATHS.k_norm: "attn_k_norm",
-    PATHS.attention_out: "attn_output",
-    PATHS.mlp_norm: "ffn_norm",
-    **dict(zip(PATHS.mlp_in, ("ffn_gate", "ffn_up"), strict=True)),
-    PATHS.mlp_out: "ffn_down",
-    **dict(zip(PATHS.shared_in, ("ffn_gate_shexp", "ffn_up_shexp"), strict=True)),
-    PATHS.shared_out: "ffn_down_shexp",
-    PATHS.shared_gate: "ffn_gate_inp_shexp",
-    **{
-        name: gguf_name
-        for paths in (PATHS, MIXTRAL_PATHS)
-        for name, gguf_name in zip(
-            (paths.router, *paths.experts_in, paths.experts_out),
-            ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
-            strict=True,
-        )
-    },
-}
-GEMMA_NAMES = GGUF_NAMES | {
-    GEMMA_PATHS.attention_out_norm: "post_attention_norm",
-    GEMMA_PATHS.mlp_norm: "ffn_norm",
-    GEMMA_PATHS.mlp_out_norm: "post_ffw_norm",
-}
 MATRIX_TYPES = (*FLOAT_TYPES, *BLOCK_TYPES)
 
 
@@ -62,15 +28,13 @@ def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
     headers = [read_header(file) for file in reversed(parts)][::-1]
     for number, header in enumerate(headers):
         _check_part(header, number, len(parts))
-    metadata = ollama.completed(headers[0].metadata)
+    metadata = completed(headers[0].metadata)
     pool = TensorPool(str(parts[0].path), (tensor for part in map(map_tensors, parts, headers) for tensor in part))
-    config = read_config(metadata, pool)
-    paths = family_paths(config)
-    tensors = dict(entry for module in expected_modules(config, paths) for entry in _take_module(pool, module, config))
-    if config.model_type == "gemma3":
-        pool.skip(ollama.VISION_TENSORS)
+    config = read_gguf_config(metadata, pool)
+    stored = dict(entry for tensor in tensors(config) for entry in _take(pool, tensor, config))
+    pool.skip(ARCHITECTURES[config.model_type].skipped)
     pool.check_all_used()
-    return Checkpoint(config, tensors, paths, generation=read_gguf_generation(metadata, end_token_ids(metadata)))
+    return Checkpoint(config, stored, generation=read_gguf_generation(metadata, end_token_ids(metadata)))
 
 
 def _check_part(header: Header, number: int, count: int) -> None:
@@ -83,50 +47,40 @@ def _check_part(header: Header, number: int, count: int) -> None:
         )
 
 
-def gguf_stem(module: Module, paths: ModulePaths = PATHS) -> str:
-    name = (GEMMA_NAMES if paths == GEMMA_PATHS else GGUF_NAMES)[module.name]
-    return name if module.layer is None else f"blk.{module.layer}.{name}"
-
-
-def _take_module(pool: TensorPool, module: Module, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
-    paths = family_paths(config)
-    path, stem = module.path(paths), gguf_stem(module, paths)
-    if module.kind == "norm":
-        yield f"{path}.weight", stored_tensor(pool.take(f"{stem}.weight", module.shape), None, None)
+def _take(pool: TensorPool, tensor: Tensor, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
+    stem, stored_rows, order = _location(pool, tensor, config)
+    path, count = tensor.path, tensor.experts
+    if tensor.kind == "norm":
+        yield f"{path}.weight", stored_tensor(pool.take(f"{stem}.weight", tensor.shape), None, None)
         return
-    count = config.num_experts if module.kind == "experts" else 1
-    rows, columns = module.shape[0] // count, module.shape[1]
-    if module.kind == "experts" and f"{stem.removesuffix('_exps')}.0.weight" in pool:  # the first Mixtral files
+    rows, columns = tensor.shape[0] // count, tensor.shape[1]
+    if tensor.kind == "experts" and f"{stem.removesuffix('_exps')}.0.weight" in pool:  # the first Mixtral files
         names = [f"{stem.removesuffix('_exps')}.{index}.weight" for index in range(count)]
         experts = {name: stored_tensor(pool.take(name, (rows, columns), MATRIX_TYPES), None, None) for name in names}
         yield f"{path}.weight", row_ranges.stack(experts)
         return
 
-    stem, stored_rows, order = _location(pool, module, config, count)
     stored = {"weight": pool.take(f"{stem}.weight", (count, stored_rows, columns), MATRIX_TYPES)}
-    needs_bias = config.model_type in ("qwen2", "qwen2moe") and module.name in PATHS.qkv
-    if needs_bias or (module.kind == "linear" and module.layer is not None and f"{stem}.bias" in pool):
+    if tensor.biased or (tensor.kind == "linear" and f"{stem}.bias" in pool):
         stored["bias"] = pool.take(f"{stem}.bias", (stored_rows,))
-    for leaf, tensor in stored.items():
-        multiplier = _take_multiplier(pool, stem, count) if tensor.dtype == "NVFP4" else None
-        flat = dataclasses.replace(tensor, shape=(count * stored_rows, columns)[: len(tensor.shape)])
+    for leaf, raw in stored.items():
+        multiplier = _take_multiplier(pool, stem, count) if raw.dtype == "NVFP4" else None
+        flat = dataclasses.replace(raw, shape=(count * stored_rows, columns)[: len(raw.shape)])
         yield f"{path}.{leaf}", stored_tensor(flat, order, multiplier)
 
 
-def _location(pool: TensorPool, module: Module, config: ModelConfig, count: int) -> tuple[str, int, RowOrder]:
-    """The tensor that holds a matrix or `count` experts, the rows that it has for each, and which of all to take."""
-    paths, rows = family_paths(config), module.shape[0] // count
-    order = None
-    if config.model_type == "llama" and module.name in paths.qkv[:2]:
-        order = _halves_from_pairs(rows, config.head_dim)
-    if fused := fused_rows(module, config, paths):
-        name = "attn_qkv" if fused.kind == "qkv" else "ffn_gate_up_exps" if module.kind == "experts" else "ffn_up"
-        fused_stem = f"blk.{module.layer}.{name}"
-        # Only Phi keeps its gate in the tensor named "up".
-        if f"{fused_stem}.weight" in pool and (name != "ffn_up" or config.model_type == "phi3"):
+def _location(pool: TensorPool, tensor: Tensor, config: ModelConfig) -> tuple[str, int, RowOrder]:
+    """The file's tensor that holds this one, the rows that it has for each expert, and which of all to take."""
+    architecture, rows = ARCHITECTURES[config.model_type], tensor.shape[0] // tensor.experts
+    order = _halves_from_pairs(rows, config.head_dim) if tensor.role in architecture.interleaved else None
+    if fused := tensor.fused:
+        stem = architecture.stem(tensor._replace(role=fused.role))
+        if stem and f"{stem}.weight" in pool:
             within = fused.start + (np.arange(rows) if order is None else order)
-            return fused_stem, fused.total, (np.arange(count)[:, None] * fused.total + within).ravel()
-    return gguf_stem(module, paths), rows, order
+            return stem, fused.total, (np.arange(tensor.experts)[:, None] * fused.total + within).ravel()
+    stem = architecture.stem(tensor)
+    assert stem is not None, f"{architecture.name} has no name for {tensor.role}"
+    return stem, rows, order
 
 
 def _take_multiplier(pool: TensorPool, stem: str, count: int) -> RawTensor | None:

@@ -29,7 +29,7 @@ def stored_tensor(tensor: RawTensor, row_order: RowOrder, multiplier: RawTensor 
         parts = jax.tree.map(
             lambda part: np.broadcast_to(np.zeros(blocks * part.size, part.dtype), (rows, blocks * part.size)), one
         )
-        return _assembled(tensor, parts, multiplier and multiplier.outline())
+        return _assembled(tensor, parts, multiplier.outline() if multiplier else None)
 
     read = functools.partial(read_tensor, tensor, row_order, multiplier)
     return StoredTensor(tensor.dtype, read, nbytes=outline().nbytes, outline=outline)
@@ -44,7 +44,7 @@ def read_tensor(
     parts = _split_rows(tensor, row_order)
     for factors in filter(None, (parts.scale, parts.offset)):
         check_finite(factors[0], tensor)  # the finer factors are integers
-    return _assembled(tensor, parts, multiplier and check_finite(multiplier.array(), multiplier))
+    return _assembled(tensor, parts, check_finite(multiplier.array(), multiplier) if multiplier else None)
 
 
 def _assembled(tensor: RawTensor, parts: Parts, multiplier: np.ndarray | None) -> QuantizedArray:

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float32
 
-from checkpoints_convert.checkpoint import KVScales, ModulePaths
+from checkpoints_convert.checkpoint import KVScales
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.scales import check_all_zero, read_divisor
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, TensorPool, squeezed
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.spec import ModelConfig, tensors
 
 # Under `self_attn.`, with {0} standing for "k" or "v".
 SCALE_SPELLINGS = ("{0}_scale", "kv_scale", "{0}_proj.output_scale", "{0}_proj.{0}_scale")
@@ -21,10 +21,10 @@ ZERO_POINT_SPELLINGS = ("{0}_zero_point", "{0}_proj.output_zero_point")
 QUERY_SCALES = r".*\.self_attn\.(q_scale|q_zero_point|q_proj\.q_scale|q_proj\.output_scale|prob_(output_)?scale)"
 
 
-def take_kv_scales(pool: TensorPool, config: ModelConfig, paths: ModulePaths, *, required: bool) -> KVScales | None:
+def take_kv_scales(pool: TensorPool, config: ModelConfig, *, required: bool) -> KVScales | None:
     """The scales stored among the weights. If any is there, all must be."""
     pool.skip(QUERY_SCALES)
-    modules = [f"{paths.layers}.{layer}.self_attn" for layer in range(config.num_hidden_layers)]
+    modules = [each.path.rpartition(".")[0] for each in tensors(config) if each.role == "k"]
     stored = any(name in pool for module in modules for part in "kv" for name in _names(module, part, SCALE_SPELLINGS))
     if not (stored or required):
         return None

@@ -1,7 +1,9 @@
 """Named arrays, spread over Orbax checkpoints of bounded size. Orbax takes seconds to import, so that is put off."""
 
-import math
+import errno
+import os
 import re
+import tempfile
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -17,6 +19,8 @@ from checkpoints_convert.files.settings import Settings
 # Orbax writes a checkpoint all at once, so this bounds the host memory that a save takes.
 SHARD_BYTES = 2**28
 SHARD_NAME = re.compile(r"arrays-\d{5}")
+# More than Orbax adds for each array.
+METADATA_BYTES = 2**13
 
 
 class ArrayWriter:
@@ -43,12 +47,24 @@ class ArrayWriter:
 
     def flush(self) -> None:
         if self._pending:
+            self._ask_for_room()
             path = self._folder.absolute() / self._shard
             _checkpointer().save(path, self._pending)
             # Orbax puts the absolute path in this marker, which does not belong in a folder that may be published.
             (path / "commit_success.txt").write_text("complete")
             self._pending = {}
             self._shards_written += 1
+
+    def _ask_for_room(self) -> None:
+        """Where Orbax meets a full disk itself, its threads print pages of tracebacks."""
+        if hasattr(os, "posix_fallocate"):
+            size = sum(array.nbytes + METADATA_BYTES for array in self._pending.values())
+            try:
+                with tempfile.TemporaryFile(dir=self._folder) as probe:
+                    os.posix_fallocate(probe.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
 
     @property
     def _shard(self) -> str:
@@ -76,9 +92,10 @@ class ArrayReader:
         if self._unclaimed:
             raise CheckpointError(f"{self._index.file} lists arrays that no tensor uses: {some_of(self._unclaimed)}")
 
-    def nbytes(self, *keys: str) -> int:
-        entries = [self._index.get(key) for key in keys]
-        return sum(math.prod(entry["shape"]) * jnp.dtype(entry["dtype"]).itemsize for entry in entries)
+    def outline(self, *keys: str) -> dict[str, np.ndarray]:
+        """Like `read`, but zeros that take no memory."""
+        entries = {key: self._index.get(key) for key in keys}
+        return {key: np.broadcast_to(np.zeros((), jnp.dtype(e["dtype"])), e["shape"]) for key, e in entries.items()}
 
     def read(self, *keys: str) -> dict[str, np.ndarray]:
         """One tensor's arrays."""

@@ -17,7 +17,7 @@ from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.replacing import flush
 from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.files.settings import Settings, is_integer
-from checkpoints_convert.files.sources import MANIFEST
+from checkpoints_convert.files.sources import ADAPTER_CONFIG, MANIFEST
 
 FORMAT, VERSION = "qjax", 3
 # Each data folder lists its own files, so that they can be told from a user's even once no manifest names it.
@@ -61,6 +61,8 @@ def check_destination(folder: Path) -> None:
             raise ValueError(f"{folder} will not be overwritten: {error}. {advice}") from error
     elif others := [name for name in os.listdir(folder) if not _is_leftover(name)]:
         raise ValueError(f"{folder} is not a saved model, and holds other files: {some_of(others)}. {advice}")
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(f"{folder} holds an adapter, which loading would put on this model. Save to another folder.")
 
 
 def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) -> None:

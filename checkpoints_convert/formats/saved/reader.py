@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from checkpoints_convert.checkpoint import Checkpoint, ModulePaths, StoredTensor
+from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.sources import MANIFEST
 from checkpoints_convert.formats.common.generation import read_generation
 from checkpoints_convert.formats.saved.arrays import ArrayReader, fetch_shards
-from checkpoints_convert.formats.saved.config import read_config, read_kv_scales, read_paths
+from checkpoints_convert.formats.saved.config import read_config, read_kv_scales
 from checkpoints_convert.formats.saved.folder import open_data, read_manifest
+from checkpoints_convert.formats.saved.migration import read_flat_config
 from checkpoints_convert.formats.saved.schemes import read_inputs
 from checkpoints_convert.formats.saved.tensors import FLOAT_DTYPES, read_tensor
-from checkpoints_convert.modules import expected_modules
-from checkpoints_convert.spec import ModelConfig
+from checkpoints_convert.spec import ModelConfig, tensors
 from checkpoints_convert.tokenizers import hf as hf_tokenizer
 
 if TYPE_CHECKING:
@@ -43,24 +43,21 @@ def read_checkpoint(repository: Repository) -> SavedCheckpoint:
 
 def from_manifest(manifest: Settings, data: Repository) -> SavedCheckpoint:
     """Checks that the manifest is whole and consistent. No other file is opened until a tensor is read."""
-    version = manifest.count("version")
-    config = read_config(manifest.section("config"), version)
-    paths = read_paths(manifest.section("modules"), config, version)
+    with manifest.blamed():
+        config = read_config(manifest) if manifest.count("version") >= 3 else read_flat_config(manifest)
     arrays = ArrayReader(manifest.section("arrays"), data)
-    tensors = _read_tensors(manifest.section("tensors"), config, paths, arrays)
+    stored = _read_tensors(manifest.section("tensors"), config, arrays)
     arrays.check_all_claimed()
 
     inputs, options = manifest.section("inputs"), manifest.section("options")
-    kinds = {module.path(paths): module.kind for module in expected_modules(config, paths)}
-    linears = {path for path, kind in kinds.items() if kind in ("linear", "router", "experts")}
-    if strays := inputs.values.keys() - linears - {paths.lm_head}:
+    linears = {each.path: each for each in (*tensors(config), config.head) if each.multiplies}
+    if strays := inputs.values.keys() - linears.keys():
         raise CheckpointError(f"{MANIFEST} has inputs for {some_of(strays)}, which are not linear layers of the model")
     return SavedCheckpoint(
         config=config,
-        tensors=tensors,
-        paths=paths,
+        tensors=stored,
         input_schemes={
-            path: read_inputs(inputs.section(path), config.num_experts if kinds.get(path) == "experts" else None)
+            path: read_inputs(inputs.section(path), linears[path].experts if linears[path].kind == "experts" else None)
             for path in inputs.values
         },
         kv_scales=read_kv_scales(manifest.section("kv_scales"), config),
@@ -82,19 +79,14 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
     return hf_tokenizer.read_tokenizer(Repository(data.label, names, lambda name: data.locate(prefix + name)))
 
 
-def _read_tensors(
-    entries: Settings, config: ModelConfig, paths: ModulePaths, arrays: ArrayReader
-) -> dict[str, StoredTensor]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    biases = {f"{paths.lm_head}.bias": (config.vocab_size,)}
-    for module in expected_modules(config, paths):
-        path = module.path(paths)
-        if f"{path}.weight" not in entries:
-            raise CheckpointError(f"{MANIFEST} lists no tensor {path}.weight, which its config calls for")
-        shapes[f"{path}.weight"] = module.shape
-        if module.kind in ("linear", "norm"):
-            biases[f"{path}.bias"] = (module.shape[0],)
-    shapes |= biases
+def _read_tensors(entries: Settings, config: ModelConfig, arrays: ArrayReader) -> dict[str, StoredTensor]:
+    shapes: dict[str, tuple[int, ...]] = {f"{config.head.path}.bias": (config.vocab_size,)}
+    for tensor in tensors(config):
+        if (name := f"{tensor.path}.weight") not in entries:
+            raise CheckpointError(f"{MANIFEST} lists no tensor {name}, which its config calls for")
+        shapes[name] = tensor.shape
+        if tensor.kind in ("linear", "norm"):
+            shapes[f"{tensor.path}.bias"] = tensor.shape[:1]
     if strays := entries.values.keys() - shapes.keys():
         raise CheckpointError(f"{MANIFEST} lists tensors that its config has no place for: {some_of(strays)}")
     return {name: read_tensor(name, entries.section(name), shapes[name], arrays) for name in entries.values}

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.files.settings import REQUIRED, Settings, is_integer, is_number
 from pallas_kernels import Encoding, InputQuantizer, Scheme
 
@@ -25,7 +24,7 @@ def write_scheme(scheme: Scheme) -> dict[str, Any]:
 
 
 def read_scheme(entry: Settings) -> Scheme:
-    try:
+    with entry.blamed():
         return Scheme(
             bits=entry.count("bits"),
             type=entry.choice("type", ("int", "float")),
@@ -35,8 +34,6 @@ def read_scheme(entry: Settings) -> Scheme:
             symmetric=entry.flag("symmetric"),
             dynamic=entry.flag("dynamic"),
         )
-    except ValueError as error:
-        raise CheckpointError(f"{entry.file}: in {entry.prefix.rstrip('.')}, {error}") from error
 
 
 def write_values(encoding: Encoding) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """One parameter as an entry of the manifest and a few named arrays."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -48,13 +50,19 @@ def read_tensor(name: str, entry: Settings, shape: tuple[int, ...], arrays: Arra
     entry.checked("shape", lambda value: value == list(shape), f"{list(shape)} to fit the config")
     sparse = entry.section("sparsity")
     sparsity = Sparsity(sparse.text("format"), sparse.text("structure")) if sparse else None
+    assemble: Callable[[dict[str, np.ndarray]], np.ndarray | QuantizedArray]
     if "packed" not in entry:
         arrays.claim(name, shape, FLOAT_DTYPES)
-        return StoredTensor(entry.text("source"), lambda: arrays.read(name)[name], sparsity, arrays.nbytes(name))
-    if len(shape) != 2:
+        keys, assemble = [name], operator.itemgetter(name)
+    elif len(shape) == 2:
+        packed = _PackedMatrix(name, entry.section("packed"), (shape[0], shape[1]), arrays)
+        keys, assemble = packed.keys, packed.assemble
+    else:
         raise entry.invalid("packed", "absent, since only a matrix can be packed")
-    packed = _PackedMatrix(name, entry.section("packed"), (shape[0], shape[1]), arrays)
-    return StoredTensor(entry.text("source"), packed.read, sparsity, arrays.nbytes(*packed.keys))
+    outline = assemble(arrays.outline(*keys))
+    return StoredTensor(
+        entry.text("source"), lambda: assemble(arrays.read(*keys)), sparsity, outline.nbytes, lambda: outline
+    )
 
 
 class _PackedMatrix:
@@ -79,8 +87,7 @@ class _PackedMatrix:
         }
         self.order = self._claim(f"{name}.column_order", shape[1:], ("int32",)) if entry.flag("column_order") else None
 
-    def read(self) -> QuantizedArray:
-        found: dict[str, np.ndarray] = self.arrays.read(*self.keys)
+    def assemble(self, found: dict[str, np.ndarray]) -> QuantizedArray:
         grids = {role: tuple(Grid(found[key], block) for key, block in self.grids[role]) for role in GRID_ROLES}
         return QuantizedArray(
             shape=self.shape,

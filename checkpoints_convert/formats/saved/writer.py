@@ -1,9 +1,6 @@
 """Writing a checkpoint as a saved model."""
 
-import errno
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +8,7 @@ from checkpoints_convert.files.repository import open_folder
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.formats.common.generation import write_generation
 from checkpoints_convert.formats.saved.arrays import ArrayWriter
-from checkpoints_convert.formats.saved.config import write_config, write_kv_scales, write_paths
+from checkpoints_convert.formats.saved.config import write_config, write_kv_scales
 from checkpoints_convert.formats.saved.folder import VERSION, replace_model
 from checkpoints_convert.formats.saved.reader import TOKENIZER_FOLDER, SavedCheckpoint, from_manifest
 from checkpoints_convert.formats.saved.schemes import write_inputs
@@ -20,24 +17,6 @@ from checkpoints_convert.formats.saved.tensors import write_tensor
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# More than Orbax adds for each array.
-METADATA_BYTES = 2**13
-
-
-class _ProbingWriter(ArrayWriter):
-    """Asks for a shard's room first. Where Orbax meets a full disk itself, its threads print pages of tracebacks."""
-
-    def flush(self) -> None:
-        if self._pending and hasattr(os, "posix_fallocate"):
-            size = sum(array.nbytes + METADATA_BYTES for array in self._pending.values())
-            try:
-                with tempfile.TemporaryFile(dir=self._folder) as probe:
-                    os.posix_fallocate(probe.fileno(), 0, size)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    raise
-        super().flush()
-
 
 def write_checkpoint(folder: Path, checkpoint: SavedCheckpoint, tokenizer: "PreTrainedTokenizerBase | None") -> None:
     """Reads the checkpoint's tensors one at a time."""
@@ -45,13 +24,12 @@ def write_checkpoint(folder: Path, checkpoint: SavedCheckpoint, tokenizer: "PreT
     def write_data(data: Path) -> dict[str, Any]:
         if tokenizer is not None:
             tokenizer.save_pretrained(data / TOKENIZER_FOLDER)
-        arrays = _ProbingWriter(data)
+        arrays = ArrayWriter(data)
         tensors = {name: write_tensor(name, tensor, arrays) for name, tensor in checkpoint.tensors.items()}
         arrays.flush()
         description = {
             "version": VERSION,
-            "config": write_config(checkpoint.config),
-            "modules": write_paths(checkpoint.paths),
+            **write_config(checkpoint.config),
             "options": dict(checkpoint.options),
             "generation": write_generation(checkpoint.generation),
             "kv_scales": write_kv_scales(checkpoint.kv_scales),

@@ -7,30 +7,34 @@ import types
 import jax
 import pytest
 
-from checkpoints_convert import load_checkpoint
+from checkpoints_convert import load_checkpoint, random_checkpoint
 from qjax import bench
 from qjax.engine import memory, planning
-from qjax.engine.capacity import Capacity, plan_capacity
+from qjax.engine.capacity import plan_capacity
 from qjax.engine.memory import Memory
 from qjax.loading import from_checkpoint, load, load_for_serving
-from qjax.weights import ModelOptions, build_model
+from qjax.model.state import Pool
+from qjax.weights import ModelOptions, build_model, outline_model
+from qjax.weights.estimates import pools_for, weight_bytes
 
 MEMORY = Memory(default_bytes=100_000, max_bytes=360_000, default_max_num_seqs=8)
+POOLS = (Pool(None, 1000),)
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"model_context": 128}, Capacity(16, 128, 8)),
-        ({"model_context": 2048}, Capacity(100, 2048, 8)),
-        ({"model_context": 2048, "max_num_seqs": 1}, Capacity(32, 2048, 1)),
-        ({"model_context": 10**6}, Capacity(100, 6400, 8)),
-        ({"model_context": 10**6, "max_model_len": 12_800}, Capacity(200, 12_800, 8)),
-        ({"model_context": 10**6, "kv_cache_bytes": 3500}, Capacity(3, 192, 8)),
+        ({"model_context": 128}, (16, 128, 8)),
+        ({"model_context": 2048}, (100, 2048, 8)),
+        ({"model_context": 2048, "max_num_seqs": 1}, (32, 2048, 1)),
+        ({"model_context": 10**6}, (100, 6400, 8)),
+        ({"model_context": 10**6, "max_model_len": 12_800}, (200, 12_800, 8)),
+        ({"model_context": 10**6, "kv_cache_bytes": 3500}, (3, 192, 8)),
     ],
 )
 def test_capacity(options, expected):
-    assert plan_capacity(MEMORY, page_bytes=1000, **options) == expected
+    capacity = plan_capacity(MEMORY, POOLS, **options)
+    assert (*capacity.pages, capacity.max_model_len, capacity.max_num_seqs) == expected
 
 
 @pytest.mark.parametrize(
@@ -44,12 +48,12 @@ def test_capacity(options, expected):
 )
 def test_a_cache_that_cannot_fit_is_refused_with_the_numbers(options, message):
     with pytest.raises(ValueError, match=message):
-        plan_capacity(MEMORY, page_bytes=1000, model_context=10**6, **options)
+        plan_capacity(MEMORY, POOLS, model_context=10**6, **options)
 
 
 @pytest.mark.parametrize(("max_model_len", "helps"), [(256, True), (257, False)])
 def test_an_fp8_cache_is_suggested_only_if_it_would_fit(max_model_len, helps):
-    sizes = {"page_bytes": 1000, "fp8_page_bytes": 500, "kv_cache_bytes": 2000, "model_context": 10**6}
+    sizes = {"pools": POOLS, "fp8_pools": (Pool(None, 500),), "kv_cache_bytes": 2000, "model_context": 10**6}
     with pytest.raises(ValueError, match=r"kv_cache_bytes=\d+ or more") as refusal:
         plan_capacity(MEMORY, max_model_len=max_model_len, **sizes)
     assert ("kv_cache_dtype='fp8'" in str(refusal.value)) == helps
@@ -86,10 +90,26 @@ def test_headers_give_a_close_lower_bound(zoo, source, options):
     if len(jax.devices()) < options.get("tensor_parallel_size", 1):
         pytest.skip("needs two devices")
     checkpoint, options = load_checkpoint(zoo / source), ModelOptions(backend="xla", **options)
-    model, _ = build_model(checkpoint, options)
+    model = build_model(checkpoint, options)
     on_one_device = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
-    assert 0.9 * on_one_device < planning.weight_bytes(checkpoint, options) <= on_one_device
-    assert planning.page_bytes(checkpoint, options) == model.page_bytes
+    assert 0.9 * on_one_device < weight_bytes(checkpoint, options) <= on_one_device
+    assert pools_for(checkpoint, options) == model.pools
+
+
+def test_windowed_layers_hold_only_their_window(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda devices: 80 * 10**9)
+    checkpoint, options = random_checkpoint(bench.SHAPES["gemma-3-12b"], "bf16"), ModelOptions(dtype="bfloat16")
+    model, wanted = outline_model(checkpoint, options), planning.CacheOptions(max_model_len=32768, max_num_seqs=1)
+    capacity = planning.plan_cache(model, wanted, checkpoint, options)
+    layers = model.state_types(capacity.pages)
+    window = 1024 // 64 + 1  # it may start inside a page
+    assert [each.shape[1] for each in layers] == [*[window] * 5, 32768 // 64] * 8
+    page_bytes = 64 * 8 * 2 * 256 * 2
+    assert (
+        capacity.nbytes
+        == sum(each.size * each.dtype.itemsize for each in layers)
+        == (40 * window + 8 * 512) * page_bytes
+    )
 
 
 @pytest.fixture

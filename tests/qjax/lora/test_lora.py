@@ -13,13 +13,12 @@ import safetensors.numpy
 from flax import nnx
 
 import qjax
-from checkpoints_convert import load_checkpoint
+from checkpoints_convert import load_checkpoint, read_config
 from checkpoints_convert.formats.peft import LowRank, read_adapter, write_adapter
 from qjax.loading import from_checkpoint
 from qjax.model import Decoder
 from qjax.weights.adapters import adapters_of
 from tests.families import tiny_models as tiny
-from tests.families.test_family_models import config_of
 from tests.qjax.engine.conftest import compiles  # noqa: F401
 from tests.qjax.test_saving import assert_same_bits, before_each_step, files
 
@@ -107,22 +106,22 @@ def test_adapters_are_the_only_parameters_and_the_base_is_shared_and_unchanged(b
 
 
 def test_a_layer_that_transformers_fuses_is_written_whole_and_read_in_parts(tmp_path):
-    shapes = {f"0.self_attn.{name}_proj": (rows, 5) for name, rows in zip("qkvo", (4, 2, 2, 5), strict=True)}
+    config, at = read_config(tiny.PHI4), "model.layers.0.self_attn"
     rng = np.random.default_rng(0)
     changes = {
-        path: LowRank(rng.normal(size=(rank, 5)), rng.normal(size=(shapes[path][0], rank)), scale)
-        for path, rank, scale in [("0.self_attn.q_proj", 2, 0.5), ("0.self_attn.v_proj", 1, 3.0)]
+        path: LowRank(rng.normal(size=(rank, 64)), rng.normal(size=(rows, rank)), scale)
+        for path, rows, rank, scale in [(f"{at}.q_proj", 64, 2, 0.5), (f"{at}.v_proj", 32, 1, 3.0)]
     }
-    write_adapter(tmp_path, changes, config_of(tiny.PHI3), shapes)
+    write_adapter(tmp_path, changes, config)
     stored = read_adapter(tmp_path)
 
     def dense(change):
         return change.scale * change.b @ change.a
 
     q, v = map(dense, changes.values())
-    assert list(stored.changes) == ["0.self_attn.qkv_proj"]
-    np.testing.assert_allclose(dense(*stored.changes.values()), np.vstack([q, np.zeros((2, 5)), v]), atol=1e-5)
-    np.testing.assert_allclose(dense(stored.fitted_to("phi3", shapes)["0.self_attn.v_proj"]), v, atol=1e-5)
+    assert list(stored.changes) == [f"{at}.qkv_proj"]
+    np.testing.assert_allclose(dense(*stored.changes.values()), np.vstack([q, np.zeros((32, 64)), v]), atol=1e-5)
+    np.testing.assert_allclose(dense(stored.fitted_to(config)[f"{at}.v_proj"]), v, atol=1e-5)
 
 
 @pytest.mark.slow

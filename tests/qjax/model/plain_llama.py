@@ -20,9 +20,9 @@ def hidden_states(config, weights, token_ids):
         return jnp.matmul(x, weights[f"{path}.weight"].T, precision="highest") + weights.get(f"{path}.bias", 0)
 
     def norm(path, x):
-        return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + config.norm_eps) * weights[f"{path}.weight"]
+        return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + config.layers[0].norms.eps) * weights[f"{path}.weight"]
 
-    angles = jnp.arange(token_ids.shape[1])[:, None, None] * jnp.array(config.rope_frequencies)
+    angles = jnp.arange(token_ids.shape[1])[:, None, None] * jnp.array(config.layers[0].mixer.rope.frequencies)
 
     def rotate(x):
         first, second = jnp.split(x, 2, -1)
@@ -35,7 +35,7 @@ def hidden_states(config, weights, token_ids):
         at = f"model.layers.{index}"
         h = norm(f"{at}.input_layernorm", x)
         q, k, v = (linear(f"{at}.self_attn.{n}_proj", h).reshape(*x.shape[:2], -1, config.head_dim) for n in "qkv")
-        if config.qk_norm:
+        if config.layers[index].mixer.qk_norm:
             q, k = norm(f"{at}.self_attn.q_norm", q), norm(f"{at}.self_attn.k_norm", k)
         mixed = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True, implementation="xla")
         x += linear(f"{at}.self_attn.o_proj", mixed.reshape(*x.shape[:2], -1))

@@ -1,7 +1,6 @@
 """The fused layers, for a single token and for many, give the results of the ordinary ones, on XLA."""
 
 import contextlib
-import dataclasses
 
 import jax
 import numpy as np
@@ -9,16 +8,16 @@ import pytest
 
 from checkpoints_convert import StoredTensor, random_checkpoint
 from pallas_kernels import target as backends
-from qjax.bench.shapes import SHAPES
+from qjax.bench.shapes import shape_of
 from qjax.model import Decoder, many_tokens, one_token
 from qjax.weights import ModelOptions, build_model
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 64, "head_dim": 64}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1, "rope_frequencies": (0.5,) * 32}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 CASES = {
     "biases": ("qwen2.5-7b", "q4_k_m", {}),
-    "output norms": ("gemma-3-12b", "w4a16", {"window_rope_frequencies": (0.3,) * 32}),
+    "output norms": ("gemma-3-12b", "w4a16", {}),
     "experts": ("qwen3-30b-a3b", "q8_0", EXPERTS),
 }
 
@@ -26,7 +25,7 @@ CASES = {
 def checkpoint_of(case, format=None, **sizes):
     """With norms and biases that matter."""
     shape, usual, changes = CASES[case]
-    config = dataclasses.replace(SHAPES[shape], **SMALL | changes | sizes)
+    config = shape_of(shape, **SMALL | changes | sizes)
     checkpoint, rng = random_checkpoint(config, format or usual), np.random.default_rng(0)
     for name, tensor in checkpoint.tensors.items():
         if "norm" in name or name.endswith("bias"):

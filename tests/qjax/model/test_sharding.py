@@ -11,10 +11,10 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import qjax
-from checkpoints_convert import Checkpoint, KVScales, ModulePaths, StoredTensor, expected_modules, load_checkpoint
+from checkpoints_convert import Checkpoint, KVScales, StoredTensor, load_checkpoint, spec
 from pallas_kernels import InputQuantizer, Scheme
 from pallas_kernels import target as backends
-from qjax.bench.shapes import SHAPES
+from qjax.bench.shapes import shape_of
 from qjax.loading import from_checkpoint
 from qjax.model import Decoder
 from qjax.weights import ModelOptions, build_model
@@ -25,10 +25,7 @@ from tests.qjax.test_saving import assert_same_bits
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 forward = jax.jit(Decoder.__call__)
 # 4 devices cut the MLP inside a group of 64, 128 or 256, and each KV head is on two. The vocabulary is odd.
-AWKWARD = dataclasses.replace(
-    SHAPES["tiny"], vocab_size=301, hidden_size=128, head_dim=48, intermediate_size=640, num_hidden_layers=1
-)
-AWKWARD = dataclasses.replace(AWKWARD, rope_frequencies=AWKWARD.rope_frequencies[:24])
+AWKWARD = shape_of("tiny", vocab_size=301, hidden_size=128, head_dim=48, intermediate_size=640, num_hidden_layers=1)
 TOKENS = np.array([[5, 300, 75, 76, 228, 0]])
 CASES = {
     "nested-blocks": ("nested4-offset", None),
@@ -44,10 +41,10 @@ cases = [pytest.param(name, marks=[pytest.mark.slow] * (index > 2)) for index, n
 
 def awkward_checkpoint(case, config=AWKWARD):
     """Every matrix in one format, embeddings and head too, with biases and a cache scale for each head."""
-    (format, inputs), paths, rng = CASES[case], ModulePaths(), np.random.default_rng(0)
+    (format, inputs), rng = CASES[case], np.random.default_rng(0)
     arrays, input_schemes = {}, {}
-    for seed, module in enumerate(expected_modules(config, paths)):
-        path = module.path(paths)
+    for seed, module in enumerate(spec.tensors(config)):
+        path = module.path
         if module.kind == "norm":
             arrays[f"{path}.weight"] = rng.uniform(0.1, 0.3, module.shape).astype(np.float32)
             continue
@@ -57,7 +54,7 @@ def awkward_checkpoint(case, config=AWKWARD):
             input_schemes |= {path: InputQuantizer(inputs)} if inputs else {}
     tensors = {name: StoredTensor(format, lambda array=array: array) for name, array in arrays.items()}
     scales = rng.uniform(0.01, 0.1, (2, config.num_hidden_layers, config.num_key_value_heads)).astype(np.float32)
-    return Checkpoint(config, tensors, paths, input_schemes, KVScales(*scales))
+    return Checkpoint(config, tensors, input_schemes, KVScales(*scales))
 
 
 def build(checkpoint, **options):
@@ -212,7 +209,7 @@ def bytes_on_a_device(model):
 @pytest.mark.parametrize(("shape", "devices"), [("llama-3-70b", 8), ("qwen2.5-7b", 4), ("llama-3.2-1b", 8)])
 def test_a_device_holds_its_share_in_the_kernels_layouts(monkeypatch, shape, devices, format):
     monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    config = dataclasses.replace(SHAPES[shape], num_hidden_layers=1)
+    config = shape_of(shape, num_hidden_layers=1)
     one, several = (abstract_model(config, format, tensor_parallel_size=n) for n in (1, devices))
     assert bytes_on_a_device(several.layers) <= 1.1 * bytes_on_a_device(one.layers) / devices
     assert bytes_on_a_device(several) <= 1.1 * bytes_on_a_device(one) / devices
@@ -226,7 +223,7 @@ def test_a_device_holds_its_share_in_the_kernels_layouts(monkeypatch, shape, dev
 )
 def test_the_70b_step_lowers_for_eight_cuda_devices(monkeypatch, format, batch, kernel):
     monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    config = dataclasses.replace(SHAPES["llama-3-70b"], num_hidden_layers=2)
+    config = shape_of("llama-3-70b", num_hidden_layers=2)
     model, one = abstract_model(config, format, tensor_parallel_size=8, backend="pallas"), np.ones(batch, np.int32)
     model.layers = type(model.layers)([model.layers[0]] * 80)
     cache, table = jax.eval_shape(lambda: model.init_cache(512)), np.zeros((batch, 512), np.int32)

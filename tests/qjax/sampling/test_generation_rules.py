@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 
 import qjax
-from checkpoints_convert import (
-    GenerationDefaults,
-    Settings,
-    load_checkpoint,
-    load_tokenizer,
+from checkpoints_convert import GenerationDefaults, load_checkpoint, load_tokenizer
+from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.formats.common.generation import (
     read_generation,
     read_generation_defaults,
     read_gguf_generation,

@@ -1,7 +1,5 @@
 """Gradients through packed weights, against those of the dequantized model."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +9,10 @@ from flax import nnx
 import qjax
 from checkpoints_convert import load_checkpoint
 from pallas_kernels import target as backends
-from qjax.bench.shapes import SHAPES
+from qjax.bench.shapes import SHAPES, shape_of
 from qjax.transforms import likelihood
 from qjax.weights import ModelOptions, build_model
-from qjax.weights.adapters import adapters_of, weight_shapes
+from qjax.weights.adapters import adapters_of
 from tests.pallas_kernels.references import relative_error
 from tests.qjax.model import plain_llama
 from tests.qjax.model.abstract import abstract_model
@@ -28,7 +26,9 @@ slow = pytest.mark.slow
 def adapted(checkpoint, **options):
     """With an adapter on every linear layer, and both of its factors random."""
     model = build_model(checkpoint, ModelOptions(**{"dtype": "float32", "kv_cache_dtype": "model"} | options))[0]
-    model = qjax.lora.add(model, rank=2, alpha=3, targets=list(weight_shapes(model)), key=jax.random.key(0))
+    model = qjax.lora.add(
+        model, rank=2, alpha=3, targets=[each[0] for each in model.projections()], key=jax.random.key(0)
+    )
     rng = np.random.default_rng(0)
     for adapter in adapters_of(model).values():
         adapter.lora_b.set_value(jnp.asarray(rng.normal(0, 0.05, adapter.lora_b.shape), jnp.float32))
@@ -152,12 +152,12 @@ def traced_step(config, tokens):
 
 @slow
 def test_the_backward_pass_holds_one_widened_weight_and_a_chunk_of_logits(monkeypatch):
-    config = dataclasses.replace(SHAPES["tiny"], hidden_size=1024, intermediate_size=4096, num_hidden_layers=6)
+    config = shape_of("tiny", hidden_size=1024, intermediate_size=4096, num_hidden_layers=6)
     largest = 2 * 4096 * 1024 * 4  # gate and up, which a CPU multiplies in float32
     assert traced_step(config, 16).lower().compile().memory_analysis().temp_size_in_bytes < 2.5 * largest
 
     monkeypatch.setattr(likelihood, "MOST_LOGITS_AT_ONCE", 2**20)
-    config = dataclasses.replace(SHAPES["tiny"], vocab_size=2**15, hidden_size=64, num_hidden_layers=1)
+    config = shape_of("tiny", vocab_size=2**15, hidden_size=64, num_hidden_layers=1)
     assert traced_step(config, 512).lower().compile().memory_analysis().temp_size_in_bytes < 512 * 2**15 * 4 / 2
 
 

@@ -1,13 +1,22 @@
 """Rotary frequencies, in radians per position."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float64
 
+from checkpoints_convert.spec import Rope
+
 Frequencies = Float64[np.ndarray, " pairs"]
 MOST_POSITIONS = 2**31 - 1
+
+
+class Scaled(NamedTuple):
+    """`extended_context` is how far its scaling reaches, if that is beyond the stated context."""
+
+    rope: Rope
+    extended_context: int | None = None
 
 
 def base_frequencies(head_dim: int, theta: float) -> Frequencies:
@@ -50,24 +59,13 @@ def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def fields(
-    frequencies: Frequencies,
-    magnitude: float = 1.0,
-    *,
-    short: Frequencies | None = None,
-    short_context: int | None = None,
-) -> dict[str, Any]:
-    """As a `ModelConfig` takes them."""
-    return {
-        "rope_frequencies": tuple(frequencies.tolist()),
-        "rope_magnitude": float(magnitude),
-        "short_rope_frequencies": None if short is None else tuple(short.tolist()),
-        "long_rope_frequencies": None if short is None else tuple(frequencies.tolist()),
-        "short_rope_context": short_context,
-    }
+def of(
+    frequencies: Frequencies, magnitude: float = 1.0, short: Frequencies | None = None, short_context: int | None = None
+) -> Rope:
+    listed = None if short is None else tuple(short.tolist())
+    return Rope(tuple(frequencies.tolist()), float(magnitude), listed, short_context)
 
 
-def extension(reach: float, context: int) -> dict[str, Any]:
-    """The field for a scaling that reaches so many positions, in a model whose stated context may be shorter."""
+def extension(reach: float, context: int) -> int | None:
     reach = int(min(reach, MOST_POSITIONS))
-    return {"extended_context": reach if reach > context else None}
+    return reach if reach > context else None

@@ -1,0 +1,104 @@
+"""What a family's file declares."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.files.tensor_pool import TensorPool
+from checkpoints_convert.spec import MOST_LAYERS, LayerSpec, ModelConfig, Tensor
+
+Spellings = tuple[tuple[str, str], ...]
+NOTHING = "(?!)"
+
+GGUF_NAMES = {
+    "embed_tokens": "token_embd",
+    "final_norm": "output_norm",
+    "lm_head": "output",
+    "mixer_norm": "attn_norm",
+    "mixer_out_norm": "post_attention_norm",
+    "mlp_norm": "ffn_norm",
+    "mlp_out_norm": "post_ffw_norm",
+    **{role: f"attn_{role}" for role in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
+    "o": "attn_output",
+    **{
+        prefix + role: f"ffn_{role}{suffix}"
+        for prefix, suffix in (("", ""), ("experts.", "_exps"), ("shared.", "_shexp"))
+        for role in ("gate", "up", "down")
+    },
+    "experts.gate_up": "ffn_gate_up_exps",
+    "router": "ffn_gate_inp",
+    "shared_gate": "ffn_gate_inp_shexp",
+}
+
+
+class Family(NamedTuple):
+    """A `model_type` of `config.json`.
+
+    Attributes:
+        defaults: What its config class in transformers gives to absent keys.
+        prefixes: Pairs of our start of a path and another writer's.
+        spellings: The same for any part of a path.
+        skipped: A pattern for the tensors that a text model has no use for.
+        fuses: Whether transformers holds q, k and v as one layer, and gate and up. Adapters are written for those.
+        adapter_prefix: What adapters must have in place of a path's "model.".
+    """
+
+    model_type: str
+    torch_class: str
+    read: Callable[[Settings], ModelConfig]
+    defaults: Mapping[str, Any]
+    prefixes: Spellings = ()
+    spellings: Spellings = ()
+    skipped: str = NOTHING
+    fuses: bool = False
+    adapter_prefix: Callable[[ModelConfig], str] = lambda config: "model."
+
+    def with_our_prefix(self, path: str) -> str:
+        return next((ours + path[len(other) :] for ours, other in self.prefixes if path.startswith(other)), path)
+
+
+class Architecture(NamedTuple):
+    """A `general.architecture` of GGUF.
+
+    Attributes:
+        read: Is given the keys under its name.
+        keys: Those that it reads beyond Llama's. Any other that is set is refused.
+        names: The roles that it names otherwise than `GGUF_NAMES`.
+        interleaved: The roles in which a head's rotary pairs are adjacent rows.
+        skipped: A pattern for the tensors that a text model has no use for.
+        completed: Mends the whole metadata, for the model and its tokenizer.
+    """
+
+    name: str
+    read: Callable[[Settings, TensorPool], ModelConfig]
+    keys: tuple[str, ...] = ()
+    names: Mapping[str, str] = {}
+    interleaved: tuple[str, ...] = ()
+    skipped: str = NOTHING
+    completed: Callable[[Settings], Settings] = lambda metadata: metadata
+
+    def stem(self, tensor: Tensor) -> str | None:
+        """Its name less ".weight", if the architecture has one for its role."""
+        name = self.names.get(tensor.role) or GGUF_NAMES.get(tensor.role)
+        return name if name is None or tensor.layer is None else f"blk.{tensor.layer}.{name}"
+
+
+def repeated(layer: LayerSpec, settings: Settings, count_key: str) -> tuple[LayerSpec, ...]:
+    if settings.count(count_key) > MOST_LAYERS:
+        raise settings.invalid(count_key, f"at most {MOST_LAYERS}")
+    return (layer,) * settings.count(count_key)
+
+
+def changed(config: ModelConfig, where: Callable[[int], bool] = lambda layer: True, **parts: Any) -> ModelConfig:
+    """With another `mixer`, `mlp` or `norms` in some layers. A dict changes only those fields of the part."""
+
+    def change(layer: LayerSpec) -> LayerSpec:
+        new = {
+            name: dataclasses.replace(getattr(layer, name), **part) if isinstance(part, dict) else part
+            for name, part in parts.items()
+        }
+        return dataclasses.replace(layer, **new)
+
+    layers = tuple(change(layer) if where(index) else layer for index, layer in enumerate(config.layers))
+    return dataclasses.replace(config, layers=layers)

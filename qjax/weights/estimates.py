@@ -1,0 +1,35 @@
+"""What a model and its cache will take on each device, from a checkpoint's headers."""
+
+import jax.numpy as jnp
+
+from checkpoints_convert import Checkpoint, spec
+from qjax.model.state import Pages, Pool, pools_of
+from qjax.weights.options import QUANTIZATIONS, ModelOptions
+
+FLOAT_SOURCES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
+
+
+def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
+    """At least this much. Kernels pad weights, and a tensor of no known size counts for nothing."""
+    dtype, total = options.activation_dtype(checkpoint.config.dtype), 0
+    for tensor in spec.tensors(checkpoint.config):
+        stored = checkpoint.tensors[f"{tensor.path}.weight"]
+        nbytes = stored.nbytes or 0
+        if stored.source in FLOAT_SOURCES:
+            stored_bits, quantization = 32 if stored.source.endswith("32") else 16, options.quantization_of(tensor)
+            bits = QUANTIZATIONS[quantization][0].bits if quantization else min(stored_bits, jnp.finfo(dtype).bits)
+            nbytes = nbytes * bits // stored_bits
+        if bias := checkpoint.tensors.get(f"{tensor.path}.bias"):
+            nbytes += bias.nbytes or 0
+        total += nbytes // tensor.cut.parts(options.model_devices)
+    return total
+
+
+def pools_for(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Pool, ...]:
+    """What `Decoder.pools` is going to be."""
+    config, devices = checkpoint.config, options.model_devices
+    dtype = options.cache_dtype(options.activation_dtype(config.dtype), checkpoint.kv_scales is not None)
+    mixers = (layer.mixer for layer in config.layers)
+    return pools_of(
+        [Pages(max(1, each.kv_heads // devices), 2 * each.head_size, dtype, each.window) for each in mixers]
+    )
