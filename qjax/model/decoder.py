@@ -162,9 +162,6 @@ class Decoder(nnx.Module):
         if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
             found = f"{ids.dtype}{list(ids.shape)}"
             raise ValueError(f"token_ids must be integers of shape [batch, tokens], and not empty; got {found}")
-        if self.embed_positions is not None and ids.shape[1] > self.config.max_position_embeddings:
-            limit = self.config.max_position_embeddings
-            raise ValueError(f"this model has learned {limit} positions, too few for {ids.shape[1]} tokens")
         known = known_values(token_ids)
         if known is not None and (outside := known[(known < 0) | (known >= self.config.vocab_size)]).size:
             raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self.config.vocab_size}")
@@ -186,7 +183,12 @@ class Decoder(nnx.Module):
             return jnp.broadcast_to(array.astype(jnp.int32) if integers else array != 0, ids.shape)
 
         real = per_token("attention_mask", mask, integers=False)
-        return _of_texts(ids, real, per_token("positions", positions), per_token("segment_ids", segment_ids))
+        batch = _of_texts(ids, real, per_token("positions", positions), per_token("segment_ids", segment_ids))
+        if self.embed_positions is not None:
+            last = ids.shape[1] - 1 if positions is None and segment_ids is None else known_values(batch.positions)
+            if last is not None and np.max(last) >= (limit := self.config.max_position_embeddings):
+                raise ValueError(f"this model has learned {limit} positions, too few for {np.max(last) + 1} tokens")
+        return batch
 
     @on_each_device(cuts_batch=True)
     def _all_logits(self, batch: Batch) -> Float32[Array, "B T vocab"]:
