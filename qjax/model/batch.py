@@ -33,25 +33,34 @@ class Batch(NamedTuple):
         segments: Int32[Array, "B T"] | None = None,
     ) -> "Batch":
         """Without `segments`, `positions` say where texts begin. Without `positions`, each text counts from 0."""
-        counted = jnp.ones(token_ids.shape, bool) if real is None else real
-        if segments is None and positions is not None:
-            segments = _segments_of(positions, real)
-        if segments is None:
+        counted = jnp.ones_like(token_ids, bool) if real is None else real
+        if segments is not None:
+            ranks = _ranks(segments, counted)
+            return cls(token_ids, ranks if positions is None else positions, Texts(real, segments, ranks))
+        if positions is None:
             return cls(token_ids, jnp.maximum(counted.cumsum(axis=1) - 1, 0), Texts(real))
-        earlier = (
-            (segments[:, :, None] == segments[:, None]) & counted[:, None] & jnp.tri(len(counted.T), k=-1, dtype=bool)
-        )
-        ranks = earlier.sum(axis=2, dtype=jnp.int32)
-        return cls(token_ids, ranks if positions is None else positions, Texts(real, segments, ranks))
+        return cls(token_ids, positions, Texts(real, _segments_of(positions, real), _columns(token_ids)))
 
     def places(self, pool: int) -> Places:
         return Places(self.positions, self.tables[pool], self.strips)
 
 
+def _columns(like: Int32[Array, "B T"]) -> Int32[Array, "B T"]:
+    return jnp.zeros_like(like) + jnp.arange(like.shape[1], dtype=like.dtype)
+
+
+def _ranks(segments: Int32[Array, "B T"], real: Bool[Array, "B T"]) -> Int32[Array, "B T"]:
+    """How many real tokens of its own text come before each. Padding gets 0."""
+    segments, order, real = jax.lax.sort((segments, _columns(segments), real), num_keys=2)
+    before = real.cumsum(axis=1, dtype=jnp.int32) - real
+    starts = jax.lax.cummax(jnp.where(jnp.diff(segments, prepend=segments[:, :1]) != 0, before, 0), axis=1)
+    return jax.lax.sort((order, jnp.where(real, before - starts, 0)))[1]
+
+
 def _segments_of(positions: Int32[Array, "B T"], real: Bool[Array, "B T"] | None) -> Int32[Array, "B T"]:
-    """As in transformers, a text begins at any jump. Beside a mask, which may leave gaps, only at one backwards."""
+    """As in transformers, a text begins at any jump. Beside a mask, which may leave gaps, not at one forwards."""
     if real is None:
         return (jnp.diff(positions, axis=1, prepend=positions[:, :1] - 1) != 1).cumsum(axis=1)
-    latest = jax.lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), -1), axis=1)
+    latest = jax.lax.cummax(jnp.where(real, _columns(positions), -1), axis=1)
     before = jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
     return (real & (before >= 0) & (positions <= jnp.take_along_axis(positions, before, axis=1))).cumsum(axis=1)

@@ -41,27 +41,24 @@ def token_logprobs(
     heat = per_row("temperature", temperature, len(token_ids), jnp.float32, lambda t: (t > 0) & (t < np.inf), "above 0")
     if token_ids.shape[1] < 2:
         raise ValueError("token_ids needs two columns or more, since nothing predicts the first token")
-    texts = model.check_texts(token_ids, None, None, segment_ids)
+    # Causality hides the padding, but it must not lengthen a packed text past the positions that a model has learned.
+    real = None if segment_ids is None else lengths[:, None] > np.arange(token_ids.shape[1])
+    texts = model.check_texts(token_ids, real, None, segment_ids)
     return _compiled_logprobs(model, texts, lengths, heat, remat=checks.flag("remat", remat))
 
 
 @on_each_device(cuts_batch=True)
 def _logprobs(
-    model: Decoder,
-    texts: Batch,
-    lengths: Int32[Array, " B"],
-    temperature: Float32[Array, " B"],
-    *,
-    remat: bool,
+    model: Decoder, texts: Batch, lengths: Int32[Array, " B"], temperature: Float32[Array, " B"], *, remat: bool
 ) -> Float32[Array, "B T-1"]:
     # The last token predicts nothing, but dropping it first would turn aligned shapes into odd ones.
     token_ids, hidden = texts.token_ids, model.layer_outputs(texts, remat=remat)[-1]
     (batch, width), is_predicted = token_ids.shape, texts.positions[:, 1:] > 0
     if texts.texts is not None and (segments := texts.texts.segments) is not None:
         # A text that is interrupted goes on from its own last token.
-        earlier = (segments[:, 1:, None] == segments[:, None]) & jnp.tri(width - 1, width, dtype=bool)
-        latest = pad_to(jnp.where(earlier, jnp.arange(width), 0).max(axis=2), (width,))
-        hidden = jnp.take_along_axis(hidden, latest[..., None], axis=1)
+        order = jnp.argsort(segments, axis=1, stable=True)
+        previous = jax.lax.sort((order, jnp.roll(order, 1, axis=1)))[1]
+        hidden = jnp.take_along_axis(hidden, jnp.roll(previous, -1, axis=1)[..., None], axis=1)
     count = ceil_div(batch * width, max(1, MOST_LOGITS_AT_ONCE // model.config.vocab_size))
     size = ceil_div(batch * width, count)
 
