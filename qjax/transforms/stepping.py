@@ -37,23 +37,31 @@ class Cache:
 
         A trace cannot raise, so a row that is not there gets logits of NaN.
         """
-        count = len(self.lengths)
+        count = np.size(self.lengths)
+        if any(leaf.shape[:1] != (count,) for leaf in jax.tree.leaves(self)):
+            raise ValueError("This cache was cut other than by rows, so its leaves differ in their first axis.")
         if np.ndim(rows) != 1 or not np.size(rows):
             raise ValueError(f"rows must be a list of row numbers, and not empty; got shape {np.shape(rows)}")
         expected = f"integers from 0 to {count - 1}"
-        own = per_row("rows", rows, np.size(rows), jnp.int32, lambda each: (each >= 0) & (each < count), expected)
-
-        def taken(leaf: Array) -> Array:
-            typed = jax.typeof(leaf).sharding  # along a mesh's explicit axes, JAX must be told how to cut the result
-            cut = NamedSharding(typed.mesh, PartitionSpec(None, *typed.spec[1:])) if any(typed.spec) else None
-            with jax.sharding.use_abstract_mesh(typed.mesh if cut else jax.sharding.get_abstract_mesh()):
-                return leaf.at[own].get(mode="clip", out_sharding=cut)
-
-        cache = jax.tree.map(taken, self)
-        return dataclasses.replace(cache, lengths=jnp.where((own >= 0) & (own < count), cache.lengths, self.max_length))
+        return _taken(self, per_row("rows", rows, np.size(rows), jnp.int32, lambda n: (n >= 0) & (n < count), expected))
 
     def __repr__(self) -> str:
         return f"Cache(lengths={self.lengths}, max_length={self.max_length})"
+
+
+@jax.jit
+def _taken(cache: Cache, rows: Int32[Array, " R"]) -> Cache:
+    def taken(leaf: Array, fill: int) -> Array:
+        """Along a mesh's explicit axes, JAX must be told how to cut the result: as before, if the rows divide."""
+        typed = jax.typeof(leaf).sharding
+        if not any(typed.spec):
+            return leaf.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+        divides = len(rows) % (len(leaf) // typed.shard_shape(leaf.shape)[0]) == 0
+        cut = NamedSharding(typed.mesh, typed.spec if divides else PartitionSpec(None, *typed.spec[1:]))
+        with jax.sharding.use_abstract_mesh(typed.mesh):
+            return leaf.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False, out_sharding=cut)
+
+    return Cache(taken(cache.lengths, cache.max_length), cache.max_length, tuple(taken(x, 0) for x in cache._state))
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
