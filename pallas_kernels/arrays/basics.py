@@ -10,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.target import Target
 
 AnyArray = jax.Array | np.ndarray
 
@@ -52,6 +55,17 @@ def pad_to(array: Any, shape: tuple[int, ...], value: float = 0) -> Any:
 def sum_terms(terms: Float[Array, "terms *shape"]) -> Float32[Array, "*shape"]:
     """Written as additions, which XLA folds into whatever comes next."""
     return functools.reduce(operator.add, terms.astype(jnp.float32))
+
+
+def dot(
+    x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike, target: Target, *, transposed: bool = False
+) -> Float[Array, "M N"]:
+    """`x @ w.T`, or `x @ w` if `transposed`."""
+    precision = "highest" if x.dtype == jnp.float32 else None
+    # A GPU sums in float32 whatever it writes, and writing float32 would cost it another pass.
+    written = jnp.float32 if target.is_cpu or x.dtype != out_dtype else out_dtype
+    axes = "mk,kn->mn" if transposed else "mk,nk->mn"
+    return jnp.einsum(axes, x, w, precision=precision, preferred_element_type=written).astype(out_dtype)
 
 
 def mapped_as(fused: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels.arrays.basics import dot
 from pallas_kernels.arrays.grid import Grid, product
-from pallas_kernels.linear.reference import dot
 from pallas_kernels.target import Target
 
 # The kernels' blocks are this many rows and columns.

@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.arrays.basics import dot
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.rearrange import take_rows
 from pallas_kernels.arrays.stacks import Stacking
@@ -48,7 +49,7 @@ def transposed_product(
 
     def multiply(tile: Float[Array, "size N"], expert: Any) -> Float[Array, "size K"]:
         wide = expert.dequantize(y.dtype) if isinstance(expert, QuantizedArray) else expert.astype(y.dtype)
-        return reference.dot(tile, wide.T, y.dtype, target)
+        return dot(tile, wide.T, y.dtype, target)
 
     return _each_tile(multiply, y, w, tile_experts, stacking, target)
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, UInt32
 
-from pallas_kernels.arrays.basics import pad_to
+from pallas_kernels.arrays.basics import dot, pad_to
 from pallas_kernels.arrays.bit_planes import plane_fields
 from pallas_kernels.arrays.grid import Grid, product
 from pallas_kernels.arrays.quantized_array import QuantizedArray
@@ -58,17 +58,6 @@ def transposed_matmul(
     if not isinstance(w, QuantizedArray) and w.dtype == y.dtype:
         return dot(y, w, y.dtype, target, transposed=True)
     return widen_then_dot(y, w, widen, y.dtype, target, transposed=True)
-
-
-def dot(
-    x: Float[Array, "M K"], w: Float[Array, "N K"], out_dtype: DTypeLike, target: Target, *, transposed: bool = False
-) -> Float[Array, "M N"]:
-    """`x @ w.T`, or `x @ w` if `transposed`."""
-    precision = "highest" if x.dtype == jnp.float32 else None
-    # A GPU sums in float32 whatever it writes, and writing float32 would cost it another pass.
-    written = jnp.float32 if target.is_cpu or x.dtype != out_dtype else out_dtype
-    axes = "mk,kn->mn" if transposed else "mk,nk->mn"
-    return jnp.einsum(axes, x, w, precision=precision, preferred_element_type=written).astype(out_dtype)
 
 
 def widen_then_dot(

@@ -54,7 +54,7 @@ class Comparison:
         """Draws the figures by position into an image, such as a .png or .svg. It needs matplotlib."""
         from qjax.evaluation.plotting import plot_comparison
 
-        plot_comparison(self, file)
+        plot_comparison(file, self.kl_by_position, self.agreement_by_position, A=self.logprobs_a, B=self.logprobs_b)
 
     def __repr__(self) -> str:
         median, high, highest = np.percentile(self.kl_by_position, [50, 99, 100])
