@@ -10,7 +10,6 @@ from timing import print_machine, seconds_each
 
 import qjax
 from checkpoints_convert import random_checkpoint
-from pallas_kernels.target import compiler_options
 from qjax.bench.device import peak_memory
 from qjax.bench.shapes import SHAPES
 from qjax.summary import format_bytes
@@ -23,7 +22,7 @@ parser.add_argument("--tokens", type=int, default=2048)
 parser.add_argument("--rank", type=int, default=16)
 options = parser.parse_args()
 
-model, _ = build_model(random_checkpoint(SHAPES[options.shape], options.format), ModelOptions())
+model = build_model(random_checkpoint(SHAPES[options.shape], options.format), ModelOptions())
 graph, adapters, frozen = nnx.split(qjax.lora.add(model, options.rank, key=jax.random.key(0)), nnx.Param, ...)
 optimizer = optax.adam(1e-4)
 
@@ -38,7 +37,8 @@ def train(adapters: nnx.State, state: optax.OptState, frozen: nnx.State, token_i
 
 
 token_ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, options.tokens))
-step, arguments = jax.jit(train, compiler_options=compiler_options()), (adapters, optimizer.init(adapters), frozen)
+step = jax.jit(train, compiler_options=model.target.compiler_options)
+arguments = (adapters, optimizer.init(adapters), frozen)
 seconds = seconds_each(lambda: step(*arguments, token_ids), 1)
 print_machine()
 print(f"loss {step(*arguments, token_ids)[0]:.3f}, {options.tokens / seconds:.0f} tokens/s")

@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from timing import print_machine, seconds_each
 
 from pallas_kernels import PAGE_SIZE, KVPages, init_kv_pages, paged_attention
-from pallas_kernels.attention.api import causal_attention
 
 HEADS, KV_HEADS, SIZE, LAYERS = 32, 8, 128, 4
 
@@ -38,7 +37,7 @@ def measure(cached: int, new: int, dtype: DTypeLike) -> float:
     @jax.jit
     def dense_chain(q: jax.Array, layers: list[list[jax.Array]]) -> jax.Array:
         for k, v in layers:
-            q = causal_attention(q, k, v, backend="cudnn")
+            q = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
         return q
 
     keys = jax.random.split(key, LAYERS)

@@ -11,7 +11,6 @@ import numpy as np
 from timing import print_machine, seconds_each
 
 import qjax
-from pallas_kernels.target import compiler_options
 from qjax.bench import timing
 
 
@@ -21,17 +20,18 @@ def compare(shape: str, format: str, batch: int) -> None:
         engine_rate, _ = timing.measure(llm, workload)
         prompts = np.random.default_rng(0).integers(llm.model.config.vocab_size, size=(batch, workload.input_len))
         arguments = prompts, np.full(batch, workload.input_len), jax.random.key(0)
+        jit = functools.partial(jax.jit, compiler_options=llm.model.target.compiler_options)
         seconds, results = {}, {}
         for count in (workload.output_len // 2, workload.output_len):
             serve = functools.partial(qjax.generate_tokens, max_tokens=count)
-            run = functools.partial(jax.jit(serve, compiler_options=compiler_options()), llm.model, *arguments)
+            run = functools.partial(jit(serve), llm.model, *arguments)
             seconds[count], results[count] = seconds_each(run, 1), run()
         (few, few_seconds), (many, many_seconds) = seconds.items()
         rate = batch * (many - few) / (many_seconds - few_seconds)
         print(f"batch {batch}: {rate:.0f} tokens/s, llm.generate {engine_rate:.0f}, ratio {rate / engine_rate:.2f}")
 
         exported, weights = qjax.export(serve, llm.model, *arguments)
-        reloaded = jax.jit(jax.export.deserialize(exported.serialize()).call, compiler_options=compiler_options())
+        reloaded = jit(jax.export.deserialize(exported.serialize()).call)
         is_same = np.array_equal(reloaded(weights, *arguments)["token_ids"], results[many].token_ids)
         print(f"batch {batch}: the reloaded export gives {'the same' if is_same else 'OTHER'} tokens")
 
