@@ -22,20 +22,17 @@ from pathlib import Path
 from typing import Any
 
 ANSWER = {"max_tokens": 64, "ignore_eos": True}
-# It has no end within the tokens that are asked for, and most of its tokens are in strings, whose masks are dearest.
-SCHEMA = {
-    "type": "array",
-    "minItems": 100,
-    "items": {
-        "type": "object",
-        "properties": {
-            "name": {"type": "string", "maxLength": 40},
-            "age": {"type": "integer", "maximum": 120, "minimum": 0},
-        },
-        "required": ["name", "age"],
-        "additionalProperties": False,
-    },
-}
+
+
+def people(name: dict[str, Any]) -> dict[str, Any]:
+    """A schema that has no end within the tokens that are asked for."""
+    properties = {"age": {"type": "integer", "minimum": 0, "maximum": 120}, "name": name}
+    person = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    return {"type": "array", "minItems": 100, "items": person}
+
+
+# Random weights never close a string by choice. Near a `maxLength`, llguidance tries every token for each mask.
+SCHEMAS = {"free strings": people({"type": "string"}), "short strings": people({"type": "string", "maxLength": 40})}
 _seeds = itertools.count()
 
 
@@ -72,11 +69,10 @@ def warmup(source: str) -> Iterator[tuple[str, float]]:
     yield "programs", len(llm.engine.runner.programs.names)
     yield "longest gap in a stream, ms", statistics.median(1000 * longest_gap(llm) for _ in range(3))
     for batch in (1, 32):
-        plain, constrained = (
-            decode_rate(llm, batch, **each) for each in ({"ignore_eos": True}, {"response_format": SCHEMA})
-        )
+        plain = decode_rate(llm, batch, ignore_eos=True)
         yield f"batch {batch}, tokens/s", plain
-        yield f"batch {batch}, constrained over plain", constrained / plain
+        for name, schema in SCHEMAS.items():
+            yield f"batch {batch}, {name} over plain", decode_rate(llm, batch, response_format=schema) / plain
 
 
 def longest_gap(llm: Any) -> float:

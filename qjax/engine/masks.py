@@ -13,7 +13,10 @@ def allowed_tokens(
 ) -> UInt32[np.ndarray, "rows words"]:
     """A request whose constraint fails ends, and the others go on."""
     allowed = np.full(shape, 2**32 - 1, np.uint32)
-    for row, request in enumerate(requests):  # threads are slower: copies of a matcher take turns at one lexer
+    constraints = [each.constraint for each in requests if each and not each.done]
+    if grammars := [grammar for each in constraints if (grammar := getattr(each, "grammar", None))]:
+        grammars[0].work_ahead(grammars)
+    for row, request in enumerate(requests):
         if request and request.constraint and not request.done:
             try:
                 allowed[row] = _checked_mask(request.constraint.allowed(), shape[1], num_tokens)

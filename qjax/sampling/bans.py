@@ -53,7 +53,7 @@ class _BanConstraint:
 
     def __init__(self, bans: Bans, prompt: Sequence[int], grammar: Constraint | None) -> None:
         self._bans = bans
-        self._grammar = grammar
+        self.grammar = grammar
         self._history = list(prompt)
         self._prompt_length = len(prompt)
         self._followers: dict[tuple[int, ...], set[int]] = collections.defaultdict(set)
@@ -63,15 +63,15 @@ class _BanConstraint:
         usable = self._bans.usable.copy()
         usable[self._banned_now()] = False
         mask = np.packbits(usable, bitorder="little").view("<u4")
-        if self._grammar is None:
+        if self.grammar is None:
             return mask
-        fitting = self._grammar.allowed()
+        fitting = self.grammar.allowed()
         return both if (both := mask & fitting).any() else fitting
 
     def advance(self, token_id: int) -> None:
         self._history.append(token_id)
-        if self._grammar is not None:
-            self._grammar.advance(token_id)
+        if self.grammar is not None:
+            self.grammar.advance(token_id)
 
     def _banned_now(self) -> list[int]:
         bans, history = self._bans, self._history

@@ -2,13 +2,16 @@
 
 import copy
 import functools
+import itertools
+import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import UInt32
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from qjax.sampling import grammar, schema_trial
 from qjax.text import markers, prompts
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 _FUEL_TO_RECOVER = 20_000_000
 # A pattern or a long string. Otherwise forcing is worth having: it gives fixed text its usual tokens.
 _MAY_FORCE_MUCH = re.compile(r'"pattern(Properties)?": |(?<!\\)"(?:[^"\\]|\\.){4096}')
+_THREADS = max(1, min(8, (os.cpu_count() or 1) // 2))
 
 
 class GrammarCompiler:
@@ -36,6 +40,8 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(end_token_ids))
         self.end_token_ids = frozenset(end_token_ids)
         self.vocab_size = vocab_size
+        self.threads = LLExecutor(_THREADS)
+        self.mask_words = -(-size // 32)
         # A grammar must name these as tokens, since no text matches them.
         self._whole_markers = {
             spelling: token_id
@@ -73,14 +79,37 @@ class GrammarConstraint:
     def __init__(self, new_matcher: Callable[..., LLMatcher], compiler: GrammarCompiler) -> None:
         self._new_matcher = new_matcher
         self._start = new_matcher()
+        # Copies of a matcher take turns at its lexer, so each thread needs one of its own.
+        self._starts, self._copies = {0: self._start}, itertools.count()
+        self._ready: UInt32[np.ndarray, " words"] | None = None
         self._compiler = compiler
         self._num_words = -(-compiler.vocab_size // 32)
         self._own: LLMatcher | None = None
         self._taken: list[int] = []
         self._spells_until = 0
 
+    def __copy__(self) -> "GrammarConstraint":
+        if (turn := next(self._copies) % _THREADS) not in self._starts:
+            self._starts[turn] = self._new_matcher()
+        other = object.__new__(GrammarConstraint)
+        vars(other).update(vars(self), _start=self._starts[turn])
+        return other
+
+    @property
+    def grammar(self) -> "GrammarConstraint":
+        return self
+
+    def work_ahead(self, batch: Sequence["GrammarConstraint"]) -> None:
+        """Works out the next masks of a batch that shares this one's vocabulary, side by side."""
+        batch = [each for each in batch if len(each._taken) >= each._spells_until]
+        if len(batch) > 1:
+            masks = np.empty((len(batch), self._compiler.mask_words), np.int32)
+            fill_next_token_bitmask_par(self._compiler.threads, [(c._matcher, i) for i, c in enumerate(batch)], masks)
+            for each, mask in zip(batch, masks.view(np.uint32), strict=True):
+                each._ready = mask[: each._num_words]
+
     def allowed(self) -> UInt32[np.ndarray, " words"]:
-        mask = self._mask()
+        mask, self._ready = self._mask() if self._ready is None else self._ready, None
         if self._matcher.is_error() or not mask.any():
             self._recover()
             mask = self._mask()
@@ -88,6 +117,7 @@ class GrammarConstraint:
         return mask
 
     def advance(self, token_id: int) -> None:
+        self._ready = None
         if token_id in self._compiler.end_token_ids and self._matcher.is_accepting():
             self._own = None
             return

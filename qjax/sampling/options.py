@@ -81,7 +81,10 @@ class Sampling:
 
 
 class Constraint(Protocol):
-    """Limits a completion's tokens. If either method raises, or no token is allowed, that request alone fails."""
+    """Limits a completion's tokens. If either method raises, or no token is allowed, that request alone fails.
+
+    One that follows a `GrammarConstraint` has it as its `grammar`, so that a batch's masks are made side by side.
+    """
 
     def allowed(self) -> UInt32[np.ndarray, " words"]:
         """`ceil(vocab_size / 32)` words. Bit `i % 32` of word `i // 32` is set if token `i` may come next."""
