@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float32, Int, Int32, PRNGKeyArray
 
-from pallas_kernels import ceil_div
+from pallas_kernels import Target, ceil_div
 from qjax import checks
 from qjax.model import Decoder
 from qjax.model.decoder import known_values
@@ -87,10 +87,8 @@ def generate_tokens(
     keys = jax.vmap(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32))(np.arange(batch))
     truncates = not (_is_always(top_k, 0) and _is_always(top_p, 1))
     needs = Needs(truncates=truncates, draws=not _is_always(temperature, 0), reports=True)
-    draws, end_ids = (
-        Draws(heat, filters, keys, jnp.zeros(batch, jnp.int32)),
-        _end_ids(eos_token_ids, batch, model.config.vocab_size),
-    )
+    draws = Draws(heat, filters, keys, jnp.zeros(batch, jnp.int32))
+    end_ids = _end_ids(eos_token_ids, batch, model.config.vocab_size)
     return _compiled_generate(model, token_ids, lengths, draws, end_ids, max_tokens=max_tokens, needs=needs)
 
 
@@ -146,7 +144,7 @@ def _generate(
     nothing = Generation(jnp.zeros((batch, max_tokens), jnp.int32), jnp.zeros((batch, max_tokens), jnp.float32), zeros)
     start = _Progress(nothing, jnp.int32(0), zeros, allowed > 0, state)
     first = record(start, *model.step(batch_of_rows(model, state, token_ids, zeros, lengths), state))
-    run = 1 if model.target.is_cpu else _steps_between_checks(max_tokens - 1)
+    run = _steps_between_checks(max_tokens - 1, model.target)
 
     def advance_run(progress: _Progress) -> _Progress:
         return jax.lax.fori_loop(0, run, lambda _, progress: advance(progress), progress)
@@ -154,9 +152,9 @@ def _generate(
     return jax.lax.while_loop(lambda progress: progress.running.any(), advance_run, first).result
 
 
-def _steps_between_checks(steps: int) -> int:
+def _steps_between_checks(steps: int, target: Target) -> int:
     """A GPU idles while the host asks whether any row is still running. Steps after a row's end change nothing."""
-    return ceil_div(steps, ceil_div(steps, _MOST_STEPS_BETWEEN_CHECKS)) if steps else 1
+    return ceil_div(steps, ceil_div(steps, _MOST_STEPS_BETWEEN_CHECKS)) if steps and not target.is_cpu else 1
 
 
 _compiled_generate = compiled(_generate, "max_tokens", "needs")

@@ -15,6 +15,8 @@ SCHEMES = {
     "int4-channel": Scheme(4, "int", "channel"),
     "int4-group64-zeros": Scheme(4, "int", "group", 64, symmetric=False),
     "int4-channel-zeros": Scheme(4, "int", "channel", symmetric=False),
+    "int2-group64-zeros": Scheme(2, "int", "group", 64, symmetric=False),
+    "int3-group128-zeros": Scheme(3, "int", "group", 128, symmetric=False),
     "int3-group16": Scheme(3, "int", "group", 16),
     "int5-group32": Scheme(5, "int", "group", 32),
     "int8-tensor": Scheme(8, "int", "tensor"),

@@ -9,10 +9,13 @@ import pytest
 
 import qjax
 from checkpoints_convert import load_checkpoint, load_tokenizer
+from pallas_kernels import PAGE_SIZE, pages_for
+from qjax.model import Decoder
+from qjax.model.batch import Batch
 from qjax.model.sharding import possible_counts
 
-PAGE_SIZE = 64
 GENERATED_LOGPROBS = 20
+step = jax.jit(Decoder.step)
 
 
 def load(case, dtype, backend, devices):
@@ -42,41 +45,45 @@ def through_model(model, token_ids):
 
 def through_cache(model, token_ids, prompt_lengths):
     """By a prefill of every length, and by decoding from the prompts onward with the reference's tokens."""
-    prefill = jax.jit(lambda model, *arguments: model.prefill(*arguments))
-    decode = jax.jit(lambda model, *arguments: model.decode(*arguments))
     batch, width = token_ids.shape
-    rows, pages = np.arange(batch), -(-width // PAGE_SIZE)
-    page_table = np.arange(batch * pages, 0, -1, dtype=np.int32).reshape(batch, pages)
-    empty_cache = model.init_cache(batch * pages + 1)
+    rows, pages = np.arange(batch), pages_for(width)
+    tables = (np.arange(batch * pages, 0, -1, dtype=np.int32).reshape(batch, pages),) * len(model.pools)
+    empty, index = empty_state(model, batch * pages + 1), np.arange(pages * PAGE_SIZE)
 
     def prefill_to(lengths):
         # Later tokens are hidden, or a prefill could store what decoding should.
-        visible = np.where(np.arange(width) < lengths[:, None], token_ids, 0)
-        padded = np.pad(visible, ((0, 0), (0, pages * PAGE_SIZE - width)))
-        return prefill(model, padded, lengths, empty_cache, page_table)
+        is_real = index < lengths[:, None]
+        padded = np.pad(token_ids, ((0, 0), (0, len(index) - width))) * is_real
+        wanted = rows * len(index) + lengths - 1
+        return step(model, Batch(padded, np.where(is_real, index, -1), tables=tables, wanted=wanted), empty)
 
-    logits, cache = prefill_to(prompt_lengths)
+    logits, state = prefill_to(prompt_lengths)
     prefilled = np.zeros((batch, width, logits.shape[-1]))
     for shift in range(width):
         lengths = (prompt_lengths + shift) % width + 1
         prefilled[rows, lengths - 1] = prefill_to(lengths)[0]
 
-    decoded, lengths = prefilled.copy(), prompt_lengths
-    while lengths.min() < width:
-        lengths = np.minimum(lengths + 1, width)  # a finished row repeats its last step
-        logits, cache = decode(model, token_ids[rows, lengths - 1], lengths, cache, page_table)
-        decoded[rows, lengths - 1] = logits
+    decoded, places = prefilled.copy(), prompt_lengths - 1
+    while places.min() < width - 1:
+        places = np.minimum(places + 1, width - 1)  # a finished row repeats its last step
+        logits, state = step(model, Batch(token_ids[rows, places, None], places[:, None], tables=tables), state)
+        decoded[rows, places] = logits
     return log_softmax(prefilled), log_softmax(decoded)
 
 
 def one_token_at_a_time(model, token_ids):
     """Each row alone, from its first token on. A batch of one has kernels of its own."""
-    decode, pages = jax.jit(lambda model, *arguments: model.decode(*arguments)), -(-token_ids.shape[1] // PAGE_SIZE)
-    cache, page_table, logits = model.init_cache(pages), np.arange(pages, dtype=np.int32)[None], []
+    pages, logits = pages_for(token_ids.shape[1]), []
+    state, tables = empty_state(model, pages), (np.arange(pages, dtype=np.int32)[None],) * len(model.pools)
     for (_, position), token in np.ndenumerate(token_ids):
-        row, cache = decode(model, token[None], np.int32([position + 1]), cache, page_table)
+        row, state = step(model, Batch(np.int32([[token]]), np.int32([[position]]), tables=tables), state)
         logits.append(row)
     return log_softmax(np.concatenate(logits).reshape(*token_ids.shape, -1))
+
+
+def empty_state(model, pages):
+    types = model.state_types([pages] * len(model.pools))
+    return tuple(jax.device_put(np.zeros(each.shape, each.dtype), each.sharding) for each in types)
 
 
 def through_generate(llm, token_ids):

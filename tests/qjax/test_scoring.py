@@ -74,6 +74,7 @@ def test_chunks_reach_the_end_of_a_context_that_they_do_not_divide(zoo):
 
 def test_32k_tokens_take_one_chunk_of_logits_at_a_time_and_one_compile(zoo):
     model = qjax.load(zoo / "ct-w4a16-group128", max_num_seqs=1).model
+    model.config = dataclasses.replace(model.config, max_position_embeddings=32768)
     before, chunks = scoring._extend._cache_size(), scoring.predictions(model, [1] * 32768, 32768)
     assert [next(chunks)[0].shape for _ in range(2)] == [(256, model.config.vocab_size)] * 2
     assert scoring._extend._cache_size() == before + 1

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from pallas_kernels import target as backends
+from pallas_kernels import Target
 from qjax.testing import greedy_outputs
 from tests.parity.matrix.checks import check_greedy
 from tests.parity.matrix.prompts import TEXTS
@@ -32,9 +32,9 @@ SAMPLE = {("checkpoint", "compiled"), ("none", "compiled"), ("json", "eager")}
 
 @pytest.fixture(params=["xla", "cudnn", "pallas"])
 def attention_backend(request):
-    if request.param == "cudnn" and backends.compute_capability() < 8:
+    if request.param == "cudnn" and Target.of().capability < 8:
         pytest.skip("cuDNN attention needs an NVIDIA GPU of compute capability 8.0 or later")
-    if request.param == "pallas" and (obstacle := backends.hopper_obstacle()):
+    if request.param == "pallas" and (obstacle := Target.of().why_no_kernel()):
         pytest.skip(obstacle)
     return request.param
 

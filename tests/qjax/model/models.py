@@ -10,7 +10,6 @@ import pytest
 
 from checkpoints_convert import load_checkpoint, random_checkpoint
 from pallas_kernels import STRIP, Target
-from qjax.bench.shapes import SHAPES
 from qjax.model import Decoder
 from qjax.model.batch import Batch
 from qjax.weights import ModelOptions, build_model, outline_model
@@ -21,10 +20,6 @@ forward = jax.jit(Decoder.__call__)
 needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 needs_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 ONLY_KERNELS = dataclasses.replace(Target.H100, backend="pallas")
-
-
-def resized(shape, **changes):
-    return dataclasses.replace(SHAPES[shape], **changes)
 
 
 def build(source, **options):

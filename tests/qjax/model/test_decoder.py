@@ -5,20 +5,15 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import qjax
 from checkpoints_convert import KVScales, load_checkpoint
-from pallas_kernels import Scheme
-from pallas_kernels import target as backends
+from pallas_kernels import Scheme, Target
 from qjax import QuantizedLinear
-from qjax.model import Decoder
-from qjax.weights import ModelOptions, build_model
+from qjax.weights import ModelOptions
 from tests.pallas_kernels.references import E4M3, random_weight, relative_error, rounded
+from tests.qjax.model.models import ONLY_KERNELS, build, for_cuda, forward, needs_kernels, traced_step
 
 TOKENS = np.random.default_rng(0).integers(0, 500, (2, 12))
-forward = jax.jit(Decoder.__call__)
-
-
-def build(path, **options):
-    return build_model(load_checkpoint(path), ModelOptions(**{"dtype": "float32"} | options))[0]
 
 
 @pytest.mark.parametrize("name", ["base-opt", "gguf-qwen2-q4_k_m"])
@@ -32,15 +27,20 @@ def test_padding_on_either_side_changes_nothing(zoo, name):
 
 def test_rotary_positions_are_relative(zoo):
     model = build(zoo / "ct-w4a16-group128")
-    np.testing.assert_allclose(forward(model, TOKENS, None, np.arange(12) + 40), forward(model, TOKENS), atol=1e-3)
-    assert abs(forward(model, TOKENS, None, np.arange(12) * 2) - forward(model, TOKENS)).max() > 0.1
+    mask = np.ones_like(TOKENS)  # without one, each jump would begin a text
+    plain, shifted, stretched = (
+        forward(model, TOKENS, mask, np.arange(12) * a + b) for a, b in [(1, 0), (1, 40), (2, 0)]
+    )
+    np.testing.assert_allclose(shifted, plain, atol=1e-3)
+    np.testing.assert_allclose(plain, forward(model, TOKENS), atol=1e-4)
+    assert abs(stretched - plain).max() > 0.1
 
 
 @pytest.mark.parametrize("width", [64, 128])
 def test_short_and_long_prefills_give_each_rows_last_logits(zoo, width):
+    """In the longer, the last layer drops the other tokens."""
     model, lengths = build(zoo / "ct-w4a16-group128"), np.array([12, 5])
-    tokens, table = np.pad(TOKENS, ((0, 0), (0, width - 12))), np.arange(4).reshape(2, 2)
-    logits, _ = jax.jit(Decoder.prefill)(model, tokens, lengths, model.init_cache(4), table)
+    logits, _ = qjax.prefill(model, qjax.init_cache(model, 2, 128), np.pad(TOKENS, ((0, 0), (0, width - 12))), lengths)
     np.testing.assert_allclose(logits, forward(model, TOKENS)[[0, 1], lengths - 1], atol=1e-4)
 
 
@@ -66,13 +66,10 @@ def test_the_cache_holds_scaled_and_rounded_keys_and_values(zoo):
     k, v = np.random.default_rng(0).uniform(0.002, 0.05, (2, 2, config.num_key_value_heads)).astype(np.float32)
 
     def first_layer(kv_cache_dtype):
-        options = ModelOptions(dtype="float32", kv_cache_dtype=kv_cache_dtype)
-        model, _ = build_model(dataclasses.replace(checkpoint, kv_scales=KVScales(k, v)), options)
-        logits, cache = jax.jit(Decoder.prefill)(
-            model, TOKENS[:1], np.array([12]), model.init_cache(1), np.array([[0]])
-        )
+        model = build(dataclasses.replace(checkpoint, kv_scales=KVScales(k, v)), kv_cache_dtype=kv_cache_dtype)
+        logits, cache = qjax.prefill(model, qjax.init_cache(model, 1, 12), TOKENS[:1], [12])
         np.testing.assert_allclose(logits[0], forward(model, TOKENS[:1])[0, -1], atol=0.02)
-        return logits, np.asarray(cache[0])[0, :, :12]
+        return logits, np.asarray(cache._state[0])[0, 0, :, :12]
 
     (plain_logits, plain), (logits, stored) = first_layer("model"), first_layer("auto")
     scales = np.repeat(np.stack([k[0], v[0]], 1), config.head_dim, axis=1)[:, None]
@@ -90,7 +87,7 @@ def test_each_layer_rounds_its_input_with_the_checkpoints_scale(zoo):
             inputs, weight = checkpoint.input_schemes[name], checkpoint.tensors[f"{name}.weight"].read()
             zero_point = 0 if inputs.zero_point is None else inputs.zero_point
             want.append(rounded(x, inputs.scheme, inputs.scale, zero_point) @ np.asarray(weight.dequantize()).T)
-        assert relative_error(model.layers[1].attention.qkv(x), np.hstack(want)) < 2e-4
+        assert relative_error(model.layers[1].mixer.expand.product(x, np.float32), np.hstack(want)) < 2e-4
 
 
 def test_a_linear_layer_in_a_users_module():
@@ -106,32 +103,27 @@ def test_a_linear_layer_in_a_users_module():
 
 
 @pytest.mark.lowering
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@needs_kernels
 @pytest.mark.parametrize(("name", "kernel"), [("ct-w4a16-group128", "word_matmul"), ("fp8-block", "byte_matmul")])
-def test_the_decode_step_lowers_with_its_kernels(zoo, monkeypatch, name, kernel):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    model, one = build(zoo / name, dtype="bfloat16", backend="pallas"), np.ones(1, np.int32)
-    step = jax.jit(Decoder.decode).trace(model, one, one, model.init_cache(2), one[None])
-    text = step.lower(lowering_platforms=("cuda",)).as_text()
+def test_the_decode_step_lowers_with_its_kernels(zoo, name, kernel):
+    text = for_cuda(traced_step(build(zoo / name, dtype="bfloat16", backend=ONLY_KERNELS)))
     assert kernel in text
     assert "paged_attention" in text
 
 
 @pytest.mark.lowering
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
-def test_a_later_chunk_lowers_with_the_kernel_that_the_summary_names(zoo, monkeypatch):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    options = ModelOptions(dtype="bfloat16", backend="xla", attention_backend="pallas")
-    (model, summary), one = build_model(load_checkpoint(zoo / "fp8-block"), options), np.ones(1, np.int32)
-    step = jax.jit(Decoder.prefill).trace(model, np.ones((1, 64), np.int32), one, model.init_cache(2), one[None], one)
-    assert "paged_chunk_attention" in step.lower(lowering_platforms=("cuda",)).as_text()
-    assert summary.attention["later chunks"] == "pallas"
+@needs_kernels
+def test_a_mixed_step_lowers_with_the_kernels_that_the_summary_names(zoo):
+    target = dataclasses.replace(Target.H100, backend="xla", attention_backend="pallas")
+    model = build(zoo / "fp8-block", dtype="bfloat16", backend=target)
+    text = for_cuda(traced_step(model, 2, 128, mixed=True))
+    assert "paged_chunk_attention" in text and "paged_attention" in text and "byte_matmul" not in text
+    assert model.layers[0].mixer.choice(model.dtype)[:2] == ("pallas", "pallas")
 
 
 def test_an_old_jax_on_a_hopper_gpu_says_so(zoo, monkeypatch):
-    monkeypatch.setattr(backends, "compute_capability", lambda: 9.0)
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.warns(UserWarning, match="slower XLA backend.*need jax 0.11.2"):
-        build(zoo / "base-opt")
+        build(zoo / "base-opt", backend=Target.H100)
     with pytest.raises(ValueError, match=r"need jax 0\.11\.2"):
-        ModelOptions(backend="pallas")
+        ModelOptions(backend=ONLY_KERNELS)

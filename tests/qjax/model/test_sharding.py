@@ -13,19 +13,24 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import qjax
 from checkpoints_convert import Checkpoint, KVScales, StoredTensor, load_checkpoint, spec
 from pallas_kernels import InputQuantizer, Scheme
-from pallas_kernels import target as backends
 from qjax.bench.shapes import shape_of
 from qjax.loading import from_checkpoint
-from qjax.model import Decoder
-from qjax.weights import ModelOptions, build_model
 from tests.pallas_kernels.references import random_weight, relative_error
-from tests.qjax.model.abstract import abstract_model
+from tests.qjax.model.models import (
+    ONLY_KERNELS,
+    build,
+    bytes_on_a_device,
+    for_cuda,
+    forward,
+    needs_kernels,
+    outline,
+    traced_step,
+)
 from tests.qjax.test_saving import assert_same_bits
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
-forward = jax.jit(Decoder.__call__)
 # 4 devices cut the MLP inside a group of 64, 128 or 256, and each KV head is on two. The vocabulary is odd.
-AWKWARD = shape_of("tiny", vocab_size=301, hidden_size=128, head_dim=48, intermediate_size=640, num_hidden_layers=1)
+AWKWARD = {"vocab_size": 301, "hidden_size": 128, "head_dim": 48, "intermediate_size": 640}
 TOKENS = np.array([[5, 300, 75, 76, 228, 0]])
 CASES = {
     "nested-blocks": ("nested4-offset", None),
@@ -39,10 +44,10 @@ CASES = {
 cases = [pytest.param(name, marks=[pytest.mark.slow] * (index > 2)) for index, name in enumerate(CASES)]
 
 
-def awkward_checkpoint(case, config=AWKWARD):
+def awkward_checkpoint(case, layers=1):
     """Every matrix in one format, embeddings and head too, with biases and a cache scale for each head."""
     (format, inputs), rng = CASES[case], np.random.default_rng(0)
-    arrays, input_schemes = {}, {}
+    config, arrays, input_schemes = shape_of("tiny", **AWKWARD, num_hidden_layers=layers), {}, {}
     for seed, module in enumerate(spec.tensors(config)):
         path = module.path
         if module.kind == "norm":
@@ -55,10 +60,6 @@ def awkward_checkpoint(case, config=AWKWARD):
     tensors = {name: StoredTensor(format, lambda array=array: array) for name, array in arrays.items()}
     scales = rng.uniform(0.01, 0.1, (2, config.num_hidden_layers, config.num_key_value_heads)).astype(np.float32)
     return Checkpoint(config, tensors, input_schemes, KVScales(*scales))
-
-
-def build(checkpoint, **options):
-    return build_model(checkpoint, ModelOptions(dtype="float32", **options))[0]
 
 
 def mesh_of(data, model, *kinds):
@@ -92,22 +93,21 @@ def test_awkward_cuts_give_the_one_device_result(case):
     ],
 )
 def test_a_decode_step_exchanges_only_activations(case, small_sums, gathered):
-    config = dataclasses.replace(AWKWARD, num_hidden_layers=2)
-    model, one = build(awkward_checkpoint(case, config), tensor_parallel_size=4), np.ones(1, np.int32)
-    step = jax.jit(Decoder.decode, donate_argnums=3).lower(model, one, one, model.init_cache(8), one[None]).compile()
+    model = build(awkward_checkpoint(case, layers=2), tensor_parallel_size=4)
+    step = traced_step(model, pages=8).lower().compile()
     # The embedding is summed once too, and the logits are gathered.
     assert collectives(step.as_text()) == {
-        "all-reduce": sorted(2 * small_sums + [config.hidden_size] * (2 * 2 + 1)),
+        "all-reduce": sorted(2 * small_sums + [model.config.hidden_size] * (2 * 2 + 1)),
         "all-gather": [*gathered, *gathered, 304],
     }
-    assert step.memory_analysis().alias_size_in_bytes == 8 * model.page_bytes
+    assert step.memory_analysis().alias_size_in_bytes == 8 * model.pools[0].page_bytes
 
 
 @pytest.mark.slow
 def test_experts_and_a_shared_one_are_summed_together(zoo):
     checkpoint = load_checkpoint(zoo.parents[1] / "families" / "data" / "qwen2-moe.gguf")
-    model, one = build(checkpoint, tensor_parallel_size=2), np.ones(1, np.int32)
-    step = jax.jit(Decoder.decode).lower(model, one, one, model.init_cache(8), one[None]).compile()
+    model = build(checkpoint, tensor_parallel_size=2)
+    step = traced_step(model).lower().compile()
     assert collectives(step.as_text())["all-reduce"] == [checkpoint.config.hidden_size] * (2 * len(model.layers) + 1)
 
 
@@ -199,41 +199,32 @@ def test_impossible_sizes_and_meshes_are_refused(zoo):
             qjax.load(zoo / "base-opt", **options)
 
 
-def bytes_on_a_device(model):
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(model))
-
-
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@needs_kernels
 @pytest.mark.parametrize("format", ["q4_k_m", "w4a16", "fp8_block"])
 @pytest.mark.parametrize(("shape", "devices"), [("llama-3-70b", 8), ("qwen2.5-7b", 4), ("llama-3.2-1b", 8)])
-def test_a_device_holds_its_share_in_the_kernels_layouts(monkeypatch, shape, devices, format):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
+def test_a_device_holds_its_share_in_the_kernels_layouts(shape, devices, format):
     config = shape_of(shape, num_hidden_layers=1)
-    one, several = (abstract_model(config, format, tensor_parallel_size=n) for n in (1, devices))
+    one, several = (outline(config, format, tensor_parallel_size=n) for n in (1, devices))
     assert bytes_on_a_device(several.layers) <= 1.1 * bytes_on_a_device(one.layers) / devices
     assert bytes_on_a_device(several) <= 1.1 * bytes_on_a_device(one) / devices
 
 
 @pytest.mark.lowering
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+@needs_kernels
 @pytest.mark.parametrize(
     ("format", "batch", "kernel"),
     [("w4a16", 1, "vector_matmul"), pytest.param("fp8_block", 2, "byte_matmul", marks=pytest.mark.slow)],
 )
-def test_the_70b_step_lowers_for_eight_cuda_devices(monkeypatch, format, batch, kernel):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    config = shape_of("llama-3-70b", num_hidden_layers=2)
-    model, one = abstract_model(config, format, tensor_parallel_size=8, backend="pallas"), np.ones(batch, np.int32)
+def test_the_70b_step_lowers_for_eight_cuda_devices(format, batch, kernel):
+    model = outline(shape_of("llama-3-70b", num_hidden_layers=2), format, ONLY_KERNELS, tensor_parallel_size=8)
     model.layers = type(model.layers)([model.layers[0]] * 80)
-    cache, table = jax.eval_shape(lambda: model.init_cache(512)), np.zeros((batch, 512), np.int32)
-    step = jax.jit(Decoder.decode).trace(model, one, one, cache, table)
-    text = step.lower(lowering_platforms=("cuda",)).as_text()
+    text = for_cuda(traced_step(model, batch, pages=512, width=512))
     assert "mhlo.num_partitions = 8" in text
     assert kernel in text
     assert "paged_attention" in text and "merge_splits" in text
     # Layers that are alike call one function. The others are the embedding's sum and the logits' gather.
     sums = {each.partition("(")[0]: each.count("stablehlo.all_reduce") for each in text.split("func.func ")}
-    in_layers = [count for name, count in sums.items() if "run_layer" in name or "__call__" in name]
+    in_layers = [count for name, count in sums.items() if "__call__" in name]
     assert set(in_layers) == {2}
     assert (sum(sums.values()) - sum(in_layers), text.count("stablehlo.all_gather")) == (1, 1)

@@ -11,16 +11,15 @@ import numpy as np
 import pytest
 
 import qjax
-from pallas_kernels import target as backends
 from qjax.model import Decoder
 from qjax.transforms import generation
+from tests.qjax.model.models import ONLY_KERNELS, build, forward, needs_kernels
 
 PROMPTS = [[5, 17, 200, 31, 9, 77], [1, 44], [300, 301, 302, 303]]
 LENGTHS = np.array([len(prompt) for prompt in PROMPTS])
 TOKENS = np.array([prompt + [-1] * (6 - len(prompt)) for prompt in PROMPTS])
 KEY, STEPS = np.array([0, 7], np.uint32), 62  # the first row crosses into a second page
 slow = pytest.mark.slow
-forward = jax.jit(Decoder.__call__)
 
 
 @pytest.fixture(scope="module")
@@ -73,19 +72,19 @@ def test_a_row_with_logits_that_are_not_finite_ends_there(llm):
 @slow
 @pytest.mark.parametrize(("between_checks", "max_tokens"), [(1, 300), (8, 301), (8, 2)])
 def test_the_loop_stops_once_every_row_has(llm, monkeypatch, between_checks, max_tokens):
-    steps, decode = [], Decoder.decode
+    steps, step = [], Decoder.step
 
     def counted(*arguments):
         jax.debug.callback(lambda: steps.append(1))
-        return decode(*arguments)
+        return step(*arguments)
 
     whole = np.asarray(greedy(llm.model).token_ids)
-    monkeypatch.setattr(Decoder, "decode", counted)
-    monkeypatch.setattr(generation, "_steps_between_checks", lambda _: between_checks)
+    monkeypatch.setattr(Decoder, "step", counted)
+    monkeypatch.setattr(generation, "_steps_between_checks", lambda *_: between_checks)
     result = qjax.generate_tokens(llm.model, TOKENS, LENGTHS, KEY, max_tokens=max_tokens, eos_token_ids=whole[:, 2])
     jax.effects_barrier()
     assert 1 < result.lengths.max() <= min(3, max_tokens)
-    assert len(steps) == max(result.lengths.max() - 1, between_checks)
+    assert len(steps) == 1 + max(result.lengths.max() - 1, between_checks)
     for row, length, expected in zip(result.token_ids.tolist(), result.lengths.tolist(), whole.tolist(), strict=True):
         assert row == expected[:length] + [0] * (max_tokens - length)
 
@@ -175,7 +174,8 @@ def test_steps_give_the_logits_of_a_whole_pass(zoo, llm, mesh):
         ({"temperature": -1}, "temperature must be 0 or more"),
         ({"temperature": [1, 1]}, "one for each of the 3 rows"),
         ({"top_k": 1.5}, "top_k must be an integer"),
-        ({"top_p": 0}, "top_p must be above 0"),
+        ({"top_k": -2}, "top_k must be an integer, -1 or more"),
+        ({"top_p": 1.1}, "top_p must be from 0 to 1"),
         ({"eos_token_ids": [9999]}, "eos_token_ids must be"),
         ({"eos_token_ids": None}, "eos_token_ids must be"),
         ({"model": "a model"}, "such as llm.model"),
@@ -230,10 +230,9 @@ def test_an_export_of_a_sharded_model_and_a_typed_key(zoo):
 
 @slow
 @pytest.mark.lowering
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
-def test_an_export_for_cuda_holds_the_kernels(zoo, monkeypatch):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    model = qjax.load(zoo / "ct-w4a16-group128", dtype="bfloat16", backend="pallas").model
+@needs_kernels
+def test_an_export_for_cuda_holds_the_kernels(zoo):
+    model = build(zoo / "ct-w4a16-group128", dtype="bfloat16", backend=ONLY_KERNELS)
 
     def several(model, keys):
         return jax.vmap(lambda key: serve(model, TOKENS[:1], LENGTHS[:1], key, 1.0))(keys)

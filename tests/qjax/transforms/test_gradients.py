@@ -8,14 +8,13 @@ from flax import nnx
 
 import qjax
 from checkpoints_convert import load_checkpoint
-from pallas_kernels import target as backends
-from qjax.bench.shapes import SHAPES, shape_of
+from pallas_kernels import Target
+from qjax.bench.shapes import shape_of
 from qjax.transforms import likelihood
-from qjax.weights import ModelOptions, build_model
 from qjax.weights.adapters import adapters_of
 from tests.pallas_kernels.references import relative_error
 from tests.qjax.model import plain_llama
-from tests.qjax.model.abstract import abstract_model
+from tests.qjax.model.models import build, for_cuda, needs_kernels, outline
 from tests.qjax.model.test_sharding import awkward_checkpoint, mesh_of
 
 TOKENS, LENGTHS = np.random.default_rng(0).integers(0, 300, (2, 9)), np.array([9, 6])
@@ -25,9 +24,9 @@ slow = pytest.mark.slow
 
 def adapted(checkpoint, **options):
     """With an adapter on every linear layer, and both of its factors random."""
-    model = build_model(checkpoint, ModelOptions(**{"dtype": "float32", "kv_cache_dtype": "model"} | options))[0]
+    model = build(checkpoint, **{"kv_cache_dtype": "model"} | options)
     model = qjax.lora.add(
-        model, rank=2, alpha=3, targets=[each[0] for each in model.projections()], key=jax.random.key(0)
+        model, rank=2, alpha=3, targets=[path for path, *_ in model.projections()], key=jax.random.key(0)
     )
     rng = np.random.default_rng(0)
     for adapter in adapters_of(model).values():
@@ -103,7 +102,7 @@ def test_rounded_inputs_and_caches_pass_gradients_through(zoo, source):
 
 def test_token_logprobs_in_chunks_and_hidden_states(zoo, monkeypatch):
     checkpoint = load_checkpoint(zoo / "ct-w4a16-group128")
-    model, weights = build_model(checkpoint, ModelOptions(dtype="float32"))[0], plain_llama.dequantized(checkpoint)
+    model, weights = build(checkpoint), plain_llama.dequantized(checkpoint)
     monkeypatch.setattr(likelihood, "MOST_LOGITS_AT_ONCE", 5 * checkpoint.config.vocab_size)
     padded, temperature = np.where(np.arange(9) < LENGTHS[:, None], TOKENS, -100), np.array([1, 0.5])
     got = qjax.token_logprobs(model, padded, LENGTHS, temperature=temperature, remat=False)
@@ -120,7 +119,7 @@ def test_token_logprobs_in_chunks_and_hidden_states(zoo, monkeypatch):
 @slow
 def test_float_leaves_get_their_true_gradients_and_vmap_gives_each_examples(zoo):
     checkpoint = load_checkpoint(zoo / "ct-w4a16-group128")
-    model = build_model(checkpoint, ModelOptions(dtype="float32"))[0]
+    model = build(checkpoint)
     model = jax.tree.map(
         lambda leaf: leaf.astype(jnp.float32) if leaf.dtype in (jnp.bfloat16, jnp.float16) else leaf, model
     )
@@ -141,12 +140,12 @@ def test_float_leaves_get_their_true_gradients_and_vmap_gives_each_examples(zoo)
     assert worst_error(got, (*(want[name] for name in names), by_scale)) < 1e-4
 
 
-def traced_step(config, tokens):
+def traced_step(config, tokens, target="auto", format="w4a16"):
     def step(model, ids):
         graph, adapters, frozen = nnx.split(model, nnx.Param, ...)
         return jax.grad(lambda each: qjax.token_logprobs(nnx.merge(graph, each, frozen), ids, [tokens]).sum())(adapters)
 
-    model = jax.eval_shape(lambda model: qjax.lora.add(model, key=jax.random.key(0)), abstract_model(config, "w4a16"))
+    model = jax.eval_shape(lambda model: qjax.lora.add(model, key=jax.random.key(0)), outline(config, format, target))
     return jax.jit(step).trace(model, jax.ShapeDtypeStruct((1, tokens), jnp.int32))
 
 
@@ -163,9 +162,9 @@ def test_the_backward_pass_holds_one_widened_weight_and_a_chunk_of_logits(monkey
 
 @slow
 @pytest.mark.lowering
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
-def test_a_training_step_lowers_with_its_kernels(monkeypatch):
-    monkeypatch.setattr(backends, "hopper_obstacle", lambda: None)
-    text = traced_step(SHAPES["tiny"], 16).lower(lowering_platforms=("cuda",)).as_text()
-    assert "word_matmul" in text
-    assert "widen_words" in text
+@needs_kernels
+@pytest.mark.parametrize(("format", "kernels"), [("w4a16", ["word_matmul", "widen_words"]), ("fp8", ["byte_matmul"])])
+def test_a_training_step_lowers_with_its_kernels(format, kernels):
+    target = dataclasses.replace(Target.H100, attention_backend="xla")  # cuDNN lowers only beside its GPU
+    text = for_cuda(traced_step(shape_of("tiny"), 16, target, format))
+    assert [kernel for kernel in kernels if kernel not in text] == []
