@@ -40,8 +40,18 @@ def replace_pair(folder: Path, contents: Mapping[str, bytes]) -> None:
             os.replace(new / name, folder / name)
             flush(folder)
     finally:
-        if not any((folder / name).resolve().is_relative_to(draft.resolve()) for name in contents):
+        in_use = [*((folder / name).resolve() for name in contents), *spare_pair(folder.resolve()).values()]
+        if not any(path.is_relative_to(draft.resolve()) for path in in_use):
             shutil.rmtree(draft)
+
+
+def spare_pair(folder: Path) -> dict[str, Path]:
+    """The files to read in place of a pair that was left half replaced, where links cannot be made."""
+    for spare in sorted(folder.glob(".qjax-draft-*/spare"), key=os.path.getmtime, reverse=True):
+        pair = {path.name: path for path in spare.iterdir()}
+        if sum((folder / name).exists() for name in pair) == 1:
+            return pair
+    return {}
 
 
 def _switch_to_new(folder: Path, draft: Path, names: list[str]) -> None:
@@ -57,7 +67,10 @@ def _switch_to_new(folder: Path, draft: Path, names: list[str]) -> None:
     except OSError as error:
         if error.errno not in NO_LINKS:
             raise
-        # A moment with no file is better than one with files that do not belong together.
+        # To other readers, a moment with no config is better than one with files that do not belong together.
+        flush(*shutil.copytree(draft / "new", draft / "copy").iterdir(), draft / "copy")
+        os.replace(draft / "copy", draft / "spare")
+        flush(draft)
         (folder / names[-1]).unlink()
         return
     (old := draft / "old").mkdir()

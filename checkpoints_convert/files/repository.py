@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from checkpoints_convert.errors import CheckpointError
+from checkpoints_convert.files.replacing import spare_pair
 from checkpoints_convert.files.weight_file import WeightFile
 
 
@@ -45,4 +46,5 @@ def open_folder(folder: Path) -> Repository:
         names = frozenset(entry.name for entry in folder.iterdir())
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
-    return Repository(str(folder), names, folder.joinpath)
+    spare = spare_pair(folder)
+    return Repository(str(folder), names.union(spare), lambda name: spare.get(name, folder / name))

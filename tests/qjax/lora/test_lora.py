@@ -282,6 +282,12 @@ def test_a_files_name_is_refused(base, from_peft, tmp_path):
         qjax.lora.save(qjax.lora.load(base, from_peft), tmp_path / "adapter_model.safetensors")
 
 
+def factors_in(folder):
+    return {
+        path: (each.a.tobytes(), each.b.tobytes(), each.scale) for path, each in read_adapter(folder).changes.items()
+    }
+
+
 def pair_in(folder):
     """What any reader finds under PEFT's names."""
     paths = (folder / "adapter_config.json", folder / "adapter_model.safetensors")
@@ -292,7 +298,7 @@ def pair_in(folder):
 def test_a_save_killed_at_any_step_leaves_one_whole_adapter(base, from_peft, tmp_path, monkeypatch, earlier):
     folder, states, model = tmp_path / "adapter", [], qjax.lora.load(base, from_peft)
     folder.mkdir() if earlier == "none" else qjax.lora.save(model, folder)
-    old = pair_in(folder)
+    old, old_factors = pair_in(folder), None if earlier == "none" else factors_in(folder)
     model = randomized(model if earlier == "the same config" else qjax.lora.add(base, 2, 9, "0.fc1", key=KEY))
 
     def keep_what_a_kill_would_leave(step):
@@ -306,24 +312,31 @@ def test_a_save_killed_at_any_step_leaves_one_whole_adapter(base, from_peft, tmp
     new = pair_in(folder)
     found = [pair for pair, _ in itertools.groupby(map(pair_in, states))]
     assert found == ([old, None, new] if earlier == "no links" else [old, new])
-    assert len(os.listdir(folder)) == 2
+    assert len(os.listdir(folder)) == 2 and not any(path.is_symlink() for path in folder.iterdir())
     for state in states:
-        assert pair_in(state) is None or read_adapter(state).changes
+        if earlier != "none" or pair_in(state):
+            assert factors_in(state) in (old_factors, factors_in(folder))
+            shutil.unpack_archive(shutil.make_archive(state, "zip", state), unzipped := tmp_path / "zip" / state.name)
+            assert (pair_in(unzipped), factors_in(unzipped)) == (pair_in(state), factors_in(state))
         qjax.lora.save(model, state)
         assert pair_in(state) == new and not any(path.is_symlink() for path in state.iterdir())
 
 
-def test_a_save_interrupted_at_any_step_leaves_one_whole_adapter(base, from_peft, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_save_interrupted_at_any_step_leaves_one_whole_adapter(base, from_peft, tmp_path, monkeypatch, has_links):
     model = qjax.lora.add(base, 2, 9, "0.fc1", key=KEY)
     qjax.lora.save(model, tmp_path / "new")
-    for failing in range(16):
+    for failing in range(16 if has_links else 10):
         folder, steps = shutil.copytree(from_peft, tmp_path / str(failing)), itertools.count()
 
         def interrupt(step, steps=steps, failing=failing):
             if next(steps) == failing:
                 raise KeyboardInterrupt
+            if step == "symlink" and not has_links:
+                raise OSError(errno.EPERM, "Operation not permitted")
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             before_each_step(patch, interrupt)
             qjax.lora.save(model, folder)
-        assert pair_in(folder) in (pair_in(from_peft), pair_in(tmp_path / "new"))
+        assert pair_in(folder) in (pair_in(from_peft), pair_in(tmp_path / "new"), *[None] * (not has_links))
+        assert factors_in(folder) in (factors_in(from_peft), factors_in(tmp_path / "new"))
