@@ -29,7 +29,8 @@ class StoredTensor:
         source: Its stored form, such as "Q4_K" or "bfloat16".
         read: Gives a host array. A pruned matrix has its zeros filled in. Threads may call it at the same time.
         nbytes: The size of what `read` gives, if headers tell.
-        outline: Gives an array like that of `read`, but of zeros that take no memory, if the format can.
+        outline: Gives an array like that of `read`, but of zeros that take no memory, if the format can. Column
+            orders are equal where the real ones are, since that decides what is fused.
     """
 
     source: str

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from checkpoints_convert import StoredTensor
 from pallas_kernels import default_device
@@ -66,7 +65,7 @@ class Outlines:
     def take(self, name: str) -> Any:
         def zeros(path: Any, leaf: Any) -> Any:
             is_order = jax.tree_util.keystr(path) == ".column_order"  # which is compared, so it must be known
-            return np.arange(len(leaf), dtype=leaf.dtype) if is_order else jnp.zeros(leaf.shape, leaf.dtype)
+            return leaf if is_order else jnp.zeros(leaf.shape, leaf.dtype)
 
         outline = self._tensors[name].outline
         assert outline is not None

@@ -117,7 +117,8 @@ def test_gradients_match_finite_differences(name, devices):
     @jax.value_and_grad
     def loss(step, model):
         model = jax.tree.map(lambda leaf: leaf, model)  # a copy, which this trace may change
-        model.layers[0].mixer_norm.weight += step * direction
+        norm = model.layers[0].mixer_norm
+        model.layers[0].mixer_norm = dataclasses.replace(norm, weight=norm.weight + step * direction)
         return qjax.token_logprobs(model, IDS, np.array([40])).mean()
 
     # So short a step that no token changes its experts.

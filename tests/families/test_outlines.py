@@ -2,16 +2,18 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import jax
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from checkpoints_convert import load_checkpoint
+from checkpoints_convert import GenerationDefaults, load_checkpoint
 from pallas_kernels import Target
 from qjax.engine.capacity import Capacity
 from qjax.engine.programs import Programs
-from qjax.weights import ModelOptions, build_model, outline_model
+from qjax.weights import ModelOptions, build_model, outline_model, saving
 from tests.families.test_family_parity import NAMES, source
 
 DATA = Path(__file__).parents[1] / "data"
@@ -25,7 +27,6 @@ FILES = sorted(
 )
 QUICK = [
     ("zoo/gguf-qwen2-q4_k_m/model.gguf", HOPPER),
-    ("producers/gptq-act-order", {}),
     ("saved-v1/model", {}),
     ("gemma2", {}),
     ("mixtral-fp8-static", {"tensor_parallel_size": 2}),
@@ -56,7 +57,20 @@ def test_an_outline_is_the_models_pytree(tmp_path, name, options):
     options = ModelOptions(**options)
     if options.model_devices > len(jax.devices()):
         pytest.skip("needs two devices")
-    checkpoint = load_checkpoint(DATA / name if "/" in name else source(name, tmp_path))
+    assert_outlined(load_checkpoint(DATA / name if "/" in name else source(name, tmp_path)), options)
+
+
+def test_projections_whose_column_orders_differ_stay_apart_in_an_outline(tmp_path):
+    folder = shutil.copytree(DATA / "producers/gptq-act-order", tmp_path / "gptq")
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.self_attn.k_proj.g_idx"
+    save_file(tensors | {name: tensors[name][::-1].copy()}, folder / "model.safetensors")
+    model = assert_outlined(load_checkpoint(folder), ModelOptions())
+    assert [len(part.parts) for part in (model.layers[0].mixer.expand, model.layers[0].mlp.expand)] == [3, 1]
+    saving.save(tmp_path / "saved", model, None, GenerationDefaults())
+    assert_outlined(load_checkpoint(tmp_path / "saved"), ModelOptions())
+
+
+def assert_outlined(checkpoint, options):
     outline, model = outline_model(checkpoint, options), build_model(checkpoint, options)
     assert jax.tree.structure(outline) == jax.tree.structure(model)
     assert types(outline) == types(model)
@@ -65,3 +79,4 @@ def test_an_outline_is_the_models_pytree(tmp_path, name, options):
     if model.mesh is None:
         assert early.key() == real.key() is not None
     assert pickle.loads(pickle.dumps((model.config, model.origins))) == (model.config, model.origins)
+    return model

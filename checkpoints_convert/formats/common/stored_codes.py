@@ -117,8 +117,7 @@ def quantized_weight(
 
     def outline() -> QuantizedArray:
         # Remote headers do not tell whether the columns are in order.
-        is_known = column_groups is not None and column_groups.data is not None
-        order = np.broadcast_to(np.int32(0), matrix.shape[1:]) if reorders and is_known else None
+        order = None if column_groups is None or column_groups.data is None else _column_order(column_groups, block[1])
         codes = tuple(plane.outline() for plane in planes)
         return assemble(codes, order, *(part and part.outline() for part in (divisor, scale, zero_point)))
 

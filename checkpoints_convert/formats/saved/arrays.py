@@ -14,7 +14,7 @@ import numpy as np
 
 from checkpoints_convert.errors import CheckpointError, first_line, some_of
 from checkpoints_convert.files.repository import Repository
-from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.files.settings import Settings, is_integer
 
 # Orbax writes a checkpoint all at once, so this bounds the host memory that a save takes.
 SHARD_BYTES = 2**28
@@ -86,6 +86,7 @@ class ArrayReader:
         entry.checked("shard", lambda value: bool(SHARD_NAME.fullmatch(str(value))), "a shard's name")
         entry.checked("shape", lambda value: value == list(shape), str(list(shape)))
         entry.checked("dtype", lambda value: str(value) in dtypes, f"one of {', '.join(dtypes)}")
+        entry.checked("crc32", lambda value: is_integer(value) and value >= 0, "a checksum")
         self._unclaimed.discard(key)
 
     def check_all_claimed(self) -> None:
@@ -93,9 +94,15 @@ class ArrayReader:
             raise CheckpointError(f"{self._index.file} lists arrays that no tensor uses: {some_of(self._unclaimed)}")
 
     def outline(self, *keys: str) -> dict[str, np.ndarray]:
-        """Like `read`, but zeros that take no memory."""
-        entries = {key: self._index.get(key) for key in keys}
-        return {key: np.broadcast_to(np.zeros((), jnp.dtype(e["dtype"])), e["shape"]) for key, e in entries.items()}
+        """Like `read`, but zeros that take no memory. Equal column orders get equal stand-ins."""
+
+        def stand_in(key: str) -> np.ndarray:
+            entry = self._index.get(key)
+            if key.endswith(".column_order"):
+                return np.random.default_rng(entry["crc32"]).permutation(np.arange(*entry["shape"], dtype=np.int32))
+            return np.broadcast_to(np.zeros((), jnp.dtype(entry["dtype"])), entry["shape"])
+
+        return {key: stand_in(key) for key in keys}
 
     def read(self, *keys: str) -> dict[str, np.ndarray]:
         """One tensor's arrays."""
