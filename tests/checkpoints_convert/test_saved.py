@@ -5,6 +5,7 @@ import dataclasses
 import json
 import shutil
 import types
+from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -14,11 +15,19 @@ import orbax.checkpoint as ocp
 import pytest
 
 import qjax
-from checkpoints_convert import CheckpointError, GenerationDefaults, UnsupportedError, load_checkpoint, load_tokenizer
+from checkpoints_convert import (
+    CheckpointError,
+    GenerationDefaults,
+    UnsupportedError,
+    load_checkpoint,
+    load_tokenizer,
+    read_config,
+)
 from checkpoints_convert.checkpoint import Sparsity
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.formats.common.generation import read_generation, write_generation
 from pallas_kernels import Encoding, InputQuantizer, QuantizedArray, Scheme
+from qjax.weights import ModelOptions, build_model
 
 UP = "model.layers.0.mlp.up_proj.weight"
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -46,6 +55,18 @@ def test_version_1_gives_the_logits_of_an_independent_model(version_1):
         assert llm.summary().layers["model.layers.1.self_attn.o_proj"].sparsity == Sparsity("dense", "unstructured")
         assert llm.tokenizer.apply_chat_template([{"role": "user", "content": "a b"}])["input_ids"] == [1, 3, 4, 31]
     assert load_checkpoint(version_1).generation == GenerationDefaults((2, 29), temperature=0.7, top_k=5)
+
+
+def test_version_1_of_a_post_norm_opt_gives_the_logits_of_transformers(version_1):
+    """The release of version 1 saved it from data/opt-legacy.bin."""
+    data, checkpoint = Path(__file__).parent / "data", load_checkpoint(version_1.parent / "opt")
+    assert checkpoint.config == dataclasses.replace(
+        read_config(json.loads((data / "opt-config.json").read_text())), dtype="float16"
+    )
+    expected, model = np.load(data / "opt-expected.npz"), build_model(checkpoint, ModelOptions(dtype="float32"))
+    np.testing.assert_allclose(
+        jax.jit(type(model).__call__)(model, expected["input_ids"]), expected["logits"], atol=1e-4
+    )
 
 
 def as_documented(name, entry, arrays):

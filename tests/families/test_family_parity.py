@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import json
 from pathlib import Path
 
 import jax
@@ -23,8 +22,6 @@ from tests.families import tiny_models
 DATA = Path(__file__).parent / "data"
 NAMES = [*tiny_models.CASES, *(f"gguf-{name}" for name in tiny_models.GGUF_CASES)]
 CHUNK = 48
-VERSION_2 = Path(__file__).parents[1] / "data" / "saved-v2"
-VERSION_2_NAMES = ["gemma3", "gguf-gemma2", "mixtral-fp8-static", "phi4-short-w4a16", "qwen2-moe"]
 
 
 def source(name, folder):
@@ -129,17 +126,3 @@ def test_the_engine(tmp_path, dtype):
     chosen = np.array([[max(step.values()) for step in output.logprobs] for output in outputs])
     assert np.abs(chosen[:, 0] - reference["top_logprobs"][lengths - 1, 0]).mean() < reference[dtype]
     assert np.abs(chosen[1] - scored).mean() < reference[dtype]  # these were decoded beside the others
-
-
-@pytest.mark.parametrize("name", VERSION_2_NAMES)
-def test_folders_saved_in_version_2(compare, dtype, name):
-    case = tiny_models.CASES.get(name)
-    with qjax.load(VERSION_2 / name, dtype=dtype, max_model_len=case and case.max_model_len, max_num_seqs=1) as llm:
-        compare(name, "saved", jax.jit(Decoder.__call__)(llm.model, token_ids(name)[None])[0])
-
-
-@pytest.mark.parametrize("name", VERSION_2_NAMES)
-def test_version_2_is_migrated_to_the_specs_of_its_source(tmp_path, name):
-    assert json.loads((VERSION_2 / name / "qjax.json").read_text())["version"] == 2
-    saved, original = load_checkpoint(VERSION_2 / name), load_checkpoint(source(name, tmp_path))
-    assert (saved.config, saved.tensors.keys()) == (original.config, original.tensors.keys())

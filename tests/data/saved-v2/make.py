@@ -7,9 +7,12 @@ import tempfile
 from pathlib import Path
 
 import qjax
-from tests.families.test_family_parity import DATA, VERSION_2, VERSION_2_NAMES, source
+from tests.families.test_family_parity import DATA, source
+from tests.families.test_saved_versions import SAVED
 
 if __name__ == "__main__":
-    for name in VERSION_2_NAMES:
+    for name in SAVED[2]:
         with tempfile.TemporaryDirectory() as scratch:
-            qjax.load(source(name, Path(scratch)), tokenizer=str(DATA / "gemma3.gguf")).save(VERSION_2 / name)
+            qjax.load(source(name, Path(scratch)), tokenizer=str(DATA / "gemma3.gguf")).save(
+                Path(__file__).parent / name
+            )
