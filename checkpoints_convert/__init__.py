@@ -10,9 +10,8 @@ from checkpoints_convert.formats.saved.folder import check_destination
 from checkpoints_convert.formats.saved.reader import SavedCheckpoint
 from checkpoints_convert.formats.saved.writer import write_checkpoint
 from checkpoints_convert.formats.synthetic import FORMATS, random_checkpoint
-from checkpoints_convert.load import load_checkpoint, load_tokenizer, read_config, read_source, read_tokenizer
+from checkpoints_convert.load import load_checkpoint, load_tokenizer, read_config, read_source, read_tokenizer, survey
 from checkpoints_convert.spec import ModelConfig
-from checkpoints_convert.survey import survey
 
 __all__ = [
     "FORMATS",

@@ -5,7 +5,7 @@ from pathlib import Path
 import checkpoints_convert
 
 PACKAGE = Path(checkpoints_convert.__file__).parent
-ORDER = ["errors", "files", "spec", "checkpoint", "families", "tokenizers", "formats", "load", "survey", "__init__"]
+ORDER = ["errors", "files", "spec", "checkpoint", "families", "tokenizers", "formats", "load", "__init__"]
 
 
 def imports_of(path):

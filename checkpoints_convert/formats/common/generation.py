@@ -150,16 +150,7 @@ def _is_our_order(sequence: str, defaults: GenerationDefaults) -> bool:
 
 
 def write_generation(defaults: GenerationDefaults) -> dict[str, Any]:
-    later = {key: getattr(defaults, key) for key in ("rules", "unfollowed", "unfollowed_in_sampling")}
-    return {
-        "eos_token_ids": defaults.eos_token_ids,
-        "temperature": defaults.temperature,
-        "top_k": defaults.top_k,
-        "top_p": defaults.top_p,
-        "min_p": defaults.min_p,
-        "repetition_penalty": defaults.repetition_penalty,
-        **{key: value for key, value in later.items() if value},
-    }
+    return {key: value for key, value in vars(defaults).items() if value not in ((), {}) or key == "eos_token_ids"}
 
 
 def read_generation(entry: Settings) -> GenerationDefaults:

@@ -1,5 +1,6 @@
 """How weights and inputs are rounded, to and from the manifest."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,6 @@ from checkpoints_convert.files.settings import REQUIRED, Settings, is_integer, i
 from pallas_kernels import Encoding, InputQuantizer, Scheme
 
 FP8_VALUES = {"e4m3fn": Encoding(fp8=True), "e4m3fnuz": Encoding(fp8=True, fnuz=True)}
-
-
-def write_scheme(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "bits": scheme.bits,
-        "type": scheme.type,
-        "strategy": scheme.strategy,
-        "group_size": scheme.group_size,
-        "block_size": scheme.block_size,
-        "symmetric": scheme.symmetric,
-        "dynamic": scheme.dynamic,
-    }
 
 
 def read_scheme(entry: Settings) -> Scheme:
@@ -58,7 +47,7 @@ def read_values(entry: Settings, bits: int) -> Encoding:
 
 def write_inputs(inputs: InputQuantizer) -> dict[str, Any]:
     return {
-        "scheme": write_scheme(inputs.scheme),
+        "scheme": dataclasses.asdict(inputs.scheme),
         # JSON's doubles hold a float32 exactly.
         "scale": None if inputs.scale is None else np.asarray(inputs.scale, np.float32).tolist(),
         "zero_point": None if inputs.zero_point is None else np.asarray(inputs.zero_point, np.int32).tolist(),

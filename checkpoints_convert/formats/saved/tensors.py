@@ -1,5 +1,6 @@
 """One parameter as an entry of the manifest and a few named arrays."""
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from checkpoints_convert.checkpoint import Sparsity, StoredTensor
 from checkpoints_convert.files.settings import Settings, is_integer
 from checkpoints_convert.formats.saved.arrays import ArrayReader, ArrayWriter
-from checkpoints_convert.formats.saved.schemes import read_scheme, read_values, write_scheme, write_values
+from checkpoints_convert.formats.saved.schemes import read_scheme, read_values, write_values
 from pallas_kernels import Grid, QuantizedArray, ceil_div, grid_shape, plane_fields
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
@@ -36,7 +37,7 @@ def write_tensor(name: str, tensor: StoredTensor, arrays: ArrayWriter) -> dict[s
         parts[f"{name}.column_order"] = weight.column_order
     arrays.add(parts)
     entry["packed"] = {
-        "scheme": write_scheme(weight.scheme),
+        "scheme": dataclasses.asdict(weight.scheme),
         "values": write_values(weight.encoding),
         **{f"{role}_blocks": [[int(size) for size in grid.block] for grid in grids[role]] for role in GRID_ROLES},
         "scale_divides": weight.scale_divides,
