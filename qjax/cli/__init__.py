@@ -15,6 +15,8 @@ from qjax.cli.evaluating import compare, perplexity
 from qjax.cli.generating import bench, generate
 from qjax.cli.serving import serve
 
+_INTERRUPTED = 130
+
 
 class _Command(TyperCommand):
     """Refuses a second value for a flag that takes one, where typer would keep the last."""
@@ -54,6 +56,10 @@ def main() -> None:
             _run(sys.argv[1:])
         finally:
             _flush_output()
+    except SystemExit as ending:
+        if ending.code == _INTERRUPTED and (compiler := sys.modules.get("qjax.compiling.compiler")):
+            compiler.exit_at_once(_INTERRUPTED)
+        raise
     except Exception as error:
         # Anything else is a fault in qjax, and keeps its traceback.
         if not (isinstance(error, ValueError | OSError | qjax.CheckpointError) or "RESOURCE_EXHAUSTED" in str(error)):

@@ -35,8 +35,8 @@ def convert(
     from qjax.weights.saving import destination
 
     path = destination(folder)  # refuse before anything is downloaded
-    # Nothing runs, so the least cache will do, and no kernel needs its layout.
-    with qjax.load(source, max_num_seqs=1, max_model_len=2, backend="xla", **load.given()) as llm:
+    # Nothing runs, so no kernel needs its layout.
+    with qjax.load(source, max_num_seqs=1, backend="xla", **load.given()) as llm:
         llm.save(path)
         weight_bytes = llm.summary().weight_bytes
     if as_json:

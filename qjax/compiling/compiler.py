@@ -85,8 +85,13 @@ def withdraw(owner: object) -> None:
                 _give_up(job)
 
 
-def is_busy() -> bool:
-    return bool(_threads)
+def exit_at_once(status: int) -> None:
+    """Ends the process if a compile would hold up its exit. What has been lowered is kept."""
+    threads = _give_up_all()
+    for thread in threads:
+        thread.join(0.3 / len(threads))  # for a killed process's files to be removed
+    if any(thread.is_alive() for thread in threads):
+        os._exit(status)
 
 
 def _give_up(job: Job) -> None:
@@ -156,10 +161,13 @@ def _exported(job: Job) -> bytes | None:
 @atexit.register
 def _finish() -> None:
     """XLA cannot be stopped, and would crash if the interpreter went away under it. What it compiles is kept."""
+    for thread in _give_up_all():
+        thread.join()
+
+
+def _give_up_all() -> list[threading.Thread]:
     with _lock:
         for job in [*_queued, *_threads]:
             job.owners.clear()
             _give_up(job)
-        threads = list(_threads.values())
-    for thread in threads:
-        thread.join()
+        return list(_threads.values())

@@ -140,16 +140,17 @@ class ScoringRequest(Request):
 
     max_tokens: int = 0
     top_k: int = 0
-    _chunks: dict[int, Sequence[np.ndarray]] = dataclasses.field(default_factory=dict)
+    _chunks: list[Sequence[np.ndarray]] = dataclasses.field(default_factory=list)
 
     def record(self, start: int, stop: int, scores: Sequence[np.ndarray]) -> None:
-        """Takes the predictions of tokens `start` to `stop`. After a preemption, the same chunks come again."""
-        self._chunks[start] = scores
+        """Takes the predictions of tokens `start` to `stop`. After a preemption, it starts again from 0."""
+        self._chunks = self._chunks if start else []
+        self._chunks.append(scores)
         if stop == self.max_cached_length:
             self.finish_reason = "length"
             self._announce_end()
 
     def scores(self) -> tuple[Float32[np.ndarray, " T"], Int32[np.ndarray, "T top_k"], Float32[np.ndarray, "T top_k"]]:
         """Each token's log-probability, and the likeliest tokens in its place with theirs."""
-        chosen, top_ids, top = (np.concatenate(parts) for parts in zip(*self._chunks.values(), strict=True))
+        chosen, top_ids, top = (np.concatenate(parts) for parts in zip(*self._chunks, strict=True))
         return chosen, top_ids[:, : self.top_k], top[:, : self.top_k]

@@ -79,7 +79,8 @@ class Scheduler:
     def plan(self, *, all_read: bool) -> Work | None:
         """The next step, if any. Unless `all_read`, the last one launched has not been read yet."""
         self.release_done()
-        self._admit()
+        if not self._a_prompt_is_stuck():
+            self._admit()
         # The step under way may free pages, and a request that is preempted needs all of its tokens.
         while (work := self._plan()) is None and all_read and self.running:
             self.waiting.appendleft(self.running[-1].request)
@@ -168,7 +169,9 @@ class Scheduler:
         return any(slot.keys is not None and slot.keys[index : index + 1] == [key] for slot in unconfirmed)
 
     def _plan(self) -> Work | None:
-        """None if there is nothing to do, or if a sequence that decodes has no page for its next token."""
+        """None if there is nothing to do, or if a sequence has no page for its next token."""
+        if self._a_prompt_is_stuck():
+            return None
         prefilling = [slot for slot in self.running if slot.launched < len(slot.prefix)]
         decoding = [slot for slot in self.running if len(slot.prefix) <= slot.launched < slot.request.max_cached_length]
         scored, prompts = [slot for slot in prefilling if slot.is_scored], [s for s in prefilling if not s.is_scored]
@@ -191,6 +194,11 @@ class Scheduler:
             len(singles), singles[0].start, may_run=all(slot.request.samples_alone for slot in decoding)
         )
         return Work(shape, singles if shape.steps == 1 else [self._span(slot, shape.steps) for slot in decoding])
+
+    def _a_prompt_is_stuck(self) -> bool:
+        """Windowed pages are taken as a prompt goes along. Each that has read its last chunk takes its next one now."""
+        idle = (slot for slot in self.running if slot.confirmed == slot.launched < len(slot.prefix))
+        return any(self._span(slot, 1).stop == slot.launched for slot in idle)
 
     def _chunks(self, slots: Sequence[Slot], room: int) -> list[Span]:
         chunks: list[Span] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from checkpoints_convert import Checkpoint, read_adapter, spec
 from pallas_kernels import KVFormat, Scoring, default_device, explain_attention
@@ -41,9 +41,10 @@ def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
     mesh = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh)
     load = WeightLoader(checkpoint, options, TracedDevices(mesh), Outlines(checkpoint.tensors))
     model = jax.eval_shape(lambda: _decoder(load))
+    alone = jax.device_put(np.int32(0), default_device()).sharding
 
     def placed(spec: jax.sharding.PartitionSpec | None, tree: Any) -> Any:
-        sharding = SingleDeviceSharding(default_device()) if mesh is None or spec is None else NamedSharding(mesh, spec)
+        sharding = alone if mesh is None or spec is None else NamedSharding(mesh, spec)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
     return placed(None, model) if mesh is None else jax.tree.map(placed, model_specs(model), model)

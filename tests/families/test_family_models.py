@@ -57,7 +57,6 @@ def test_a_saved_longrope_model_keeps_its_choice_and_both_sets(tmp_path):
         assert again.engine.capacity.max_model_len == (max_model_len or 192)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="convert loads with max_model_len=2")
 def test_converting_keeps_longropes_default(tmp_path):
     source, saved = tiny.write_case(tmp_path / "source", Case(tiny.PHI4 | tiny.ONE_LAYER)), tmp_path / "saved"
     CliRunner().invoke(app, ["convert", str(source), str(saved), "--tokenizer", str(DATA / "gemma3.gguf")])

@@ -76,7 +76,6 @@ def assert_outlined(checkpoint, options):
     assert types(outline) == types(model)
     early, real = first_program(outline), first_program(model)
     assert (early, hash(early)) == (real, hash(real))
-    if model.mesh is None:
-        assert early.key() == real.key() is not None
+    assert early.key() == real.key() is not None
     assert pickle.loads(pickle.dumps((model.config, model.origins))) == (model.config, model.origins)
     return model

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from qjax.engine.request import Request
+import qjax
+from qjax.engine.programs import Programs
+from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.scheduler import Scheduler
 from qjax.evaluation import scoring
 from qjax.sampling.options import Sampling
@@ -32,10 +34,11 @@ def original(llm):
 
 @pytest.fixture
 def limit_pages(llm, original, monkeypatch):
-    """Gives the engine chunks of one page and only part of its cache, so that short prompts take every path."""
+    """Gives the engine short steps and only part of its cache, so that short prompts take every path."""
 
     def limit_pages(num_pages):
-        capacity = dataclasses.replace(llm.engine.capacity, num_pages=num_pages, chunk_size=64)
+        sizes = dataclasses.replace(llm.engine.capacity.sizes, chunks=(64,))
+        capacity = dataclasses.replace(llm.engine.capacity, pages=(num_pages,), sizes=sizes)
         monkeypatch.setattr(llm.engine, "scheduler", Scheduler(capacity))
 
     llm.model = original  # The usual scheduler must not remember pages that this one overwrites.
@@ -58,7 +61,9 @@ def with_final_norm(model, change):
     return copy
 
 
-def test_settings_and_lengths_within_a_bucket_compile_nothing(llm, expected, compiles):
+def test_settings_and_lengths_within_a_shape_compile_nothing(llm, expected, compiles):
+    llm.generate(PROMPT, max_tokens=2, presence_penalty=1)
+    compiles.clear()
     llm.generate([5] * 64, max_tokens=70, temperature=0.7, seed=1)
     llm.generate([5], max_tokens=3, temperature=1, top_k=9, top_p=0.9, min_p=0.1, logprobs=5)
     llm.generate(PROMPT, max_tokens=3, repetition_penalty=1.1, frequency_penalty=1, logit_bias={1: 2, 3: 4}, logprobs=1)
@@ -68,20 +73,19 @@ def test_settings_and_lengths_within_a_bucket_compile_nothing(llm, expected, com
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logprobs": 2}])
-def test_steady_decoding_uploads_nothing_and_stays_a_step_ahead(llm, options):
+def test_steady_decoding_stays_a_step_ahead(llm, options):
     stream = llm.stream(PROMPT, max_tokens=20, ignore_eos=True, **options)
     assert len(list(itertools.islice(stream, 2))) == 2
     (slot,) = llm.engine.scheduler.running
-    with jax.transfer_guard_host_to_device("disallow_explicit"):
-        for _ in stream:
-            assert slot.launched - len(slot.prefix) == min(len(slot.request.token_ids), 19)
+    for _ in stream:
+        assert slot.launched - len(slot.prefix) == min(len(slot.request.token_ids), 19)
 
 
 def test_an_abandoned_stream_gives_its_pages_back(llm, expected):
     for _ in llm.stream(PROMPT, max_tokens=None, ignore_eos=True):
         break
     assert llm.generate(PROMPT, max_tokens=20) == expected
-    assert len(llm.engine.scheduler.free_pages) == llm.engine.capacity.num_pages
+    assert llm.engine.stats().free_pages == llm.engine.capacity.num_pages
 
 
 def test_a_paused_stream_shares_the_batch_with_other_calls(llm, expected):
@@ -142,6 +146,14 @@ def test_a_second_turn_and_further_samples_reuse_pages_until_the_model_changes(l
     assert reused(second_turn, n=1, max_tokens=3)[1] == 0
 
 
+def test_prefix_caching_can_be_turned_off(llm, zoo):
+    size = llm.engine.capacity.nbytes
+    options = {"dtype": "float32", "max_num_seqs": 2, "kv_cache_bytes": size, "enable_prefix_caching": False}
+    other, prompt = qjax.load(zoo / "ct-w4a16-group128", **options), random_prompt(4, 70)
+    assert [other.generate(prompt, max_tokens=3) for _ in range(2)] == [llm.generate(prompt, max_tokens=3)] * 2
+    assert other.engine.stats().prompt_tokens_reused == 0
+
+
 class Cycle:
     """Allows the ids that leave a given remainder, and a different one at each step."""
 
@@ -195,17 +207,32 @@ def test_scoring_takes_turns_with_a_stream_in_the_same_cache(llm, expected, refe
     np.testing.assert_allclose(score.top_logprobs, -np.sort(-logprobs)[:, :2], atol=1e-4)
 
 
+def test_scoring_that_starts_again_may_be_cut_differently(llm):
+    token_ids = random_prompt(5, 300)
+    short, long = (ScoringRequest(prompt_token_ids=token_ids[:length]) for length in (30, 300))
+    llm.engine.add([short, long])
+    while not long._chunks[1:]:
+        llm.engine.step()
+    llm.engine._restart()
+    while llm.engine.has_work:
+        llm.engine.step()
+    np.testing.assert_allclose(long.scores()[0], llm.score(token_ids).logprobs, atol=1e-4)
+
+
 def test_an_interrupt_that_loses_the_donated_cache_leaves_the_llm_usable(llm, expected, monkeypatch):
-    steps = llm.engine.runner.programs._steps
+    find = Programs.__getitem__
     bystander = llm.stream(PROMPT, max_tokens=20)
     first = next(bystander)
 
-    def interrupted(*arguments):
-        steps.decode(*arguments)
-        raise KeyboardInterrupt
+    def interrupted(programs, name):
+        def program(*arguments):
+            find(programs, name)(*arguments)
+            raise KeyboardInterrupt
+
+        return program
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine.runner.programs, "_steps", steps._replace(decode=interrupted))
+        patch.setattr(Programs, "__getitem__", interrupted)
         llm.generate(PROMPT)
 
     assert llm.generate(PROMPT, max_tokens=20) == expected

@@ -38,7 +38,7 @@ def test_more_prompts_than_fit_end_at_different_steps_and_return_in_order(llm, a
     assert len({len(out.token_ids) for out in outs}) > 2
     for out in outs:
         assert_greedy(llm.model, out)
-    assert len(llm.engine.scheduler.free_pages) == llm.engine.capacity.num_pages
+    assert llm.engine.stats().free_pages == llm.engine.capacity.num_pages
 
 
 def test_no_limit_means_the_rest_of_the_context(llm, assert_greedy):

@@ -141,7 +141,7 @@ def test_ids_stream_without_a_tokenizer_and_closing_frees_the_arrays_at_once(zoo
 
         # A notebook keeps the last exception, with its frames.
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as last_exception:
-            patch.setattr(Programs, "_step", lambda *_: interrupt)
+            patch.setattr(Programs, "__getitem__", lambda *_: interrupt)
             llm.generate([2, 50, 60])
         paused = llm.stream([2, 50, 60])
         next(paused)

@@ -4,12 +4,10 @@ import dataclasses
 import itertools
 import math
 
-import jax
-import numpy as np
 import pytest
 
-from qjax.engine import run_sampling
 from qjax.engine.engine import Engine
+from qjax.engine.programs import Programs
 from qjax.engine.request import Request
 from qjax.sampling.options import Sampling
 
@@ -29,8 +27,9 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def engines(llm):
     """One that makes single steps and one that makes runs. Two sequences of over 64 tokens do not fit together."""
-    capacity = dataclasses.replace(llm.engine.capacity, num_pages=3, max_model_len=128)
-    return [Engine(llm.model, dataclasses.replace(capacity, run_length=n), llm.model.num_tokens) for n in (1, 4)]
+    capacity = dataclasses.replace(llm.engine.capacity, pages=(3,), max_model_len=128)
+    capacities = capacity, dataclasses.replace(capacity, sizes=dataclasses.replace(capacity.sizes, runs=(2,)))
+    return [Engine(Programs(llm.model, each), llm.model.num_tokens) for each in capacities]
 
 
 @pytest.fixture
@@ -38,7 +37,9 @@ def compare(engines, monkeypatch):
     """Checks that both engines complete two requests alike. Gives the tokens, and the steps in each decode launch."""
     single, running = engines
     shapes, launch = [], running.runner.launch
-    monkeypatch.setattr(running.runner, "launch", lambda work: shapes.append(work.shape) or launch(work))
+    monkeypatch.setattr(
+        running.runner, "launch", lambda work, wanted: shapes.append(work.shape) or launch(work, wanted)
+    )
 
     def compare(settings, lengths=(58, 9), max_tokens=(16, 7), **fields):
         def complete(engine):
@@ -55,18 +56,18 @@ def compare(engines, monkeypatch):
                 # XLA rounds the two programs differently in the last bit.
                 assert list(own) == list(other)
                 assert own == pytest.approx(other, abs=1e-5)
-        return [each.token_ids for each in completions], [shape.length for shape in shapes if shape.kind == "decode"]
+        return [each.token_ids for each in completions], [shape.steps for shape in shapes if not shape.has_chunks]
 
     return compare
 
 
 def test_every_mix_of_settings_gives_what_single_steps_give_and_compiles_nothing(compare, compiles):
-    compare([Sampling(), Sampling()])
+    compare([SETTINGS[-1], Sampling()])
     compiles.clear()
     answers = set()
     for settings in itertools.combinations_with_replacement(SETTINGS, 2):
         tokens, launches = compare(settings)
-        assert launches == [1, 4, 4, 4, 1, 1]
+        assert launches == [4, 4, 4, 4]
         answers.add(str(tokens))
     assert len(answers) == math.comb(len(SETTINGS), 2)  # Only the first two settings choose alike.
     assert not compiles
@@ -74,7 +75,7 @@ def test_every_mix_of_settings_gives_what_single_steps_give_and_compiles_nothing
 
 def test_runs_begin_once_a_request_for_many_logprobs_has_ended(compare):
     _, launches = compare([SETTINGS[-2], Sampling(logprobs=21)])
-    assert launches == [1] * 6 + [4, 4, 1]
+    assert launches == [1] * 6 + [4, 4, 4]
 
 
 def test_a_row_may_stop_in_the_middle_of_a_run(compare):
@@ -84,17 +85,14 @@ def test_a_row_may_stop_in_the_middle_of_a_run(compare):
     assert (len(first), len(second)) == (16, 4)
 
 
+@pytest.mark.parametrize("min_tokens", [1, 2, 6])
+def test_no_end_token_is_chosen_before_min_tokens(compare, min_tokens):
+    eager_to_end = Sampling(logit_bias={40: 100.0})
+    tokens, _ = compare([eager_to_end] * 2, end_token_ids=frozenset({40}), min_tokens=min_tokens)
+    assert [each.index(40) for each in tokens] == [min_tokens] * 2 == [len(each) - 1 for each in tokens]
+
+
 def test_counts_and_draws_outlast_a_preemption(compare, engines):
     _, launches = compare(SETTINGS[-2:], lengths=(58, 55), max_tokens=(24, 24))
     assert launches.count(4) > 4
     assert all(engine.stats().preemptions for engine in engines)
-
-
-@pytest.mark.parametrize(("size", "k"), [(7, 7), (50, 20), (5003, 20)])
-def test_top_k_is_that_of_a_stable_sort(size, k):
-    rng = np.random.default_rng(0)
-    distinct, rising, lone = rng.normal(size=size), np.arange(size), np.where(np.arange(size) == 5, 0, -np.inf)
-    values = np.array([distinct, distinct.round(), rising, -rising, lone], np.float32)
-    top, ids = jax.jit(run_sampling.top_k, static_argnums=1)(values, k)
-    np.testing.assert_array_equal(ids, np.argsort(-values, kind="stable")[:, :k])
-    np.testing.assert_array_equal(top, np.take_along_axis(values, np.asarray(ids), axis=1))

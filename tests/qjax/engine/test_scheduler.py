@@ -5,37 +5,40 @@ back through the page table. So a page that is shared, lost or overwritten wrong
 """
 
 import collections
+import functools
 import sys
 import types
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from qjax.engine import buckets, pages, runner
+from qjax.engine import packing, pools, steps
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
 from qjax.engine.request import Request
+from qjax.engine.shapes import Sizes
+from qjax.model.state import Pool
 from qjax.sampling.stages import NOT_FINITE
 
 VOCAB, POISON, NAN = 97, 1000, -1
 ENDS = frozenset({5})
 
 
-def reference(request):
+def reference(request, windows=(None,)):
     tokens = list(request.prompt_token_ids)
     for _ in range(request.max_tokens):
-        tokens.append(next_token(np.cumsum(tokens)))
+        tokens.append(next_token([np.cumsum(tokens)[-(window or 0) :] for window in windows]))
         if tokens[-1] in request.end_token_ids:
             break
     return tokens[len(request.prompt_token_ids) :]
 
 
-def next_token(cached):
+def next_token(seen):
+    cached = np.concatenate(seen)
     return NOT_FINITE if NAN in cached else int((cached * cached).sum() % VOCAB)
 
 
@@ -45,56 +48,85 @@ class OnDevice(np.ndarray):
 
 
 class ToyPrograms:
-    def __init__(self, model, capacity, num_tokens, **options):
-        self.model, self.num_pages, self.shapes, self.interrupts = model, capacity.num_pages, [], False
-        self.forget_cache()
+    """Takes the words that the real programs take. In place of logits it keeps the token that they would choose."""
 
-    def forget_cache(self):
-        self.cache = np.full(self.num_pages * 64, NAN)
+    def __init__(self, capacity):
+        self.capacity, self.width, self.shapes, self.interrupts = capacity, capacity.max_model_len // 64, [], False
+        self.model = types.SimpleNamespace(mesh=None, dtype=np.float32)
+        self.weights, self.placement = [], types.SimpleNamespace(is_fully_addressable=True)
 
-    def new_logits(self, rows):
-        return np.zeros((rows, VOCAB), np.float32)
+    def request(self, names, urgency):
+        return {}
 
-    def run(self, shape, *inputs):
+    def choice(self, num_top):
+        return 0
+
+    def step(self, shape):
+        rows = self.capacity.max_num_seqs
+        tables = min(shape.tokens, rows), len(self.capacity.pages), self.width
+        return steps.Step(None, shape, *tables, shape.tokens if shape.steps > 1 else rows, 0)
+
+    def new_arrays(self):
+        rows, state = self.capacity.max_num_seqs, [np.full(pages * 64, NAN) for pages in self.capacity.pages]
+        return {"state": state, "pending": ([0] * rows, None), "rows": ([0] * rows, None), "bias": None, "allowed": ()}
+
+    def __getitem__(self, name):
+        return self.choose if name == 0 else functools.partial(self.run if name.steps > 1 else self.forward, name)
+
+    def forward(self, shape, weights, state, pending, last, words):
+        inputs, chosen = self.inputs(shape, last, words), {}
+        owners = np.repeat(inputs["strips"], 64) if shape.has_chunks else np.full(shape.tokens, -1)
+        owners = np.where(inputs["positions"] < 0, -1, np.where(owners < 0, np.arange(shape.tokens), owners))
+        for owner in set(owners.tolist()) - {-1}:
+            (own,) = np.nonzero(owners == owner)
+            tables, start = inputs["tables"][:, owner], inputs["positions"][own[0]]
+            chosen[own[-1]] = self.extend(state, inputs["token_ids"][own], start, tables)
+        self.maybe_interrupt()
+        tokens = [chosen.get(place, 0) for place in inputs.get("wanted", range(shape.tokens))]
+        return state, (tokens + [0] * (self.capacity.max_num_seqs - len(tokens)), inputs["rows"])
+
+    def choose(self, pending, rows, report, bias, allowed):
+        for token, row in zip(*pending, strict=True):
+            if row < len(rows[0]):
+                rows[0][row] = token
+        return rows, np.array([[[token, 0] for token in pending[0]]], np.int32).view(OnDevice)
+
+    def run(self, shape, weights, state, rows, bias, words):
+        inputs, report = self.inputs(shape, rows[0], words), np.zeros((shape.steps, shape.tokens, 2), np.int32)
+        for place, (token, start) in enumerate(zip(inputs["token_ids"], inputs["positions"], strict=True)):
+            for step in range(inputs["counts"][place]):
+                token = self.extend(state, [token], start + step, inputs["tables"][:, place])
+                report[step, place, 0] = rows[0][inputs["rows"][place]] = token
+        self.maybe_interrupt()
+        return state, rows, report.view(OnDevice)
+
+    def inputs(self, shape, last, words):
         self.shapes.append(shape)
-        tokens, lengths, *rest = map(np.asarray, inputs[-4:])
-        if shape.kind == "decode":
-            (max_lengths, table), chosen = rest, []
-            for _ in range(shape.length):
-                chosen.append(tokens := self.extend(tokens[:, None], lengths - 1, lengths, table))
-                lengths = np.where((lengths > 0) & (lengths < max_lengths), lengths + 1, 0)
-            outputs = [inputs[0], tokens, lengths]
-            if shape.length > 1:
-                outputs = [np.stack(chosen).view(OnDevice), inputs[1], tokens, lengths, None]
-        else:
-            table, starts = rest if shape.kind == "continue" else (*rest, 0 * lengths)
-            outputs = [None, self.extend(tokens, starts, starts + lengths, table)]
+        inputs = packing.unpack(words, self.step(shape).layout)
+        token_ids = np.array([last[~each] if each < 0 else each for each in inputs["token_ids"].tolist()])
+        return inputs | {"token_ids": token_ids, "rows": inputs["settings"].view(steps.SETTINGS)["row"][:, 0]}
+
+    def extend(self, state, new, start, tables):
+        positions, seen = np.arange(start + len(new)), []
+        for cache, table, pool in zip(state, tables, self.capacity.pools, strict=True):
+            places = table[positions // 64] * 64 + positions % 64
+            before = cache[places[start - 1]] if start else 0
+            # NaN spreads to earlier tokens of the same chunk, since attention multiplies it by their weight of 0.
+            cache[places[start:]] = NAN if POISON in new or before == NAN else before + np.cumsum(new)
+            seen.append(cache[places[-(pool.window or 0) :]])
+        return next_token(seen)
+
+    def maybe_interrupt(self):
         if self.interrupts:
             self.interrupts = False
             raise KeyboardInterrupt
-        return outputs
-
-    def extend(self, tokens, starts, stops, table):
-        chosen = np.zeros(len(tokens), np.int32)
-        for row in np.flatnonzero(stops):
-            start, positions = starts[row], np.arange(stops[row])
-            places, new = table[row, positions // 64] * 64 + positions % 64, tokens[row, : stops[row] - start]
-            before = self.cache[places[start - 1]] if start else 0
-            # NaN spreads to earlier tokens of the same chunk, since attention multiplies it by their weight of 0.
-            self.cache[places[start:]] = NAN if POISON in new or before == NAN else before + np.cumsum(new)
-            chosen[row] = next_token(self.cache[places])
-        return chosen.view(OnDevice)
 
 
-def toy_engine(num_pages, max_num_seqs, chunk_size=128, run_length=1):
-    config = types.SimpleNamespace(vocab_size=VOCAB)
-    model = types.SimpleNamespace(config=config, mesh=None, placement=jax.devices()[0], dtype=np.float32)
-    with mock.patch.object(runner, "Programs", ToyPrograms):
-        capacity = Capacity(num_pages, min(num_pages, 10) * 64, max_num_seqs, chunk_size, run_length)
-        engine = Engine(model, capacity, VOCAB)
-    engine.runner._compile_sampling = lambda size: None
-    engine.runner._put = lambda arrays: arrays
-    return engine
+def toy_engine(num_pages, max_num_seqs, chunks=(64, 128), runs=(), windows=(None,)):
+    sizes = Sizes(batches=(1, 4), chunks=chunks, streaming=128, scoring=64, choices=(), runs=runs)
+    pages = tuple(num_pages if window is None else max(3, num_pages // 2) for window in windows)
+    layout = tuple(Pool(window, 1) for window in windows)
+    return Engine(ToyPrograms(Capacity(layout, pages, min(num_pages, 10) * 64, max_num_seqs, sizes)), VOCAB)
 
 
 def request_of(seed, length, max_tokens, **fields):
@@ -114,10 +146,12 @@ class Serving(RuleBasedStateMachine):
     @initialize(
         num_pages=st.sampled_from([3, 4, 6, 9, 16]),
         max_num_seqs=st.sampled_from([8, 3, 12, 2, 1]),
-        run_length=st.sampled_from([4, 1]),
+        runs=st.sampled_from([(1, 4), ()]),
+        windows=st.sampled_from([(None,), (100, None), (64,)]),
     )
-    def start(self, num_pages, max_num_seqs, run_length):
-        self.engine, self.requests = toy_engine(num_pages, max_num_seqs, run_length=run_length), []
+    def start(self, num_pages, max_num_seqs, runs, windows):
+        self.engine = toy_engine(num_pages, max_num_seqs, runs=runs, windows=windows)
+        self.requests, self.windows = [], windows
 
     def submit(self, prompt, max_tokens, ends):
         longest = self.engine.capacity.max_model_len
@@ -175,12 +209,15 @@ class Serving(RuleBasedStateMachine):
     @invariant()
     def pages_are_accounted_for(self):
         scheduler, capacity = self.engine.scheduler, self.engine.capacity
-        holders = collections.Counter(page for slot in scheduler.running for page in slot.pages)
-        assert sorted([*holders, *scheduler.free_pages]) == list(range(capacity.num_pages))
         assert len(scheduler.running) <= capacity.max_num_seqs
-        for slot in scheduler.running:
-            assert all(holders[page] == 1 for page in slot.pages[slot.confirmed // 64 :])
-            assert len(slot.pages) <= buckets.pages_for(max(slot.launched + capacity.run_length, len(slot.prefix)))
+        for index, (pool, (window, _)) in enumerate(zip(scheduler.pools, capacity.pools, strict=True)):
+            held = [(slot, slot.holdings[index]) for slot in scheduler.running]
+            holders = collections.Counter(page for _, own in held for page in own.pages[own.first :])
+            assert len(holders) + pool.num_free == capacity.pages[index]
+            for slot, own in held:
+                assert all(holders[page] == 1 for page in own.pages[slot.confirmed // 64 :])
+                assert 64 * len(own.pages) < max(slot.launched + capacity.sizes.run_steps, len(slot.prefix)) + 64
+                assert own.first == (max(slot.confirmed - window + 1, 0) // 64 if window else 0)
 
     @invariant()
     def nobody_overtakes(self):
@@ -204,16 +241,12 @@ class Serving(RuleBasedStateMachine):
             self.engine.step()
 
         assert not self.engine.has_work and self.engine.stats().free_pages == self.engine.capacity.num_pages
-        capacity = self.engine.capacity
-        listed = buckets.all_shapes(
-            capacity.max_num_seqs, capacity.chunk_size, capacity.max_model_len, capacity.run_length
-        )
-        assert set(self.engine.runner.programs.shapes) <= set(listed)
+        assert set(self.engine.runner.programs.shapes) <= set(self.engine.capacity.shapes.all)
         for request in self.requests:
             if POISON in request.prompt_token_ids:
                 assert not request.token_ids and (request.cancelled or "not finite" in request.failure)
             else:
-                expected = reference(request)
+                expected = reference(request, self.windows)
                 assert request.token_ids == expected[: len(request.token_ids) if request.cancelled else None]
 
 
@@ -229,7 +262,7 @@ TestServing.settings = settings(
 
 
 def test_ten_thousand_prompts_return_in_order_and_short_ones_share_steps():
-    engine, rng = toy_engine(100, 64, chunk_size=512), np.random.default_rng(0)
+    engine, rng = toy_engine(100, 64, chunks=(128, 512)), np.random.default_rng(0)
     lengths = rng.choice([3, 20, 60, 100, 300], 10_000, p=[0.3, 0.3, 0.3, 0.08, 0.02])
     requests = [request_of(seed, length, 1 + seed % 7) for seed, length in enumerate(lengths)]
     finished = []
@@ -237,7 +270,7 @@ def test_ten_thousand_prompts_return_in_order_and_short_ones_share_steps():
 
     assert [out.token_ids for out in outs] == [reference(request) for request in requests]
     assert len(finished) == len(set(finished)) == 10_000 and finished != requests
-    assert sum(shape.kind != "decode" for shape in engine.runner.programs.shapes) < 4000
+    assert sum(shape.has_chunks for shape in engine.runner.programs.shapes) < 4000
 
 
 def test_a_steps_work_does_not_grow_with_the_queue():
@@ -260,14 +293,33 @@ def test_a_steps_work_does_not_grow_with_the_queue():
 
 
 def test_a_long_prompt_does_not_stall_a_running_request():
-    engine, running = toy_engine(20, 2), request_of(0, 5, 50)
+    engine, running = toy_engine(20, 2, chunks=(128, 512)), request_of(0, 5, 50)
     engine.add([running])
     while len(running.token_ids) < 2:
         engine.step()
     engine.runner.programs.shapes.clear()
+    before = len(running.token_ids)
     engine.complete([request_of(1, 320, 1)])
-    kinds = [shape.kind for shape in engine.runner.programs.shapes]
-    assert kinds[:5] == ["prefill", "decode", "continue", "continue", "decode"]
+    shapes = engine.runner.programs.shapes
+    assert [shape.tokens for shape in shapes if shape.has_chunks] == [128] * 5
+    assert len(running.token_ids) - before == len(shapes)
+
+
+def test_only_requests_with_one_scope_reuse_each_others_pages():
+    engine = toy_engine(20, 4)
+    requests = [request_of(0, 130, 1, prefix_scope=scope) for scope in ("a", "b", "a", None, "b")]
+    engine.complete(requests)
+    assert [request.reused_tokens for request in requests] == [0, 0, 128, 0, 128]
+
+
+def test_a_window_takes_a_few_pages_however_long_the_sequence_and_still_serves_a_second_turn():
+    engine, first = toy_engine(10, 1, windows=(100, None)), request_of(0, 500, 80)
+    assert engine.capacity.pages == (5, 10)
+    engine.complete([first])
+    second = Request(prompt_token_ids=[*first.prompt_token_ids, *first.token_ids, 1], max_tokens=5)
+    engine.complete([second])
+    assert second.reused_tokens == 576 and engine.stats().preemptions == 0
+    assert all(each.token_ids == reference(each, (100, None)) for each in (first, second))
 
 
 def test_a_batch_that_just_fits_runs_at_once():
@@ -277,7 +329,7 @@ def test_a_batch_that_just_fits_runs_at_once():
     assert (engine.stats().running, engine.stats().free_pages) == (16, 0)
 
 
-def test_steady_decoding_uploads_only_a_table_for_each_new_page_and_never_waits():
+def test_steady_decoding_uploads_once_a_step_and_never_waits():
     engine, request, uploads = toy_engine(8, 1), request_of(0, 5, 300), []
     engine.add([request])
     while len(request.token_ids) < 2:
@@ -286,7 +338,7 @@ def test_steady_decoding_uploads_only_a_table_for_each_new_page_and_never_waits(
     for count in range(3, 300):
         engine.step()
         assert len(request.token_ids) == count and engine.scheduler.running[0].launched == 5 + count
-    assert [table.shape for table in uploads] == [(1, 8)] * 4
+    assert len(uploads) == 297
 
 
 def test_a_step_that_raises_fails_the_running_requests_only():
@@ -341,7 +393,11 @@ def test_a_request_that_could_never_run_is_refused(length, max_tokens):
 def test_prefixes_whose_hashes_collide_are_not_shared():
     first, second = [1] * 64, [1] * 63 + [1 + sys.hash_info.modulus]
     assert hash(tuple(first)) == hash(tuple(second))
-    pool = pages.PagePool(2)
-    held = [pool.take(), pool.take()]
-    pool.publish(first + first, held)
-    assert (pool.find(first + first), pool.find(first + second), pool.find(second + first)) == (held, held[:1], [])
+    keys = [[], [], []]
+    for own, token_ids in zip(keys, (first + first, first + second, second + first), strict=True):
+        pools.extend_keys(own, token_ids, None)
+    pool = pools.PagePool(2)
+    held = pool.start([], 128)
+    for index, key in enumerate(keys[0]):
+        pool.publish(held, index, key)
+    assert [max(pool.match(own)) for own in keys] == [2, 1, 0]
