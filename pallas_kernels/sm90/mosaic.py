@@ -1,4 +1,8 @@
-"""Pieces that the Hopper kernels share. Importing this needs jax 0.11.2 or later."""
+"""Pieces that the Hopper kernels share. Importing this needs jax 0.11.2 or later.
+
+Do not keep a wgmma operand in registers across a loop. ptxas may reuse those registers inside it, and only a GPU shows
+the wrong result.
+"""
 
 import contextlib
 import math

@@ -6,6 +6,11 @@ in turn, into a fresh accumulator, and scale that into a float32 sum, or for int
 the same columns may form a cluster, and then each fetches half of B for both.
 
 With a stack of experts, each 128 rows of A meet their own expert's rows of B, and idle tiles are left unwritten.
+
+With 4096 rows the card's power is the limit. It does not help to fetch scales 2 to 8 steps ahead, or to use named
+barriers, narrower bands of tiles or no clusters. Taking A from registers loses 15%, and multiplying out of turn 20%.
+With up to 128 rows it does not help to prefetch into the L2 cache, start each block at a different column or change
+the count of stages, and sharing A within a cluster loses 1 to 3%.
 """
 
 import functools

@@ -4,6 +4,9 @@ A block is four warpgroups, and has a multiprocessor to itself. It takes some ti
 K that the warpgroups divide. Each starts fetching its own weights at once. While those travel, all four work out the
 row and leave it in shared memory. Each then streams its steps of every tile, and at the end they add their sums to
 each other's and to the residual.
+
+A launch spends about 4 us on starting and draining, in which memory idles. Prefetching the next matrix into the L2
+cache gains only 1%, and a third or fourth stage loses. It would take a kernel that streams from one matmul to the next.
 """
 
 import dataclasses
