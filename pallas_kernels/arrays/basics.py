@@ -86,6 +86,7 @@ def standing_in(fused: Callable[..., Any], plain: Callable[..., Any]) -> Callabl
     function = jax.custom_jvp(mapped_as(fused, plain))
 
     def derivative(primals: tuple, tangents: tuple) -> tuple:
+        structure: Any
         leaves, structure = jax.tree.flatten(primals)
         moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero)}
 

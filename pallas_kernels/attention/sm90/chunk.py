@@ -184,7 +184,7 @@ def attend_tiles(
                 pl.when(step > 0)(lambda: fill(values, step - 1))
 
         def attend() -> None:
-            strip = tile.first + jnp.where(role < tile.count, role, 0)  # a warpgroup that has none repeats the first
+            strip = tile.first + jnp.where(role < tile.strips, role, 0)  # a warpgroup that has none repeats the first
             my_tokens, head = pl.ds(lax.div(strip, group) * STRIP, STRIP), h * group + lax.rem(strip, group)
             # Queries stay in shared memory. As wgmma's register operand in a loop, ptxas may overwrite them.
             queries = q_smem.at[role]
@@ -237,7 +237,7 @@ def attend_tiles(
             start = mosaic.zeros((STRIP, size)), no_peak, mosaic.zeros((STRIP, 8))
             out, peak, total = lax.fori_loop(0, steps, advance, start)
 
-            @pl.when(role < tile.count)
+            @pl.when(role < tile.strips)
             def _() -> None:
                 weight = jnp.maximum(total.sum(axis=1), 0.5)  # the peak weighs 1, so this only lifts an empty share
                 mean = jnp.where(along_rows(own, size) >= 0, out * along_rows(v_scale / weight, size), 0)

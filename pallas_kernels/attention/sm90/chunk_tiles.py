@@ -61,10 +61,10 @@ class Tiling:
 
 
 class Tile(NamedTuple):
-    """`count` strips from `first` on, and their positions' range. `latest` is negative if all are padding."""
+    """So many `strips` from `first` on, and their positions' range. `latest` is negative if all are padding."""
 
     first: Array
-    count: Array
+    strips: Array
     sequence: Array
     length: Array
     earliest: Array

@@ -8,9 +8,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
-from pallas_kernels import Experts, InputQuantizer, Stacking, Sum, Target, prepare_experts, route_experts
-from qjax.model.linear import Weight
+from pallas_kernels import (
+    Experts,
+    InputQuantizer,
+    QuantizedArray,
+    Stacking,
+    Sum,
+    Target,
+    prepare_experts,
+    route_experts,
+)
 from qjax.model.mlps.dense import Dense
 from qjax.model.projections import ColumnParallel
 
@@ -21,7 +30,7 @@ class StackedLinear(nnx.Module):
     def __init__(
         self,
         names: tuple[str, ...],
-        weight: Weight,
+        weight: QuantizedArray | Float[Array, "rows K"],
         stacking: Stacking,
         inputs: InputQuantizer | None,
         target: Target,

@@ -23,9 +23,9 @@ LENGTHS = np.array([40, 44])
 slow = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["learned positions", pytest.param("windows, fp8 cache", marks=slow)])
+@pytest.fixture(scope="module", params=["learned positions", pytest.param("windows", marks=slow)])
 def model(request, zoo):
-    return build(zoo / "base-opt") if "learned" in request.param else build(WINDOWED, kv_cache_dtype="fp8")
+    return build(zoo / "base-opt") if "learned" in request.param else build(WINDOWED)
 
 
 def texts_of(segments, real=True):

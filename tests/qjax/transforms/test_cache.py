@@ -10,6 +10,7 @@ import qjax
 from tests.qjax.model.models import WINDOWED, build, forward, needs_devices
 
 TOKENS = np.random.default_rng(0).integers(3, 250, (4, 128))
+TIE = 0.02  # in an fp8 cache, a key may round the other way
 slow = pytest.mark.slow
 
 
@@ -32,7 +33,9 @@ def assert_continues(model, cache, rows, reference=None):
     """The cache holds the starts of these rows of `TOKENS`."""
     rows, lengths = np.asarray(rows), np.asarray(cache.lengths)
     logits, after = qjax.step(model, cache, TOKENS[rows, lengths])
-    np.testing.assert_allclose(logits, np.asarray(forward(reference or model, TOKENS))[rows, lengths], atol=1e-3)
+    np.testing.assert_allclose(
+        logits, np.asarray(forward(reference or model, TOKENS))[rows, lengths], atol=1e-4 if reference else TIE
+    )
     assert np.asarray(after.lengths).tolist() == (lengths + 1).tolist()
 
 
@@ -57,7 +60,7 @@ def test_at_other_lengths(zoo, max_length):
     model = build(zoo / "base-opt")
     cache = filled(model, max_length)
     for way in WAYS.values():
-        assert_continues(model, way(cache, np.array([3, 0, 0, 2])), [3, 0, 0, 2])
+        assert_continues(model, way(cache, np.array([3, 0, 0, 2])), [3, 0, 0, 2], model)
 
 
 def test_slices_joined_again_and_copies_on_the_host(model, cache):
@@ -78,7 +81,7 @@ def test_a_beam_search_in_a_scan_and_caches_under_vmap(model, cache):
 
     choices = np.array([[[1, 2, 2, 3], [3, 0, 1, 1]], [[2, 2, 1, 1], [0, 3, 2, 0]]])
     logits, sources, places = jax.jit(jax.vmap(search))(choices)
-    np.testing.assert_allclose(logits, forward(model, TOKENS)[sources, places], atol=1e-3)
+    np.testing.assert_allclose(logits, forward(model, TOKENS)[sources, places], atol=TIE)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Gradients through packed weights, against those of the dequantized model."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
