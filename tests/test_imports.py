@@ -14,7 +14,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 # Each package and part may import only those before it.
 ORDER = {
     "pallas_kernels": "target arrays sm90 block_fp8 linear experts attention __init__",
-    "checkpoints_convert": "errors files spec checkpoint families tokenizers formats load survey __init__",
+    "checkpoints_convert": "errors files spec checkpoint families tokenizers formats load __init__",
     "qjax": "checks text sampling model weights compiling transforms engine summary llm loading evaluation lora "
     "testing __init__ bench lm_eval server cli __main__",
 }
@@ -78,10 +78,13 @@ def test_the_parts_of_a_package_import_only_those_before_them(package):
     assert backwards == {edge for edge in BACKWARDS if package_of(edge[0]) == package}
 
 
-def test_no_files_import_each_other_in_a_circle():
+def test_no_files_or_folders_import_each_other_in_a_circle():
+    """An import counts between the two neighbours, in one folder, that hold its ends."""
     graph = graphlib.TopologicalSorter()
     for edge in EDGES - BACKWARDS:
-        graph.add(*edge)
+        own, other = (tuple(file.split(".")) for file in edge)
+        depth = next(depth for depth in range(1, len(own) + 1) if own[:depth] != other[:depth])
+        graph.add(own[:depth], other[:depth])
     graph.prepare()  # which raises with the circle
 
 

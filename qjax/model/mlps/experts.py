@@ -8,18 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
 
-from pallas_kernels import (
-    Experts,
-    InputQuantizer,
-    QuantizedArray,
-    Stacking,
-    Sum,
-    Target,
-    prepare_experts,
-    route_experts,
-)
+from pallas_kernels import Experts, InputQuantizer, Stacking, Sum, Target, prepare_experts, route_experts
+from qjax.model.linear import Weight
 from qjax.model.mlps.dense import Dense
 from qjax.model.projections import ColumnParallel
 
@@ -30,7 +21,7 @@ class StackedLinear(nnx.Module):
     def __init__(
         self,
         names: tuple[str, ...],
-        weight: QuantizedArray | Float[Array, "rows K"],
+        weight: Weight,
         stacking: Stacking,
         inputs: InputQuantizer | None,
         target: Target,
@@ -39,7 +30,7 @@ class StackedLinear(nnx.Module):
         self.names = names
         self.stacking = stacking
         self.inputs = nnx.data(inputs)
-        self.weight = nnx.data(prepare_experts(weight, stacking, dtype, inputs, target))
+        self.weight = nnx.data(prepare_experts(jax.tree.map(jnp.asarray, weight), stacking, dtype, inputs, target))
 
     @property
     def experts(self) -> Experts:

@@ -38,7 +38,8 @@ CASES = {
     "fp8-blocks": ("fp8-block", Scheme(8, "float", "group", 128, dynamic=True)),
     "zero-points": ("int8-group96-zeros", Scheme(8, "int", "token", symmetric=False, dynamic=True)),
     "nvfp4": ("nvfp4", None),
-    "act-order-with-input-groups": ("act-order", Scheme(8, "int", "group", 128, dynamic=True)),
+    # Not int8, where a negative peak is the tie -127.5, which jax before 0.12 rounds either way.
+    "act-order-with-input-groups": ("act-order", Scheme(8, "float", "group", 128, dynamic=True)),
     "tensor-scales": ("fp8-tensor", None),
 }
 cases = [pytest.param(name, marks=[pytest.mark.slow] * (index > 2)) for index, name in enumerate(CASES)]
