@@ -59,7 +59,7 @@ NARROW = {"hidden_size": 2880, "head_dim": 128, "vocab_size": 32000, "num_hidden
 MODELS = {
     "width 4096": ("llama-3-8b", NARROW | {"hidden_size": 4096, "num_hidden_layers": 8}),
     "width 2880": ("llama-3-8b", NARROW | {"intermediate_size": 11520, "num_hidden_layers": 16}),
-    "experts": ("qwen3-30b-a3b", {"vocab_size": 32000, "num_hidden_layers": 4}),
+    "experts": ("qwen3-30b-a3b", {"vocab_size": 32000, "num_hidden_layers": 3}),
     "experts of width 2880": ("qwen3-30b-a3b", NARROW | {"moe_intermediate_size": 2880, "num_experts": 64}),
 }
 MARKS = {

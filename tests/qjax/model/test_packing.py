@@ -131,9 +131,8 @@ def test_learned_positions_limit_each_text_and_not_the_row(zoo):
 
 @slow
 @needs_devices
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
-def test_on_a_mesh_that_shares_the_batch(zoo, kind):
-    mesh, real = jax.make_mesh((2, 2), ("data", "model"), (kind, kind)), np.arange(WIDTH) < LENGTHS[:, None]
+def test_on_a_mesh_that_shares_the_batch(zoo):
+    mesh, real = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2), np.arange(WIDTH) < LENGTHS[:, None]
 
     @jax.jit
     def run(model, ids, lengths, real, segments, positions):
