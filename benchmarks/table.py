@@ -1,4 +1,4 @@
-"""The speed table: qjax on one H100, beside its peers, floors and goals.
+"""The speed table: qjax on one H100, beside its peers.
 
     python benchmarks/table.py --chart docs/decode.svg     # every row, and then the chart
     python benchmarks/table.py q4_k_m fp8/prefill 'gemm/*' # groups, rows or patterns

@@ -1,4 +1,4 @@
-"""The rows of the speed table: the work that each one times, its best peer, and its targets on one H100."""
+"""The rows of the speed table: the work that each one times, and its best peer on one H100."""
 
 import dataclasses
 import fnmatch
@@ -53,8 +53,6 @@ class Row:
     title: str
     work: Work
     peer: Peer | None = None
-    floor: float | None = None
-    goal: float | None = None
     chart_label: str | None = None
     rival: str | None = None
     share_of: str | None = None
@@ -85,75 +83,69 @@ def _llama_cpp(figure: float) -> Peer:
     return Peer("llama.cpp", figure, SEPARATELY)
 
 
-def _decode(group: str, weights: str, peer: Peer, floor: float, goal: float, rival: str | None = None) -> Row:
-    return Row(f"{group}/decode", f"Decode, batch 1, {weights}", _DECODE, peer, floor, goal, weights, rival)
+def _decode(group: str, weights: str, peer: Peer, rival: str | None = None) -> Row:
+    return Row(f"{group}/decode", f"Decode, batch 1, {weights}", _DECODE, peer, weights, rival)
 
 
-def _batch(size: int, peer: float, floor: float, goal: float) -> Row:
+def _batch(size: int, peer: float) -> Row:
     title = f"Decode, batch {size}, GGUF Q4_K_M"
-    return Row(f"q4_k_m/batch-{size}", title, Work("decode", size), _llama_cpp(peer), floor, goal)
+    return Row(f"q4_k_m/batch-{size}", title, Work("decode", size), _llama_cpp(peer))
 
 
-def _prefill(group: str, weights: str, peer: Peer, floor: float, goal: float) -> Row:
-    return Row(f"{group}/prefill", f"Prefill 2048, {weights}", _PREFILL, peer, floor, goal)
+def _prefill(group: str, weights: str, peer: Peer) -> Row:
+    return Row(f"{group}/prefill", f"Prefill 2048, {weights}", _PREFILL, peer)
 
 
-def _gemm(rows: int, peer: Peer | None, floor: float) -> Row:
+def _gemm(rows: int, peer: Peer | None) -> Row:
     title = f"Block-fp8 GEMM, M {rows}, over cuBLAS, worst shape"
-    return Row(f"gemm/{rows}", title, Work("gemm", rows), peer, floor, 1.2)
+    return Row(f"gemm/{rows}", title, Work("gemm", rows), peer)
 
 
-def _carry_over(shape: str, model: str, floor: float | None) -> Row:
+def _carry_over(shape: str, model: str) -> Row:
     title = f"{model}, W4A16: share of the bandwidth limit, over the 8B's"
-    return Row(f"{shape}/decode", title, _DECODE, floor=floor, share_of="w4a16/decode")
+    return Row(f"{shape}/decode", title, _DECODE, share_of="w4a16/decode")
 
 
 _ROWS = [
-    _decode("q4_k_m", "GGUF Q4_K_M", _llama_cpp(268), 350, 535),
-    _decode("iq4_xs", "GGUF IQ4_XS", _llama_cpp(321), 345, 535),
-    _decode("q8_0", "GGUF Q8_0", _llama_cpp(232), 265, 330),
-    _decode("w4a16", "W4A16", Peer("SGLang", 255, PUBLISHED), 370, 535),
-    _decode("fp8", "fp8", _NIM, 270, 330),
-    Row("fp8_block/decode", "Decode, batch 1, fp8 blocks", _DECODE, _NIM, floor=270, goal=330),
-    _decode("w8a8", "W8A8", _NIM, 270, 330),
-    _decode("bf16", "bf16", Peer("vLLM", 155, PUBLISHED), 165, 185, rival="transformers/decode"),
-    _batch(8, 1_963, 2_500, 4_000),
-    _batch(32, 3_292, 7_000, 11_000),
-    _batch(128, 5_154, 14_000, 22_000),
+    _decode("q4_k_m", "GGUF Q4_K_M", _llama_cpp(268)),
+    _decode("iq4_xs", "GGUF IQ4_XS", _llama_cpp(321)),
+    _decode("q8_0", "GGUF Q8_0", _llama_cpp(232)),
+    _decode("w4a16", "W4A16", Peer("SGLang", 255, PUBLISHED)),
+    _decode("fp8", "fp8", _NIM),
+    Row("fp8_block/decode", "Decode, batch 1, fp8 blocks", _DECODE, _NIM),
+    _decode("w8a8", "W8A8", _NIM),
+    _decode("bf16", "bf16", Peer("vLLM", 155, PUBLISHED), rival="transformers/decode"),
+    _batch(8, 1_963),
+    _batch(32, 3_292),
+    _batch(128, 5_154),
     Row(
         "long-context/decode",
         "Decode, GGUF Q4_K_M, fp8 cache, depth 32,768",
         Work("decode", input_len=32_768),
         Peer("llama.cpp, f16 cache", 170, SEPARATELY),
-        floor=270,
-        goal=380,
     ),
-    _prefill("q4_k_m", "GGUF Q4_K_M", _BEST_4_BIT_PREFILL, 35_000, 45_000),
-    _prefill("iq4_xs", "GGUF IQ4_XS", _BEST_4_BIT_PREFILL, 35_000, 45_000),
-    _prefill("w4a16", "W4A16", _BEST_4_BIT_PREFILL, 35_000, 45_000),
-    _prefill("fp8", "fp8", _FP8_PREFILL, 50_000, 65_000),
-    _prefill("fp8_block", "fp8 blocks", _FP8_PREFILL, 50_000, 65_000),
+    _prefill("q4_k_m", "GGUF Q4_K_M", _BEST_4_BIT_PREFILL),
+    _prefill("iq4_xs", "GGUF IQ4_XS", _BEST_4_BIT_PREFILL),
+    _prefill("w4a16", "W4A16", _BEST_4_BIT_PREFILL),
+    _prefill("fp8", "fp8", _FP8_PREFILL),
+    _prefill("fp8_block", "fp8 blocks", _FP8_PREFILL),
     Row(
         "throughput/requests",
         "2000 requests of 1000 in, 1000 out, fp8 with an fp8 cache: output tokens",
         Work("requests", batch=256, input_len=1000, output_len=1000, requests=2000),
         Peer("TensorRT-LLM", 15_220, PUBLISHED),
-        floor=11_000,
-        goal=16_000,
     ),
-    _gemm(4096, Peer("DeepGEMM", 1.17, PUBLISHED), 1.05),
-    *(_gemm(rows, Peer("cuBLAS", 1, THIS_RUN), 1.0) for rows in (1, 16, 64, 128)),
+    _gemm(4096, Peer("DeepGEMM", 1.17, PUBLISHED)),
+    *(_gemm(rows, Peer("cuBLAS", 1, THIS_RUN)) for rows in (1, 16, 64, 128)),
     Row(
         "attention/prefill",
         "Paged causal attention, fp8 cache, 8192 tokens, over cuDNN in bf16",
         Work("attention", input_len=8192),
         Peer("cuDNN", 1, THIS_RUN),
-        floor=0.85,
-        goal=1.3,
     ),
-    _carry_over("qwen2.5-7b", "Qwen2.5-7B", 0.9),
-    _carry_over("llama-3.2-1b", "Llama-3.2-1B", None),
-    _carry_over("llama-3-70b", "Llama-3-70B", 0.9),
+    _carry_over("qwen2.5-7b", "Qwen2.5-7B"),
+    _carry_over("llama-3.2-1b", "Llama-3.2-1B"),
+    _carry_over("llama-3-70b", "Llama-3-70B"),
     Row("transformers/decode", "Peer: transformers, bf16, static cache, compiled: decode, batch 1", _DECODE),
     Row("transformers/prefill", "Peer: transformers, bf16: prefill 2048", _PREFILL),
 ]

@@ -3,7 +3,7 @@
 from table_results import Result, Results, best_peer
 from table_rows import ROWS, Row
 
-_COLUMNS = ("Work", "Figure", "Floor", "Goal", "Status", "Best peer", "Notes")
+_COLUMNS = ("Work", "Figure", "Status", "Best peer", "Notes")
 _LEGEND = (
     "Llama-3-8B's shapes with random weights, unless another model is named. Figures are tokens per second, or ratios "
     'where the work says "over". Decode leaves out the prompt\'s time, and the 2000 requests include it.'
@@ -25,12 +25,10 @@ def _cells(row: Row, results: Results) -> tuple[str, ...]:
     elif figure is None:
         status = f"needs {row.share_of}"
     else:
-        status = "tiny trial" if result.tiny else _verdict(row, figure)
+        status = "tiny trial" if result.tiny else "measured"
     return (
         row.title,
         _number(figure),
-        _number(row.floor),
-        _number(row.goal),
         status,
         f"{_number(peer.figure)} ({peer.name}; {peer.origin})" if peer else "",
         _notes(row, result) if result else "",
@@ -46,14 +44,6 @@ def _figure(row: Row, results: Results) -> float | None:
     if base is None or base.tiny != result.tiny or not base.bandwidth_share or not result.bandwidth_share:
         return None
     return result.bandwidth_share / base.bandwidth_share
-
-
-def _verdict(row: Row, figure: float) -> str:
-    if row.floor is None:
-        return "measured in this run"
-    if row.goal is not None and figure >= row.goal:
-        return "meets the goal"
-    return "meets the floor" if figure >= row.floor else "**below the floor**"
 
 
 def _notes(row: Row, result: Result) -> str:

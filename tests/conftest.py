@@ -78,7 +78,9 @@ def quick_compiles(pytestconfig, tmp_path_factory):
     """On a CPU, optimizing a tiny model's machine code takes far longer than running it. And many tests load one."""
     optimizes = pytestconfig.getoption("optimize") or names_marker(pytestconfig, "hub")
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu" and not optimizes)
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if hasattr(pytestconfig, "workerinput") else own
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("QJAX_TEST_CACHE") or str(of_the_run / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     jax.config.update("jax_enable_compilation_cache", True)
 

@@ -29,12 +29,12 @@ def test_runs_merge_into_one_table_and_chart(tmp_path, monkeypatch, capsys):
 
     printed = capsys.readouterr().out
     for line in [
-        "batch 1, GGUF Q4_K_M | 351 | 350 | 535 | meets the floor | 268 (llama.cpp; measured separately) |",
-        "batch 1, W4A16 | 600 | 370 | 535 | meets the goal | 255 (SGLang; published) |",
-        "batch 1, bf16 | 160 | 165 | 185 | **below the floor** | 158 (transformers; measured in this run) |",
-        "batch 1, GGUF Q8_0 | 8,888 | 265 | 330 | tiny trial |",
-        "batch 1, GGUF IQ4_XS |  | 345 | 535 | not run |",
-        "| 0.75 | 0.90 |  | **below the floor** |  | 50 tokens/s; 60% of the bandwidth limit; the load peaks at 41.0",
+        "batch 1, GGUF Q4_K_M | 351 | measured | 268 (llama.cpp; measured separately) |",
+        "batch 1, W4A16 | 600 | measured | 255 (SGLang; published) |",
+        "batch 1, bf16 | 160 | measured | 158 (transformers; measured in this run) |",
+        "batch 1, GGUF Q8_0 | 8,888 | tiny trial |",
+        "batch 1, GGUF IQ4_XS |  | not run |",
+        "| 0.75 | measured |  | 50 tokens/s; 60% of the bandwidth limit; the load peaks at 41.0",
     ]:
         assert line in printed
     assert charts[0].read_bytes() == charts[1].read_bytes()

@@ -111,7 +111,7 @@ def test_random_weights_route_evenly_in_deep_layers():
     sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 2048}
     sizes |= {"num_hidden_layers": 16, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     checkpoint = random_checkpoint(shape_of("qwen3-30b-a3b", **sizes), "bf16")
-    model, _ = build_model(checkpoint, ModelOptions(dtype="float32"))
+    model = build_model(checkpoint, ModelOptions(dtype="float32"))
     last = model.layers[-1]
     # Routing by the layer's input leaves out one attention's share, of sixteen.
     scores = last.mlp.router(last.mlp_norm(model.hidden_states(np.arange(512)[None])[-2]))

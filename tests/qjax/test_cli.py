@@ -271,7 +271,10 @@ def test_bench_reports_a_checkpoint_as_json(command, source, llm):
     report = json.loads(printed)
     assert status == 0
     assert (report["input_len"], report["output_len"], report["prefill_tokens_per_second"]) == (8, 4, None)
-    assert (report["weight_bytes"], report["cache_bytes"]) == (llm.summary().weight_bytes, llm.model.page_bytes)
+    assert (report["weight_bytes"], report["cache_bytes"]) == (
+        llm.summary().weight_bytes,
+        llm.model.pools[0].page_bytes,
+    )
 
 
 def test_help_lists_every_shape_and_format_without_importing_jax():
