@@ -30,8 +30,8 @@ __all__ = [
 if TYPE_CHECKING:
     from checkpoints_convert import CheckpointError, UnsupportedError
     from qjax import lora
+    from qjax.engine.scores import Score
     from qjax.evaluation.comparison import Comparison, compare
-    from qjax.evaluation.scoring import Score
     from qjax.llm import LLM
     from qjax.loading import generate, load
     from qjax.model import QuantizedLinear
@@ -52,7 +52,7 @@ else:
         "Generation": "qjax.transforms.generation",
         "Inspection": "qjax.weights.inspection",
         "QuantizedLinear": "qjax.model",
-        "Score": "qjax.evaluation.scoring",
+        "Score": "qjax.engine.scores",
         "UnsupportedError": "checkpoints_convert",
         "compare": "qjax.evaluation.comparison",
         "export": "qjax.transforms.exporting",

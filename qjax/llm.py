@@ -11,8 +11,7 @@ from qjax.engine.engine import Engine
 from qjax.engine.hosts import spans_processes
 from qjax.engine.programs import Programs
 from qjax.engine.request_builder import RequestBuilder
-from qjax.evaluation import scoring
-from qjax.evaluation.scoring import Score
+from qjax.engine.scores import Score, score_all
 from qjax.model import Decoder
 from qjax.sampling.options import GenerateOptions, for_each_prompt
 from qjax.summary import Summary, summarize
@@ -198,7 +197,7 @@ class LLM:
                     f"{name.capitalize()} has {len(batch[-1])} tokens, more than max_model_len={max_model_len}. "
                     "Score it in parts, or load the model with a larger max_model_len."
                 )
-        scores = scoring.score_all(self.engine, batch, top_k)
+        scores = score_all(self.engine, batch, top_k)
         return scores if is_batch else scores[0]
 
     def warmup(self) -> None:

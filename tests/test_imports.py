@@ -18,11 +18,6 @@ ORDER = {
     "qjax": "checks text sampling model weights compiling transforms engine summary llm loading evaluation lora "
     "testing __init__ bench lm_eval server cli __main__",
 }
-# Each is a fault to be fixed, and then taken off this list.
-BACKWARDS = {
-    ("qjax.llm", "qjax.evaluation.scoring"),
-    ("qjax.sampling.schema_trial", "qjax.__init__"),
-}
 
 FILES = {
     ".".join(path.relative_to(REPOSITORY).with_suffix("").parts): path
@@ -75,13 +70,13 @@ def test_the_parts_of_a_package_import_only_those_before_them(package):
         return order.index(file.split(".")[1])
 
     backwards = {(a, b) for a, b in EDGES if package_of(a) == package and place(b) > place(a)}
-    assert backwards == {edge for edge in BACKWARDS if package_of(edge[0]) == package}
+    assert backwards == set()
 
 
 def test_no_files_or_folders_import_each_other_in_a_circle():
     """An import counts between the two neighbours, in one folder, that hold its ends."""
     graph = graphlib.TopologicalSorter()
-    for edge in EDGES - BACKWARDS:
+    for edge in EDGES:
         own, other = (tuple(file.split(".")) for file in edge)
         depth = next(depth for depth in range(1, len(own) + 1) if own[:depth] != other[:depth])
         graph.add(own[:depth], other[:depth])

@@ -21,6 +21,7 @@ from pallas_kernels.experts.dispatch import IDLE, Dispatch
 from pallas_kernels.experts.reference import Stack
 from pallas_kernels.linear import api as linear
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
+from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
 from pallas_kernels.linear.sm90.word_layout import ROW_TILE, WordLayout
 from pallas_kernels.target import Target
 
@@ -67,7 +68,7 @@ def prepare_experts(
     if isinstance(w, QuantizedArray) and explain_experts(w, stacking.rows, dtype, target):
         return w.canonical()
     # The byte kernels need experts of whole blocks. Others are widened, and meet inputs that are rounded just the same.
-    return linear.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, target, may_fold=False)
+    return linear.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, target)
 
 
 @functools.partial(jax.jit, static_argnames=("stacking", "target"))
@@ -122,7 +123,7 @@ def _product(
         rounded = _for_each_row(inputs, tile_experts, len(x)).round(x)
         return grouped_byte_matmul(rounded, inputs.group_size(x.shape[1]), w, tile_experts, stacking, x.dtype, target)
     rows = _rounded(x, tile_experts, inputs)
-    if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout):
+    if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout | FoldedLayout):
         from pallas_kernels.experts.sm90.word_product import grouped_word_matmul
 
         return grouped_word_matmul(rows.astype(x.dtype), w, tile_experts, stacking, target)

@@ -52,9 +52,7 @@ def explain_linear(w: Matrix, dtype: DTypeLike, target: Target) -> str | None:
     return target.why_no_kernel(dtype_obstacle(dtype), WordLayout.obstacle(w) if w.layout is None else None)
 
 
-def prepare(
-    w: Matrix, dtype: DTypeLike, inputs: InputQuantizer | None, target: Target, *, may_fold: bool = True
-) -> Matrix:
+def prepare(w: Matrix, dtype: DTypeLike, inputs: InputQuantizer | None, target: Target) -> Matrix:
     """`w` in the layout of whatever will multiply it by `dtype` activations. `w.canonical()` undoes this."""
     if not isinstance(w, QuantizedArray):
         return w
@@ -63,7 +61,7 @@ def prepare(
     if isinstance(w.layout, WordLayout | FoldedLayout) or (isinstance(w.layout, ByteLayout) and w.layout.takes(inputs)):
         return w
     w = w.canonical()
-    as_bytes, folded = ByteLayout.of(w, inputs), FoldedLayout.of(w) if may_fold else None
+    as_bytes, folded = ByteLayout.of(w, inputs), FoldedLayout.of(w)
     if as_bytes and folded:
         padded, tight = (jax.eval_shape(layout.arrange, w).nbytes for layout in (as_bytes, folded))
         as_bytes = as_bytes if padded <= MOST_BYTE_PADDING * tight else None

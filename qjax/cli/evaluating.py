@@ -29,13 +29,14 @@ def perplexity(
     text = read_text(file)
     import numpy as np
 
+    from qjax.engine import scores
     from qjax.evaluation import scoring
 
     with qjax.load(source, max_num_seqs=1, max_model_len=window, **load.given()) as llm:
         token_ids = llm._text_to_score(text, "the text")
         window = min(llm.engine.capacity.max_model_len, len(token_ids))
         parts = scoring.windows(token_ids, window, llm._bos_token_id)
-        value = scoring.perplexity(np.concatenate([llm.score(part.token_ids).logprobs[part.skip :] for part in parts]))
+        value = scores.perplexity(np.concatenate([llm.score(part.token_ids).logprobs[part.skip :] for part in parts]))
     if as_json:
         print(json.dumps({"tokens": len(token_ids), "window": window, "perplexity": value}))
     else:

@@ -145,11 +145,12 @@ class _Describer(pickle.Pickler):
         super().__init__(stream, protocol=5)
         self.fast = True
 
+    def persistent_id(self, value: Any) -> str | None:
+        return repr(sorted(map(repr, value))) if isinstance(value, set | frozenset) else None
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Mesh):
             return tuple, ((value.axis_names, value.axis_sizes, repr(value.axis_types)),)
-        if isinstance(value, PartitionSpec):
-            return str, (repr(value),)
         if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
             if (value.__module__ or "").partition(".")[0] not in (*OUR_PACKAGES, *_LIBRARIES, "builtins", "copyreg"):
                 raise pickle.PicklingError(f"{value!r} may change unnoticed")

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
 from qjax import checks
+from qjax.engine.scores import perplexity
 from qjax.evaluation import scoring
 from qjax.llm import LLM
 from qjax.loading import Source, load
@@ -88,7 +89,7 @@ def compare(a: Source | LLM, b: Source | LLM, text: Prompt, *, window: int | Non
             for part in scoring.windows(token_ids, window, first._bos_token_id)
         ]
     kl, agreement, logprobs_a, logprobs_b = map(np.concatenate, zip(*parts, strict=True))
-    perplexities = scoring.perplexity(logprobs_a), scoring.perplexity(logprobs_b)
+    perplexities = perplexity(logprobs_a), perplexity(logprobs_b)
     return Comparison(token_ids, min(window, len(token_ids)), kl, agreement, logprobs_a, logprobs_b, *perplexities)
 
 

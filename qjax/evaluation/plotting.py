@@ -5,7 +5,7 @@ import os
 import numpy as np
 from jaxtyping import Bool, Float32
 
-from qjax.evaluation import scoring
+from qjax.engine import scores
 
 try:
     from matplotlib.figure import Figure
@@ -35,7 +35,7 @@ def plot_comparison(
     agreement.plot(positions, 100 * means(agrees))
     agreement.set(ylabel="top-1 agreement (%)", ylim=(None, 101))
     for name, each in logprobs.items():
-        perplexity.plot(positions, np.exp(-means(each)), label=f"{name}: {scoring.perplexity(each):.3f}")
+        perplexity.plot(positions, np.exp(-means(each)), label=f"{name}: {scores.perplexity(each):.3f}")
     perplexity.set(xlabel="position in the text (tokens)", ylabel="perplexity", yscale="log")
     perplexity.legend()
     figure.savefig(os.path.expanduser(file))

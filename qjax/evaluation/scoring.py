@@ -1,6 +1,5 @@
-"""The probabilities that a model gives to the tokens of a text, computed a chunk at a time."""
+"""A long text in windows, and a model's logits for it a chunk at a time."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,35 +7,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels import PAGE_SIZE
 from qjax import checks
-from qjax.engine.engine import Engine
-from qjax.engine.request import ScoringRequest
 from qjax.model import Decoder
 from qjax.model.mesh import on_each_device
 from qjax.model.state import State
 from qjax.transforms.stepping import batch_of_rows, init_cache
 
 _CHUNK = 256
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Score:
-    """Entry `i` of each array is for `token_ids[i + 1]`, since nothing predicts the first token.
-
-    Attributes:
-        logprobs: The natural logarithm of each token's probability, given those before it.
-        top_ids: The `top_k` likeliest tokens at each place, best first.
-        perplexity: `exp(-mean(logprobs))`.
-    """
-
-    token_ids: list[int]
-    logprobs: Float32[np.ndarray, " T-1"]
-    top_ids: Int32[np.ndarray, "T-1 top_k"]
-    top_logprobs: Float32[np.ndarray, "T-1 top_k"]
-    perplexity: float
 
 
 class Window(NamedTuple):
@@ -68,14 +48,6 @@ def describe_windows(num_tokens: int, window: int) -> str:
     return f"{num_tokens}" + (f", in windows of {window}" if window < num_tokens else "")
 
 
-def score_all(engine: Engine, batch: Sequence[list[int]], top_k: int) -> list[Score]:
-    """Scores in the engine's own cache, taking turns with whatever it is generating."""
-    requests = [ScoringRequest(prompt_token_ids=token_ids, top_k=top_k) for token_ids in batch]
-    engine.run(requests)
-    results = [(request.prompt_token_ids, *request.scores()) for request in requests]
-    return [Score(ids, logprobs, top_ids, top, perplexity(logprobs)) for ids, logprobs, top_ids, top in results]
-
-
 def predictions(
     model: Decoder, token_ids: Sequence[int], max_model_len: int
 ) -> Iterator[tuple[Float32[Array, "chunk vocab"], Int32[np.ndarray, " chunk"]]]:
@@ -93,16 +65,6 @@ def predictions(
         span = np.array([start], np.int32), np.array([min(size, count - start)], np.int32)
         logits, state = _extend(model, padded[None, start : start + size], *span, state)
         yield logits, padded[start + 1 : start + size + 1]
-
-
-def perplexity(logprobs: Float[np.ndarray, " T"]) -> float:
-    if np.isnan(logprobs).any():
-        raise ValueError(
-            "The logits are not finite. In float16 the activations may overflow: load the model with "
-            "dtype='bfloat16'. Otherwise look for NaN or infinity in its weights and scales."
-        )
-    with np.errstate(over="ignore"):
-        return float(np.exp(-logprobs.mean(dtype=np.float64)))
 
 
 def logprobs_of(logits: Float32[Array, "T vocab"], token_ids: Int32[Array, " T"]) -> Float32[Array, " T"]:

@@ -156,8 +156,10 @@ def every_part(tree: Tree) -> list[Tree]:
 
 
 def on_host(array: jax.Array) -> np.ndarray:
-    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
-        return multihost_utils.process_allgather(array, tiled=True)
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        if not array.is_fully_replicated:
+            return multihost_utils.process_allgather(array, tiled=True)
+        array = array.addressable_data(0)
     # An array keeps any host copy that is made of it. Fetching a copy's leaves no second model in host memory.
     return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array)
 

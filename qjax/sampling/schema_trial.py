@@ -19,7 +19,6 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-import qjax
 from qjax.sampling.schema_shape import (
     Node,
     SchemaGraph,
@@ -99,7 +98,7 @@ def reason(message: str) -> str:
 @functools.lru_cache(maxsize=32)
 def _ask(lines: str) -> list[dict[str, str]]:
     """The trial's answer to each line, as far as it got."""
-    path = [*map(str, sys.path), str(pathlib.Path(qjax.__file__).parents[1])]
+    path = [*map(str, sys.path), str(pathlib.Path(__file__).parents[2])]
     command, environment = [sys.executable, "-PSm", __name__], os.environ | {"PYTHONPATH": os.pathsep.join(path)}
     trial = subprocess.run(command, input=lines, env=environment, capture_output=True, text=True, timeout=60)
     started, *answers = trial.stdout.split("\n")

@@ -93,6 +93,10 @@ def test_ragged_step(check, heads, kv_heads, size, dtype, cache_dtype, recipe, o
     check(functools.partial(decode_step, **options), arguments, verify)
 
 
+def test_blocks_that_follow_one_another_take_three_stages(check):
+    check(decode_step, *case([1, 0, 65, 100, 128], 2, 1, 128, BF16, E4M3, {}, {}), multiprocessors=1)
+
+
 def test_a_token_beyond_the_table_is_not_cached(check):
     check(decode_step, *case([129, 70], 2, 1, 64, BF16, BF16, {}, {}))
 

@@ -8,6 +8,7 @@ import pytest
 from pallas_kernels import InputQuantizer, Scheme, Stacking, Target, prepare_experts, quantize
 from pallas_kernels.experts.api import grouped_matmul
 from pallas_kernels.experts.dispatch import IDLE, Dispatch
+from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
 from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, random_weight, relative_error, rounded
 
@@ -70,6 +71,7 @@ def check_mixture(check, name, inputs, tokens, stacking, width, per_token=2):
         slow("nested4-offset", None, 1, Stacking(3, 64), 1024),  # split along K
         slow("nested6-group16", None, 9, Stacking(3, 64), 300),  # sorted into small tiles
         slow("int8-channel", None, 70, Stacking(2, 64, 2), 768),  # tiles of 128, in more steps than slots
+        slow("int8-channel", None, 70, Stacking(3, 64, 2), 320),  # folded, with tiles of different slots
         slow("fp8-block", FP8_GROUPS, 70, Stacking(2, 256, 2), 256),
         slow("fp8-channel", FP8_STATIC, 100, Stacking(3, 128), 200),
         slow("int8-channel", INT8_ZEROS, 5, Stacking(2, 128), 128),
@@ -79,6 +81,10 @@ def test_mixtures(check, name, inputs, tokens, stacking, width):
     check_mixture(check, name, inputs, tokens, stacking, width)
 
 
+def on_hopper(operation, arguments, verify):
+    verify(jax.jit(functools.partial(operation, backend="pallas"))(*arguments))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 8, 100, 1500])
 @pytest.mark.parametrize(("stacking", "width"), [(Stacking(32, 768, 2), 2048), (Stacking(32, 2048), 768)])
@@ -86,10 +92,18 @@ def test_mixtures(check, name, inputs, tokens, stacking, width):
     ("name", "inputs"), [("fp8-block", FP8_GROUPS), ("nested4-offset", None), ("nested6-group16", None)]
 )
 def test_real_shapes(name, inputs, stacking, width, tokens):
-    def on_hopper(operation, arguments, verify):
-        verify(jax.jit(functools.partial(operation, backend="pallas"))(*arguments))
-
     check_mixture(on_hopper, name, inputs, tokens, stacking, width, per_token=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 1500])
+@pytest.mark.parametrize(
+    ("name", "stacking", "width"),
+    [("int8-channel", Stacking(8, 320, 2), 2880), ("int4-group128", Stacking(8, 256), 1408)],
+)
+def test_folded_stacks(name, stacking, width, tokens):
+    assert FoldedLayout.of(random_weight(name, (stacking.total_rows, width))[0])
+    check_mixture(on_hopper, name, None, tokens, stacking, width)
 
 
 @pytest.mark.parametrize("counts", [[40, 0, 0, 0], [1, 1, 1, 37], [17, 17, 6, 0]])

@@ -13,6 +13,7 @@ from pallas_kernels import (
     slice_columns,
     take_rows,
 )
+from pallas_kernels.linear.sm90.byte_layout import ByteLayout
 from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, E4M3, FORMATS, random_weight, spread
 
@@ -52,7 +53,7 @@ def test_prepare_is_reversible_to_the_bit(name, inputs):
     (w, matrix), rows = random_weight(name, SHAPE), np.array([149, 0, 130])
     # Transposing bfloat16 crashes XLA's compiler for some CPUs, where only this test rearranges weights for a kernel.
     w = jax.tree.map(lambda leaf: leaf.astype(np.float32) if leaf.dtype == BF16 else leaf, w)
-    prepared = prepare(w, BF16, InputQuantizer.of(inputs), HOPPER, may_fold=inputs is None)
+    prepared = ByteLayout.of(w, InputQuantizer.of(inputs)).arrange(w) if inputs else prepare(w, BF16, None, HOPPER)
     restored, taken = jax.jit(lambda w: (w.canonical(), take_rows(w, rows)))(prepared)
     assert prepared.layout is not None
     assert jax.tree.structure(restored) == jax.tree.structure(w)

@@ -9,6 +9,9 @@ fp8. When there are too few sequences to fill the card, their pages are split am
 
 Given `Heads` in place of queries, each block works out its own while its first pages travel. The block with a
 sequence's last page also attends to the new token, and writes it into that page in place.
+
+Over 32k fp8 keys, three blocks to a multiprocessor take 34 us a layer, and four take 40. At a batch of 256, a fourth
+stage, two splits, three blocks to a multiprocessor and another order of the grid all lose to three stages.
 """
 
 import dataclasses

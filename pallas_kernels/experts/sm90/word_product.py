@@ -1,4 +1,4 @@
-"""Tiles of 16-bit activations times a stack in `WordLayout`, on Hopper.
+"""Tiles of 16-bit activations times a stack in `WordLayout` or `FoldedLayout`, on Hopper.
 
 Small tiles: a block is one warpgroup, with one tile, 64 rows of its expert and a share of K. It streams both
 into shared memory itself, and widens the weights in registers as wgmma's wide operand. An idle tile's blocks
@@ -6,10 +6,11 @@ read nothing.
 
 Tiles of 128: one block stays on each multiprocessor and works through the busy tiles, 128 weight rows at a
 time. Its third warpgroup copies into a ring of slots. The other two widen 64 weight rows each, and multiply
-them by the same activations.
+them by the same activations. A folded last step needs other activations for each, so it comes twice.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,9 @@ from pallas_kernels.arrays.stacks import Stacking, TileExperts
 from pallas_kernels.experts.dispatch import LARGEST_TILE
 from pallas_kernels.experts.sm90.tiling import narrow_plan, padded_tiles, sum_tiles
 from pallas_kernels.linear.sm90 import word_tile
-from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP, WordLayout, without_row_scale
+from pallas_kernels.linear.sm90.folded_layout import Folding
+from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP, WordLayout
+from pallas_kernels.linear.sm90.word_product import extent, kernel_parts, locate
 from pallas_kernels.sm90 import mosaic
 from pallas_kernels.sm90.mosaic import Ref
 from pallas_kernels.sm90.split_k import Plan
@@ -47,24 +50,25 @@ def grouped_word_matmul(
     stacking: Stacking,
     target: Target,
 ) -> Float[Array, "rows N"]:
-    assert isinstance(w.layout, WordLayout)
-    (steps, stacked, _), experts = w.planes[0].shape, TileExperts(tile_experts, stacking)
-    x, size = w.layout.to_positions(pad_to(x, (steps * STEP,))), len(x) // len(tile_experts)
-    tiled, row_scale = without_row_scale(w)
+    (tiled, folding, row_scale), experts = kernel_parts(w), TileExperts(tile_experts, stacking)
+    assert isinstance(tiled.layout, WordLayout)
+    (steps, _), size = extent(tiled, folding), len(x) // len(tile_experts)
+    x = tiled.layout.to_positions(pad_to(x, (steps * STEP,)) if folding is None else folding.spread(x))
     row_scale = None if row_scale is None else row_scale.astype(jnp.float32)
-    fits = stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and tiled.nbytes <= MOST_STEP_BYTES * steps * stacked
+    is_small = tiled.nbytes <= MOST_STEP_BYTES * math.prod(tiled.planes[0].shape[:2])
+    fits = stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and is_small
     if size == LARGEST_TILE and fits:
-        return tiled_product(x, tiled, row_scale, experts, target)
+        return tiled_product(x, tiled, row_scale, experts, folding, target)
     plan = narrow_plan(size, len(tile_experts), stacking.outputs, steps, target)
-    y = sum_tiles(streamed_product(padded_tiles(x, plan), tiled, experts, plan), plan, len(x))
+    y = sum_tiles(streamed_product(padded_tiles(x, plan), tiled, experts, folding, plan), plan, len(x))
     return (y if row_scale is None else y * experts.for_each_row(row_scale, len(x))).astype(x.dtype)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@functools.partial(jax.jit, static_argnames=("folding", "plan"))
 def streamed_product(
-    x: Float[Array, "rows K"], w: QuantizedArray, experts: TileExperts, plan: Plan
+    x: Float[Array, "rows K"], w: QuantizedArray, experts: TileExperts, folding: Folding | None, plan: Plan
 ) -> Float32[Array, "splits rows N"]:
-    steps, outputs = len(w.planes[0]), experts.stacking.outputs
+    (steps, _), outputs = extent(w, folding), experts.stacking.outputs
     w_buffers = word_tile.buffers(w, plan.stages)
 
     def grouped_word_matmul(x_gmem: Ref, w_gmem: Ref, e_gmem: TileExperts, out_gmem: Ref, *scratch: Ref) -> None:
@@ -75,8 +79,9 @@ def streamed_product(
         count = jnp.where(e_gmem.is_busy(tile), count, 0)
 
         def fetch(step: Any, slot: Any) -> None:
-            word_tile.fetch(w_gmem, w_smem, w_tile, step, slot, ready.at[slot])
-            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
+            stored, w_step, x_step = locate(folding, w_tile, step)
+            word_tile.fetch(w_gmem, w_smem, stored, w_step, slot, ready.at[slot])
+            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(x_step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
 
         def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
             def consume(step: Any, slot: Any, _: None) -> None:
@@ -104,15 +109,17 @@ def streamed_product(
     )(x, w, experts)
 
 
-@functools.partial(jax.jit, static_argnames="target")
+@functools.partial(jax.jit, static_argnames=("folding", "target"))
 def tiled_product(
     x: Float[Array, "rows K"],
     w: QuantizedArray,
     row_scale: Float32[Array, " stacked"] | None,
     experts: TileExperts,
+    folding: Folding | None,
     target: Target,
 ) -> Float[Array, "rows N"]:
-    steps, outputs = len(w.planes[0]), experts.stacking.outputs
+    shared = len(w.planes[0]) if folding is None else folding.whole_steps
+    steps, outputs = shared + (0 if folding is None else MULTIPLIERS), experts.stacking.outputs
     bands = outputs // (MULTIPLIERS * ROW_TILE)
     workers = min(target.multiprocessors, len(experts.experts) * bands)
     w_buffers = word_tile.buffers(w, STAGES * MULTIPLIERS)
@@ -138,23 +145,28 @@ def tiled_product(
             def _(step: Any) -> None:
                 slot = lax.rem(done + step, STAGES)
                 plgpu.barrier_wait(free.at[slot])
-                for i, w_tile in enumerate(w_tiles):
-                    word_tile.fetch(w_gmem, w_smem, w_tile, step, slot * MULTIPLIERS + i, ready.at[slot])
-                tokens = x_gmem.at[pl.ds(tile * LARGEST_TILE, LARGEST_TILE), pl.ds(step * STEP, STEP)]
+                places = [locate(folding, each, jnp.minimum(step, shared) if folding else step) for each in w_tiles]
+                for i, (stored, w_step, _) in enumerate(places):
+                    word_tile.fetch(w_gmem, w_smem, stored, w_step, slot * MULTIPLIERS + i, ready.at[slot])
+                x_step = jnp.where(step > shared, places[1][2], places[0][2]) if folding else step
+                tokens = x_gmem.at[pl.ds(tile * LARGEST_TILE, LARGEST_TILE), pl.ds(x_step * STEP, STEP)]
                 plgpu.copy_gmem_to_smem(tokens, x_smem.at[slot], ready.at[slot])
 
         def multiply(tile: Any, first_output: Any, done: Any) -> None:
             def accumulate(total: Ref) -> Float32[Array, "64 128"]:
-                @pl.loop(0, steps)
-                def _(step: Any) -> None:
+                def consume(step: Any, is_mine: Any = None) -> None:
                     slot = lax.rem(done + step, STAGES)
                     plgpu.barrier_wait(ready.at[slot])
                     values = word_tile.values(w_gmem, w_smem, slot * MULTIPLIERS + role, x.dtype)
+                    values = values if is_mine is None else values * is_mine.astype(jnp.float32).astype(x.dtype)
                     plgpu.wgmma(total, values, x_smem.at[slot].T)
                     plgpu.wgmma_wait(0)
                     plgpu.commit_smem()  # orders this slot's loads before the copy that refills it
                     plgpu.barrier_arrive(free.at[slot])
 
+                pl.loop(0, shared)(consume)
+                for step in range(shared, steps):
+                    consume(step, role == step - shared)
                 return total[...]
 
             total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, LARGEST_TILE), jnp.float32))

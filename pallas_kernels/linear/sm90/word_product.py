@@ -37,9 +37,9 @@ MOST_STREAMED_ROWS = 256
 
 
 def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike, target: Target) -> Float[Array, "M N"]:
-    (tiled, folding, row_scale), x = _parts(w), x if w.column_order is None else x[:, w.column_order]
+    (tiled, folding, row_scale), x = kernel_parts(w), x if w.column_order is None else x[:, w.column_order]
     assert isinstance(tiled.layout, WordLayout)
-    steps, rows = _extent(tiled, folding)
+    steps, rows = extent(tiled, folding)
     if folding is None:
         x = pad_to(x, (steps * STEP,))
     in_bands = folding is None and band_product.suits(len(x), tiled)
@@ -61,7 +61,7 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike,
 
 def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray, target: Target) -> Float[Array, "M K"]:
     """`y @ w`, for the backward pass."""
-    (tiled, folding, row_scale), dtype = _parts(w), y.dtype
+    (tiled, folding, row_scale), dtype = kernel_parts(w), y.dtype
 
     def widen(tiled: QuantizedArray) -> Float[Array, "N K"]:
         matrix = _matrix(tiled, folding, dtype)
@@ -83,7 +83,7 @@ def _interleaved(x: Float[Array, "M K"]) -> Float[Array, "M K"]:
     return x.at[:, column].get(mode="promise_in_bounds")
 
 
-def _parts(w: QuantizedArray) -> tuple[QuantizedArray, Folding | None, Float[Array, " N"] | None]:
+def kernel_parts(w: QuantizedArray) -> tuple[QuantizedArray, Folding | None, Float[Array, " N"] | None]:
     """What the kernels read, how it is folded, and the scale that they leave out if it covers whole rows."""
     tiled, row_scale = without_row_scale(w)
     if isinstance(w.layout, FoldedLayout):
@@ -91,10 +91,18 @@ def _parts(w: QuantizedArray) -> tuple[QuantizedArray, Folding | None, Float[Arr
     return dataclasses.replace(tiled, column_order=None), None, row_scale
 
 
-def _extent(w: QuantizedArray, folding: Folding | None) -> tuple[int, int]:
+def extent(w: QuantizedArray, folding: Folding | None) -> tuple[int, int]:
     """The steps of each row, and the rows in whole tiles."""
     steps, rows, _ = w.planes[0].shape
     return (steps, rows) if folding is None else (folding.whole_steps + 1, folding.tiles * ROW_TILE)
+
+
+def locate(folding: Folding | None, tile: Any, step: Any) -> tuple[Any, Any, Any]:
+    """For a step of a tile of rows: the tile and the step that hold its weights, and the step of its activations."""
+    if folding is None:
+        return tile, step, step
+    stacked, x_step = folding.locate(tile, step)
+    return stacked, 0, x_step
 
 
 def _matrix(w: QuantizedArray, folding: Folding | None, dtype: np.dtype) -> Float[Array, "N K"]:
@@ -109,7 +117,7 @@ def _matrix(w: QuantizedArray, folding: Folding | None, dtype: np.dtype) -> Floa
 def streamed_product(
     x: Float[Array, "M K"], w: QuantizedArray, plan: Plan, folding: Folding | None = None
 ) -> Float32[Array, "splits M N"]:
-    steps, rows = _extent(w, folding)
+    steps, rows = extent(w, folding)
     w_buffers = word_tile.buffers(w, plan.stages)
 
     def word_matmul(x_gmem: Ref, w_gmem: Ref, out_gmem: Ref, x_smem: Ref, w_smem: list[Ref], ready: Ref) -> None:
@@ -120,8 +128,8 @@ def streamed_product(
         )
 
         def fetch(step: Any, slot: Any) -> None:
-            w_tile, x_step = (tile, step) if folding is None else folding.locate(tile, step)
-            word_tile.fetch(w_gmem, w_smem, w_tile, step if folding is None else 0, slot, ready.at[slot])
+            w_tile, w_step, x_step = locate(folding, tile, step)
+            word_tile.fetch(w_gmem, w_smem, w_tile, w_step, slot, ready.at[slot])
             plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(x_step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
 
         def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
@@ -28,4 +29,5 @@ class Rotary:
         ticks, places = np.rint(exact), positions[..., None, None].astype(jnp.int32)
         within_turn = (places * ticks.astype(np.int64).astype(np.int32)).astype(jnp.float32)
         angles = within_turn * np.float32(_TICK) + places * ((exact - ticks) * _TICK).astype(np.float32)
-        return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
+        # Without the barrier, XLA takes the cosines again in each of its own kernels that rotates.
+        return Rotation(*jax.lax.optimization_barrier([f(angles) * self.magnitude for f in (jnp.cos, jnp.sin)]))

@@ -14,7 +14,7 @@ import qjax
 from qjax.engine.programs import Programs
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.scheduler import Scheduler
-from qjax.evaluation import scoring
+from qjax.engine.scores import score_all
 from qjax.sampling.options import Sampling
 
 PROMPT = "If the exception is not handled,"
@@ -198,7 +198,7 @@ def test_a_mask_that_is_empty_or_misshapen_is_named(llm, mask, named):
 def test_scoring_takes_turns_with_a_stream_in_the_same_cache(llm, expected, reference_logits):
     stream, token_ids = llm.stream(PROMPT, max_tokens=20), random_prompt(3, 60)
     first = next(stream)
-    (score,) = scoring.score_all(llm.engine, [token_ids], top_k=2)
+    (score,) = score_all(llm.engine, [token_ids], top_k=2)
     assert first.text + "".join(piece.text for piece in stream) == expected.text
 
     logits = reference_logits(llm.model, Request(prompt_token_ids=token_ids[:1], token_ids=token_ids[1:], max_tokens=1))

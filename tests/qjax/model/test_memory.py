@@ -62,17 +62,15 @@ MODELS = {
     "experts": ("qwen3-30b-a3b", {"vocab_size": 32000, "num_hidden_layers": 3}),
     "experts of width 2880": ("qwen3-30b-a3b", NARROW | {"moe_intermediate_size": 2880, "num_experts": 64}),
 }
-MARKS = {
-    "width 2880": (),
-    "experts of width 2880": (slow, pytest.mark.xfail(reason="they are padded to 3072", strict=True)),
-}
 
 
 @needs_kernels
 @pytest.mark.parametrize("format", ["w4a16", "w8a8", "fp8", "fp8_block", "q4_k_m", "iq4_xs", "q8_0"])
-@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, slow)) for name in MODELS])
-def test_in_the_kernels_layouts_a_model_stays_within_3_percent_of_its_file(name, format):
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "width 2880" else slow) for name in MODELS])
+def test_in_the_kernels_layouts_a_model_stays_within_3_percent_of_its_file(name, format, request):
     """A small vocabulary leaves little that is not padded."""
+    if (name, format) == ("experts of width 2880", "fp8_block"):
+        request.applymarker(pytest.mark.xfail(reason="experts of partial blocks get a scale for each row", strict=True))
     config = shape_of(MODELS[name][0], **MODELS[name][1])
     in_file = sum(map(bytes_in_a_file, random_checkpoint(config, format).tensors.values()))
     assert in_file > 1e9
