@@ -11,6 +11,11 @@ import qjax
 from checkpoints_convert import StoredTensor, random_checkpoint
 from pallas_kernels import Target
 from qjax.bench.shapes import shape_of
+from qjax.engine.capacity import Capacity
+from qjax.engine.engine import Engine
+from qjax.engine.programs import Programs
+from qjax.engine.request import Request
+from qjax.sampling.options import Sampling
 from qjax.transforms.stepping import batch_of_rows, state_of_rows
 from tests.qjax.model.models import ONLY_KERNELS, build
 
@@ -65,6 +70,12 @@ def distance(got, expected):
     return np.abs(got - expected).mean() / np.abs(expected).mean()
 
 
+def interpreter():
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
+
+
 @pytest.fixture
 def gap(on_hopper):
     """Between the kernels' results and XLA's, relative to their size."""
@@ -72,12 +83,8 @@ def gap(on_hopper):
     def measure(checkpoint, kernel, run):
         if not on_hopper and (jax.__version_info__ < (0, 12) or checkpoint.config.num_experts):
             pytest.skip("needs a Hopper GPU, or for dense layers the interpreter of jax 0.12")
-        expected, kernels = result_on(Target.of("xla"), checkpoint, kernel, run), contextlib.nullcontext()
-        if not on_hopper:
-            from jax.experimental.pallas import mosaic_gpu as plgpu
-
-            kernels = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams())
-        with kernels:
+        expected = result_on(Target.of("xla"), checkpoint, kernel, run)
+        with contextlib.nullcontext() if on_hopper else interpreter():
             return distance(
                 result_on(Target.of("pallas") if on_hopper else INTERPRETED, checkpoint, kernel, run), expected
             )
@@ -116,3 +123,26 @@ def test_a_prefill_hands_its_stream_from_layer_to_layer(format, gap):
     case = checkpoint_of("biases", format, **sizes), "round_rows", prefill_logits
     noise = distance(result_on(Target.of("xla"), *case), result_on(Target.of("xla"), *case, dtype="float32"))
     assert gap(*case) < 1.5 * noise
+
+
+@pytest.mark.slow
+def test_the_engine_mixes_a_prompt_with_decoding(on_hopper):
+    if not on_hopper and jax.__version_info__ < (0, 12):
+        pytest.skip("needs a Hopper GPU, or the interpreter of jax 0.12")
+    checkpoint = checkpoint_of("biases", "w4a16", num_key_value_heads=1, num_attention_heads=2, hidden_size=128)
+
+    def logprobs(target):
+        model, sampling = build(checkpoint, dtype="float16", backend=target), Sampling(logprobs=20)
+        engine = Engine(Programs(model, Capacity(model.pools, (4,), 128, 2), eager=True), 64)
+        requests = [Request(prompt_token_ids=[*range(n)], max_tokens=3, sampling=sampling) for n in (5, 40)]
+        for request in requests:
+            engine.add([request])
+            engine.step()
+        while engine.has_work:
+            engine.step()
+        return np.array([[*step.values()] for request in requests for step in request.completion().logprobs])
+
+    expected = logprobs(Target.of("xla"))
+    with contextlib.nullcontext() if on_hopper else interpreter():
+        found = logprobs(Target.of("pallas") if on_hopper else INTERPRETED)
+    assert 0 < np.abs(found - expected).max() < 0.02 * expected.std()
