@@ -13,7 +13,7 @@ from qjax.engine.programs import Programs
 from qjax.engine.request_builder import RequestBuilder
 from qjax.engine.scores import Score, score_all
 from qjax.model import Decoder
-from qjax.sampling.options import GenerateOptions, for_each_prompt
+from qjax.sampling.options import GenerateOptions, LibraryOptions, for_each_prompt
 from qjax.summary import Summary, summarize
 from qjax.text import prompts
 from qjax.text.messages import Tool
@@ -71,25 +71,25 @@ class LLM:
         return self._tokenizer
 
     @overload
-    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[GenerateOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[LibraryOptions]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[GenerateOptions]) -> list[Completion]: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[LibraryOptions]) -> list[Completion]: ...  # type: ignore[overload-overlap]
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], *, n: None = None, **options: Unpack[GenerateOptions]
+        self, prompt: Sequence[Prompt], *, n: None = None, **options: Unpack[LibraryOptions]
     ) -> list[Completion]: ...
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], *, n: int, **options: Unpack[GenerateOptions]
+        self, prompt: Sequence[Prompt], *, n: int, **options: Unpack[LibraryOptions]
     ) -> list[list[Completion]]: ...
-    def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[GenerateOptions]) -> Any:
+    def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[LibraryOptions]) -> Any:
         """Continues a prompt, which is text or token ids. A list of prompts gives a list of results, in order.
 
         `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the checkpoint's own settings.
         Without a temperature from either, decoding is greedy.
 
-        Every option but `n` also takes a list with a value for each prompt. For `stop` and `stop_token_ids`, that is
-        a list with a list or a None in it: a flat list holds for all prompts.
+        Every option but `n` also takes a list with a value for each prompt. For `stop`, `stop_token_ids` and
+        `choices`, that is a list with a list or a None in it: a flat list holds for all prompts.
 
         Args:
             n: Gives a list of this many completions for each prompt, in place of one.
@@ -108,7 +108,10 @@ class LLM:
             stop_token_ids: Tokens that end the completion, besides the model's end tokens.
             ignore_eos: Runs past the model's end tokens.
             logprobs: Reports the log-probabilities of this many of the likeliest tokens, and of the chosen one.
-            response_format: A JSON schema that the text must follow, plain or in one of OpenAI's forms.
+            response_format: A JSON schema that the text must follow, plain, in one of OpenAI's forms or as a
+                pydantic class.
+            regex: A regular expression that the whole text must match.
+            choices: A list of strings, one of which the text must be.
             add_special_tokens: Lets the tokenizer add its BOS to a text prompt. True by default.
             skip_special_tokens: Leaves control tokens out of the text. True by default.
         """
@@ -125,7 +128,7 @@ class LLM:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         n: int | None = None,
-        **options: Unpack[GenerateOptions],
+        **options: Unpack[LibraryOptions],
     ) -> Any:
         """Answers a list of `{"role": ..., "content": ...}` messages. A list of such chats gives a list of results.
 
@@ -154,7 +157,7 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerateOptions],
+        **options: Unpack[LibraryOptions],
     ) -> Iterator[Piece]:
         """Yields one completion of a prompt or a chat as it is made. The options are those of `generate` and `chat`."""
         prompt = checks.plain(prompt_or_messages)

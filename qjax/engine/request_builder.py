@@ -104,6 +104,7 @@ class RequestBuilder:
             if index == 0 or own is not options:
                 sampling = read_sampling(own, self._defaults, self.vocab_size)
                 stopping = read_stopping(own, self._eos_token_ids, self.vocab_size)
+                form = grammar.read_answer_form(own)
             add_special_tokens = checks.flag("add_special_tokens", own.get("add_special_tokens", True))
             skip_special_tokens = checks.flag("skip_special_tokens", own.get("skip_special_tokens", True))
             chat = prompt if isinstance(prompt, ChatPrompt) else None
@@ -111,7 +112,7 @@ class RequestBuilder:
                 raise ValueError("continue_final_message needs a list of messages. A prompt is always continued.")
             name = f"prompt {index}" if len(batch) > 1 else "the prompt"
             token_ids = self.encode(chat.token_ids if chat else prompt, name, add_special_tokens=add_special_tokens)
-            constraint = self._grammar(chat, own, stopping, tool_choice, compiled)
+            constraint = self._grammar(chat, form, own, stopping, tool_choice, compiled)
             ending = stopping if constraint else self._with_default_endings(stopping, own, len(token_ids))
             requests += [
                 Request(
@@ -121,7 +122,7 @@ class RequestBuilder:
                     sampling=sampling if constraint else self._bans.with_bias(sampling),
                     key=key,
                     end_token_ids=stopping.token_ids,
-                    text=self._text_stream(chat, ending, skip_special_tokens),
+                    text=self._text_stream(chat, ending, skip_special_tokens, is_exact=form is not None),
                     constraint=self._bans.constraint(token_ids, copy.copy(constraint)),
                 )
                 # With a seed of its own, a prompt counts as the first of its own call.
@@ -138,7 +139,10 @@ class RequestBuilder:
             stopping = dataclasses.replace(stopping, strings=read_stop_strings(rules.get("stop_strings")))
         return stopping
 
-    def _text_stream(self, chat: ChatPrompt | None, stopping: Stopping, skip_special_tokens: bool) -> TextStream | None:
+    def _text_stream(
+        self, chat: ChatPrompt | None, stopping: Stopping, skip_special_tokens: bool, *, is_exact: bool
+    ) -> TextStream | None:
+        """Text that `is_exact` keeps its first space, which its grammar has counted."""
         if self.detokenizer is None:
             if stopping.strings:
                 raise ValueError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
@@ -149,25 +153,25 @@ class RequestBuilder:
             self.detokenizer,
             stopping.strings,
             skipped=self.detokenizer.special_ids(kept) if skip_special_tokens else frozenset(),
-            starts_text=chat is not None and not chat.continues,
+            starts_text=chat is not None and not (chat.continues or is_exact),
             reasoning=None if chat is None else chat.reasoning,
         )
 
     def _grammar(
         self,
         chat: ChatPrompt | None,
+        schema: grammar.Schema | None,
         options: GenerateOptions,
         stopping: Stopping,
         choice: ToolChoice,
         compiled: dict[object, "GrammarConstraint"],
     ) -> "GrammarConstraint | None":
         """`compiled` has the call's grammars so far, so that each is compiled once."""
-        response_format = options.get("response_format")
-        schema = grammar.read_response_format(response_format)
         if not (schemas := grammar.schemas_to_enforce(schema, chat.tools if chat else (), choice)):
             return None
         _refuse_other_endings(options, stopping, must_finish=schema is not None or choice.required)
-        kind = id(response_format), chat and (chat.reasoning, chat.tags_calls)  # the chats of a call share their tools
+        forms = [id(options.get(name)) for name in ("response_format", "regex", "choices")]
+        kind = *forms, chat and (chat.reasoning, chat.tags_calls)  # the chats of a call share their tools
         if kind not in compiled:
             compiled[kind] = self._compiler.compile(schemas, chat, choice)
         return compiled[kind]
@@ -175,7 +179,7 @@ class RequestBuilder:
     @functools.cached_property
     def _compiler(self) -> "GrammarCompiler":
         if self.tokenizer is None:
-            raise ValueError("response_format needs a tokenizer, and this model has none.")
+            raise ValueError("Constrained decoding needs a tokenizer, and this model has none.")
         from qjax.sampling.constraints import GrammarCompiler  # Only constrained decoding loads llguidance.
 
         end_token_ids = {token_id for token_id in self._eos_token_ids if token_id < self.num_tokens}
@@ -185,8 +189,8 @@ class RequestBuilder:
 def _refuse_other_endings(options: GenerateOptions, stopping: Stopping, *, must_finish: bool) -> None:
     if options.get("ignore_eos") or stopping.min_tokens:
         name = "min_tokens" if stopping.min_tokens else "ignore_eos"
-        raise ValueError(f"{name} cannot be used with a schema, since only the end token can follow the JSON.")
+        raise ValueError(f"{name} cannot be used with a schema, regex or choices: only the end token can follow.")
     stop_token_ids = checks.plain(options.get("stop_token_ids"))
     if must_finish and (stopping.strings or stop_token_ids):
         name = "stop" if stopping.strings else "stop_token_ids"
-        raise ValueError(f"{name} cannot be used with response_format or a required tool call: it could cut the JSON.")
+        raise ValueError(f"{name} cannot be used with a constrained answer or a required call: it could cut them.")

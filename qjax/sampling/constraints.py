@@ -54,7 +54,7 @@ class GrammarCompiler:
     ) -> "GrammarConstraint":
         rules = dict(zip(schemas, schema_trial.rules_for(list(schemas.values())), strict=True))
         lark = grammar.write_grammar(rules, chat, choice, self._whole_markers)
-        if _MAY_FORCE_MUCH.search(lark):
+        if _MAY_FORCE_MUCH.search(lark) or not all(isinstance(each.value, Mapping) for each in schemas.values()):
             lark = schema_trial.NO_FORCING + lark
         try:
             return GrammarConstraint(functools.partial(schema_trial.started_matcher, self._vocabulary, lark), self)

@@ -1,5 +1,6 @@
 """Writes what a reply may look like in llguidance's dialect of Lark: reasoning, then JSON, text or tool calls."""
 
+import copy
 import dataclasses
 import json
 import re
@@ -16,28 +17,58 @@ _GAP = r"/[ \n]{1,2}/?"
 
 
 class Schema(NamedTuple):
-    """`name` is for errors. Of one that is not strict, keywords that cannot be enforced are left out."""
+    """A JSON schema, a regular expression or a list of texts.
+
+    `name` is for errors. Of a JSON schema that is not strict, keywords that cannot be enforced are left out.
+    """
 
     name: str
-    value: Mapping[str, Any]
+    value: Mapping[str, Any] | str | list[str]
     is_strict: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class ToolChoice:
-    """Whether the reply must be a call, the one tool that it may call if not any, and whether it may make several."""
+    """Whether the reply must be a call, which tools it may call, and whether it may make several calls.
+
+    Attributes:
+        allowed: The names of the tools that it may call. The prompt still offers them all. None allows all.
+        name: Short for `allowed=(name,)`.
+    """
 
     required: bool = False
     name: str | None = None
     parallel: bool = True
+    allowed: tuple[str, ...] | None = None
 
 
-def read_response_format(value: Any) -> Schema | None:
-    """The JSON schema that one of OpenAI's forms, or a plain schema, stands for. None is free text."""
+def read_answer_form(options: Mapping[str, Any]) -> Schema | None:
+    """What `response_format`, `regex` or `choices` asks of the answer. None is free text."""
+    forms = [_read_response_format(options.get("response_format"))]
+    if (regex := options.get("regex")) is not None:
+        if not isinstance(regex, str):
+            raise checks.refusal("regex", "the text of a regular expression", regex)
+        forms.append(Schema("regex", regex))
+    if (choices := checks.plain(options.get("choices"))) is not None:
+        if not (checks.is_list(choices) and choices and all(isinstance(each, str) for each in choices)):
+            raise checks.refusal("choices", "a non-empty list of strings", choices)
+        forms.append(Schema("choices", list(choices)))
+    if len(given := [form for form in forms if form]) > 1:
+        raise ValueError(f"{given[0].name} and {given[1].name} cannot be used together. Give one of them.")
+    return given[0] if given else None
+
+
+def _read_response_format(value: Any) -> Schema | None:
     if value is None or value == {"type": "text"}:
         return None
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        schema = copy.deepcopy(value.model_json_schema())
+        for node in (schema, *schema.get("$defs", {}).values()):
+            if "properties" in node:
+                node.setdefault("additionalProperties", False)  # The class would drop them.
+        return Schema("response_format", schema)
     if not isinstance(value, Mapping):
-        raise checks.refusal("response_format", "a JSON schema, or a dict in OpenAI's form", value)
+        raise checks.refusal("response_format", "a JSON schema, a pydantic class, or a dict in OpenAI's form", value)
     if value.get("type") == "json_schema":
         wrapper = value.get("json_schema")
         if not (isinstance(wrapper, Mapping) and isinstance(wrapper.get("schema"), Mapping)):
@@ -52,10 +83,12 @@ def read_response_format(value: Any) -> Schema | None:
 def schemas_to_enforce(schema: Schema | None, tools: Sequence[Tool], choice: ToolChoice) -> dict[str, Schema]:
     """Each schema that the grammar will hold, under the name of its rule. With none, the reply needs no grammar."""
     is_strict = any(tool["function"].get("strict") for tool in tools)
-    if schema is None and not (choice.required or is_strict or (tools and not choice.parallel)):
+    functions = _callable(tools, choice)
+    is_limited = len(functions) < len(tools) or (tools and not choice.parallel)
+    if schema is None and not (choice.required or is_strict or is_limited):
         return {}
     schemas = {} if schema is None else {"answer": schema}
-    for index, function in enumerate(_callable(tools, choice)):
+    for index, function in enumerate(functions):
         parameters = {**(function.get("parameters") or {"additionalProperties": False}), "type": "object"}
         name = f"The parameters of {function['name']!r}"
         schemas[f"arguments_{index}"] = Schema(name, parameters, bool(function.get("strict")))
@@ -112,7 +145,11 @@ def _reply_rules(chat: ChatPrompt, choice: ToolChoice, whole: Mapping[str, int],
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> list[Mapping[str, Any]]:
-    return [tool["function"] for tool in tools if choice.name in (None, tool["function"]["name"])]
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+    allowed = choice.allowed if choice.name is None else (choice.name,)
+    if allowed is not None and not (allowed and functions.keys() >= set(allowed)):
+        raise checks.refusal("The allowed tools of tool_choice", "one or more of the names in tools", allowed)
+    return [function for name, function in functions.items() if allowed is None or name in allowed]
 
 
 def _escape(spelling: str) -> str:

@@ -51,10 +51,17 @@ class GenerateOptions(TypedDict, total=False):
     stop_token_ids: Each[Sequence[int] | None]
     ignore_eos: Each[bool]
     logprobs: Each[int | None]
-    response_format: Each[Mapping[str, Any] | None]
+    response_format: Each[Mapping[str, Any] | type | None]
     add_special_tokens: Each[bool]
     skip_special_tokens: Each[bool]
     continue_final_message: Each[bool]
+
+
+class LibraryOptions(GenerateOptions, total=False):
+    """With those that no flag or field of a request is named after."""
+
+    regex: Each[str | None]
+    choices: Each[Sequence[str] | None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +111,7 @@ class Stopping:
 
 
 def refuse_unknown(names: Iterable[str]) -> None:
-    known = list(GenerateOptions.__annotations__)
+    known = list(LibraryOptions.__annotations__)
     for name in names:
         if name not in known:
             # A looser match is more often another option than a slip of the hand.
@@ -120,8 +127,8 @@ def for_each_prompt(options: GenerateOptions, num_prompts: int) -> list[Generate
         values = checks.plain(given)
         if not checks.is_list(values):
             continue
-        # These two are lists already, so it takes a list or a None inside to make a list of them.
-        if name in ("stop", "stop_token_ids") and not any(
+        # These are lists already, so it takes a list or a None inside to make a list of them.
+        if name in ("stop", "stop_token_ids", "choices") and not any(
             value is None or checks.is_list(checks.plain(value)) or isinstance(value, set | frozenset)
             for value in values
         ):

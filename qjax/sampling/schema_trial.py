@@ -1,4 +1,4 @@
-"""Tries JSON schemas in a process of their own, and takes out of loose ones what cannot be enforced.
+"""Tries schemas and patterns in a process of their own, and takes out of loose schemas what cannot be enforced.
 
 A few kilobytes of schema can make llguidance overflow its stack, or work for hours, in more ways than limits on their
 shape can foresee. So it sees each schema here first. This module is that process, and imports little, to start quickly.
@@ -17,9 +17,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from qjax.sampling.schema_shape import (
+    MAX_PATTERN_LENGTH,
     Node,
     SchemaGraph,
     listed,
@@ -55,14 +56,15 @@ _PARTLY_KNOWN = {
 }
 
 
-def rules_for(schemas: Sequence[tuple[str, Mapping[str, Any], bool]]) -> list[str]:
-    """A rule of Lark for each name, schema and whether it is strict. Errors give the name."""
+def rules_for(schemas: Sequence[tuple[str, Mapping[str, Any] | str | list[str], bool]]) -> list[str]:
+    """A rule of Lark for each `grammar.Schema`. Errors give its name."""
     if len(schemas) > MAX_SCHEMAS:
         raise ValueError(f"At most {MAX_SCHEMAS} schemas can be enforced at once, and these tools have {len(schemas)}.")
     lines = []
     for name, schema, is_strict in schemas:
         try:
-            lines.append(json.dumps([name, dict(schema), is_strict], allow_nan=False, separators=(",", ":")))
+            value = dict(schema) if isinstance(schema, Mapping) else schema
+            lines.append(json.dumps([name, value, is_strict], allow_nan=False, separators=(",", ":")))
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{name} cannot be enforced: {error}.") from None
     if (length := sum(map(len, lines))) > MAX_LENGTH:
@@ -120,14 +122,30 @@ def _answer() -> None:
         for line in sys.stdin.read().split("\n"):
             try:
                 _, schema, is_strict = json.loads(line)
-                refuse_depth(schema)
                 print(json.dumps({"rule": pool.submit(_rule, schema, is_strict).result()}), flush=True)
             except ValueError as error:
                 print(json.dumps({"error": str(error)}), flush=True)
                 return
 
 
-def _rule(schema: Node, is_strict: bool) -> str:
+def literal(text: str) -> str:
+    """A regular expression for just this text, which can stand between Lark's slashes."""
+    return re.sub(r"[^0-9A-Za-z]", lambda found: rf"\x{{{ord(found[0]):x}}}", text)
+
+
+def _rule(schema: Node | str | list[str], is_strict: bool) -> str:
+    if isinstance(schema, list):
+        return _checked(f"/{'|'.join(map(literal, schema))}/", is_strict=True)
+    if isinstance(schema, str):
+        if len(schema) > MAX_PATTERN_LENGTH:
+            raise ValueError(f"it has {len(schema)} characters, and the limit is {MAX_PATTERN_LENGTH}")
+        if schema.replace("\\\\", "").endswith("\\"):  # which llguidance would read as a backslash
+            raise ValueError("it ends in half an escape")
+        refuse_required_repeats(schema)
+        rule = _checked(f"/{regex_to_lark(schema, 'dw')}/" if schema else '""', is_strict=True)
+        _refuse_slow(schema, rule)
+        return rule
+    refuse_depth(schema)
     graph = SchemaGraph(schema)
     graph.refuse_excess()
     graph.refuse_endless()
@@ -154,8 +172,12 @@ def _tried(schema: Node, is_strict: bool) -> str:
         for pattern in patterns_of(node):
             refuse_required_repeats(pattern)
             if len(pattern) > 100 or re.search(r"\)[{*+]", pattern):
-                _refuse_slow(pattern, json.dumps({key: node[key] for key in ("minLength", "maxLength") if key in node}))
-    rule = "%json " + json.dumps({**schema, "x-guidance": {**_LAYOUT, "lenient": not is_strict}})
+                lengths = {key: node[key] for key in ("minLength", "maxLength") if key in node}
+                _refuse_slow(pattern, "%json " + json.dumps({"type": "string", "pattern": pattern, **lengths}))
+    return _checked("%json " + json.dumps({**schema, "x-guidance": {**_LAYOUT, "lenient": not is_strict}}), is_strict)
+
+
+def _checked(rule: str, is_strict: bool) -> str:
     matcher = started_matcher(_bytes(), f"{NO_FORCING}start: {rule}")
     # A warning means that a part of the schema would be ignored. Some errors show only in the first mask.
     problems = matcher.get_grammar_warnings() if is_strict else []
@@ -166,15 +188,15 @@ def _tried(schema: Node, is_strict: bool) -> str:
 
 
 @functools.cache
-def _refuse_slow(pattern: str, lengths: str) -> None:
+def _refuse_slow(pattern: str, rule: str) -> None:
     """Follows a pattern some way, a byte at a time, as a completion may have to."""
-    schema = {"type": "string", "pattern": pattern, **json.loads(lengths)}
-    matcher = started_matcher(_bytes(), f"{NO_FORCING}start: %json {json.dumps(schema)}", step_lexer_fuel=80_000)
+    matcher = started_matcher(_bytes(), f"{NO_FORCING}start: {rule}", step_lexer_fuel=80_000)
     for step in range(200):
         allowed = matcher.compute_logit_bias()
         if matcher.is_error():
             raise ValueError(f"the pattern {pattern[:100]!r} is too complex")
-        if not (onward := [byte for byte in range(128) if allowed[byte] and (byte != ord('"') or step == 0)]):
+        closing = ord('"') if step and rule.startswith("%json") else None
+        if not (onward := [byte for byte in range(128) if allowed[byte] and byte != closing]):
             return
         matcher.consume_token(onward[step * 37 % len(onward)])
 

@@ -23,6 +23,19 @@ class ToolCall(TypedDict):
     function: FunctionCall
 
 
+class CallPart(NamedTuple):
+    """The next fragment of a call's `arguments`. `index` counts the calls that the reply has begun, from 0.
+
+    The fragments of a call join to its `arguments` in `tool_calls`. A call that turns out cut off or malformed never
+    reaches `tool_calls`, and its fragments never join to valid JSON: all that the model wrote for it comes as `text`.
+    """
+
+    index: int  # type: ignore[assignment]
+    id: str
+    name: str
+    arguments: str
+
+
 class Timing(NamedTuple):
     """Readings of `time.perf_counter()`: when the request was made, and when its first and last tokens arrived."""
 
@@ -77,7 +90,7 @@ class Piece:
     """A part of a streamed completion. Only the last has a `finish_reason`.
 
     `text` is empty while the tokens so far end inside a character, or in what may become a stop string or a
-    tool call. Each call comes whole, in one piece.
+    tool call. `call_parts` has calls as they are written, and `tool_calls` has each whole, once it is complete.
     """
 
     text: str
@@ -86,6 +99,7 @@ class Piece:
     logprobs: list[dict[int, float]] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    call_parts: list[CallPart] = dataclasses.field(default_factory=list)
 
 
 def _verbatim(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from qjax.text.calls import Call, ends_inside_string, read_builtin_call, read_json_calls
 from qjax.text.markers import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN
-from qjax.text.outputs import Completion, Piece, ToolCall
+from qjax.text.outputs import CallPart, Completion, Piece, ToolCall
 from qjax.text.template import ChatPrompt
 
 
@@ -56,6 +56,10 @@ class ReplyParser:
             text=self._text,
             reasoning=self._reasoning,
             tool_calls=self._calls,
+            call_parts=[
+                CallPart(index, call["id"], **call["function"])
+                for index, call in enumerate(self._calls, self._num_calls - len(self._calls))
+            ],
             token_ids=piece.token_ids,
             logprobs=piece.logprobs,
             finish_reason="tool_calls" if piece.finish_reason == "stop" and self._num_calls else piece.finish_reason,

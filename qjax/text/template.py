@@ -11,13 +11,15 @@ from qjax import checks
 from qjax.text import markers, prompts
 from qjax.text.arrival import refuse_what_is_lost
 from qjax.text.control_tokens import ControlTokens
-from qjax.text.messages import Tool, read_messages, read_tools
+from qjax.text.messages import Tool, read_messages, read_tools, with_short_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # The arguments of `apply_chat_template` that say what to render, and not how to return it.
 _RENDERING_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+# The variables with which templates turn reasoning on and off.
+_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,9 @@ class ChatRenderer:
         tools, variables = read_tools(tools), self._read_variables(variables)
         continues |= checks.flag("continue_final_message", variables.get("continue_final_message") or False)
         template = self._choose_template(template, tools)
-        messages = read_messages(messages, template)
+        messages, variables = read_messages(messages, template), _with_switches(variables)
+        if "[TOOL_CALLS]" in template:
+            messages = with_short_ids(messages)
         control = self._control_tokens(template)
         hidden = [
             # The model wrote these markers itself, and templates look for them to drop old reasoning.
@@ -108,6 +112,16 @@ class ChatRenderer:
         if reserved := sorted(self._reserved & (variables or {}).keys()):
             raise ValueError(f"chat_template_kwargs holds a template's variables, and cannot set {reserved[0]!r}.")
         return variables or {}
+
+
+def _with_switches(variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A template ignores the variables that it does not know, so `reasoning_effort` sets every switch left unset."""
+    if (effort := variables.get("reasoning_effort")) is None:
+        return {name: value for name, value in variables.items() if name != "reasoning_effort"}
+    if not isinstance(effort, str):
+        raise checks.refusal("reasoning_effort", "a word such as 'none', 'low', 'medium' or 'high'", effort)
+    is_on = next((variables[name] for name in _SWITCHES if name in variables), effort != "none")
+    return {**dict.fromkeys(_SWITCHES, is_on), **variables}
 
 
 def _own_markers(message: Mapping[str, Any]) -> tuple[str, ...]:

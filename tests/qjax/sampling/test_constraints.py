@@ -43,9 +43,9 @@ def allowed_ids(request):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
-def walks(tokenizer, prompt, response_format, choice=None, start="", count=8):
+def walks(tokenizer, prompt, response_format, choice=None, start="", count=8, **more):
     """Completions that begin with `start` and go on at random, ending as soon as a coin and the grammar allow."""
-    rng, options = np.random.default_rng(0), {"response_format": response_format, "max_tokens": None}
+    rng, options = np.random.default_rng(0), {"response_format": response_format, "max_tokens": None, **more}
     for request in builder_for(tokenizer).build([prompt], count, options, choice or ToolChoice()):
         given = tokenizer.encode(start, add_special_tokens=False)
         while request.finish_reason is None:

@@ -151,3 +151,19 @@ def test_templates_run_in_a_sandbox(tokenizer_of, template):
 def test_bad_chats_are_named(tokenizer_of, messages, arguments, message):
     with pytest.raises(ValueError, match=message):
         render(tokenizer_of("byte_level"), messages, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "||"),
+        ({"reasoning_effort": None}, "||"),
+        ({"reasoning_effort": "low"}, "low|True|True"),
+        ({"reasoning_effort": "none"}, "none|False|False"),
+        ({"reasoning_effort": "high", "enable_thinking": False}, "high|False|False"),
+    ],
+)
+def test_reasoning_effort_sets_the_switch_that_a_template_has(tokenizer_of, variables, expected):
+    tokenizer = tokenizer_of("byte_level")
+    template = "{{ messages[0].content }}{{ reasoning_effort }}|{{ enable_thinking }}|{{ thinking }}"
+    assert tokenizer.decode(render(tokenizer, user("A"), template=template, **variables).token_ids) == f"A{expected}"
