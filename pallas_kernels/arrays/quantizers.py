@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,14 +67,15 @@ class InputQuantizer:
     Attributes:
         scale: With a dynamic scheme this is NVFP4's global scale: each computed one is rounded to `e4m3 / scale`.
         max_magnitude: Caps the range that a computed scale covers.
-        power_of_two: Rounds a computed scale up to a power of two.
+        power_of_two: Rounds a computed scale up to a power of two. "mx" is compressed-tensors' rule instead: the power
+            that brings a group's largest magnitude into [3.5, 7) for e2m1, and into [224, 448) for e4m3.
     """
 
     scheme: Scheme = dataclasses.field(metadata={"static": True})
     scale: Float32[AnyArray, ""] | None = None
     zero_point: Shaped[AnyArray, ""] | None = None
     max_magnitude: float | None = dataclasses.field(default=None, metadata={"static": True})
-    power_of_two: bool = dataclasses.field(default=False, metadata={"static": True})
+    power_of_two: bool | Literal["mx"] = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, inputs: "Scheme | InputQuantizer | None") -> "InputQuantizer | None":
@@ -113,7 +114,10 @@ class InputQuantizer:
         zero_point = None if self.zero_point is None else jnp.full((len(x), 1), self.zero_point, jnp.float32)
         return Rounded(to_codes(x, scale, zero_point, self.scheme), scale, zero_point)
 
-    def _adjust(self, scale: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    def _adjust(self, scale: Float32[Array, "..."], peak: Float32[Array, "..."]) -> Float32[Array, "..."]:
+        if self.power_of_two == "mx":  # a mantissa of 1.75 or more carries into the exponent
+            power = ((peak.view(jnp.uint32) + 0x00200000) & 0x7F800000).view(jnp.float32)
+            return power * 2.0 ** -math.floor(math.log2(self.scheme.code_range[1]))
         if self.max_magnitude is not None:
             scale = jnp.minimum(scale, self.max_magnitude / self.scheme.code_range[1])
         if self.power_of_two:  # filling the mantissa carries into the exponent unless it was empty
@@ -137,7 +141,7 @@ def round_blocks(
     scheme: Scheme,
     block: tuple[int, int],
     cut: RowCut | None = None,
-    adjust: Callable[[Array], Array] = lambda scale: scale,
+    adjust: Callable[[Array, Array], Array] = lambda scale, peak: scale,
 ) -> Rounded:
     """Round to nearest, with scales that fit each block's range to the codes' as compressed-tensors does."""
     shape = (x.shape[0], x.shape[1])
@@ -152,7 +156,8 @@ def round_blocks(
     low, high = scheme.code_range
     if scheme.symmetric:
         half_range = jax.lax.optimization_barrier(jnp.float32((high - low) / 2))  # or XLA uses its reciprocal
-        scale, zero_point = adjust(jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE) / half_range), None
+        largest = jnp.maximum(peak(jnp.abs(blocks)), SMALLEST_RANGE)
+        scale, zero_point = adjust(largest / half_range, largest), None
     else:
         below_zero = peak(-blocks)
         scale = jnp.maximum(peak(blocks) + below_zero, SMALLEST_RANGE) / (high - low)

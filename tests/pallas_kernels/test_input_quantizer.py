@@ -9,6 +9,8 @@ X = (np.random.default_rng(0).normal(size=(6, 64)) * np.logspace(-1, 3, 6)[:, No
 PER_TOKEN = Scheme(8, "float", "token", dynamic=True)
 NVFP4 = InputQuantizer(Scheme(4, "float", "group", 16, dynamic=True), np.float32(0.8))
 
+MXFP4 = Scheme(4, "float", "group", 32, dynamic=True)
+
 
 def assert_rounds(quantizer, scales, dtype, largest):
     got = jax.jit(lambda x: quantizer.round(x).values(quantizer.group_size(64)))(X)
@@ -28,6 +30,15 @@ def test_power_of_two_scales_round_up():
     assert quantizer.round(np.full((1, 4), 896, np.float32)).scale == 2
 
 
+@pytest.mark.parametrize(
+    ("bits", "peaks", "scales"),
+    [(4, [3.49, 3.5, 6.99, 7], [0.5, 1, 1, 2]), (8, [223.9, 224, 447.9, 448], [0.5, 1, 1, 2])],
+)
+def test_mx_scales_change_where_those_of_compressed_tensors_do(bits, peaks, scales):
+    quantizer = InputQuantizer(Scheme(bits, "float", "group", 32, dynamic=True), power_of_two="mx")
+    assert quantizer.round(-np.float32([peaks]).repeat(32, axis=1)).scale.tolist() == [scales]
+
+
 def test_nvfp4_rounds_its_scales_too():
     local = (abs(X).reshape(6, 4, 16).max(-1) / 6 * NVFP4.scale).astype(E4M3)
     assert_rounds(NVFP4, (local.astype(np.float32) / NVFP4.scale).repeat(16, 1), E2M1, 6)
@@ -40,6 +51,7 @@ def test_nvfp4_rounds_its_scales_too():
         (Scheme(8, "float", "group", 16), InputQuantizer(Scheme(8, "float", "tensor"), np.float32(1e-3))),
         (Scheme(8, "int", "channel"), InputQuantizer(Scheme(8, "int", "token", symmetric=False, dynamic=True))),
         (Scheme(4, "int", "group", 32, symmetric=False), NVFP4),
+        (MXFP4, InputQuantizer(MXFP4, power_of_two="mx")),
     ],
 )
 def test_zeros_and_huge_values_give_no_nan(weights, inputs):
