@@ -77,5 +77,5 @@ def read_inputs(entry: Settings, experts: int | None) -> InputQuantizer:
         scale=None if scale is None else np.array(scale, np.float32),
         zero_point=None if zero_point is None else np.array(zero_point, np.int32),
         max_magnitude=entry.positive("max_magnitude", None),
-        power_of_two=entry.flag("power_of_two"),
+        power_of_two=entry.choice("power_of_two", (False, True, "mx")),
     )
