@@ -19,7 +19,7 @@ from checkpoints_convert.formats.common.stored_codes import (
     take_scale,
     take_static_inputs,
 )
-from checkpoints_convert.formats.common.weight_format import Converted, Matrix, Plain, WeightFormat
+from checkpoints_convert.formats.common.weight_format import Converted, Fp8Cache, Matrix, Plain, WeightFormat
 from pallas_kernels import InputQuantizer, Scheme
 
 # Unless the config says otherwise, each of these multiplies its codes, "_inv" too.
@@ -56,7 +56,7 @@ class Fp8:
     source: str
     inputs: InputQuantizer | Scheme | None
     block_size: tuple[int, int] | None = None
-    promises_kv_scales: bool = False
+    fp8_cache: Fp8Cache = None
     scales_divide: bool = False
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
@@ -117,7 +117,7 @@ def _read_layer(settings: Settings) -> Fp8:
     inputs = {None: None, "static": STATIC, "dynamic": InputQuantizer(scheme, power_of_two=power_of_two)}
     kind = settings.choice("activation_scheme", tuple(inputs), None if divides else "dynamic")
     settings.choice("act_dynamic", (kind == "dynamic",), kind == "dynamic")
-    return Fp8("fp8", inputs[kind], block_size, has_kv_scales, divides)
+    return Fp8("fp8", inputs[kind], block_size, "stored" if has_kv_scales else None, divides)
 
 
 def read_fbgemm(settings: Settings) -> Fp8:

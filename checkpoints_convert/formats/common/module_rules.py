@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
-from checkpoints_convert.formats.common.weight_format import Converted, Matrix, WeightFormat
+from checkpoints_convert.formats.common.weight_format import Converted, Fp8Cache, Matrix, WeightFormat
 
 Reader = Callable[[Settings], WeightFormat]
 # A mixture of experts may list thousands of these. They are looked up, never tried in turn.
@@ -22,8 +22,8 @@ class ByModule:
     by_path: Mapping[str, WeightFormat] = dataclasses.field(default_factory=dict)
 
     @property
-    def promises_kv_scales(self) -> bool:
-        return self.default.promises_kv_scales
+    def fp8_cache(self) -> Fp8Cache:
+        return self.default.fp8_cache
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         paths = (matrix.path, *matrix.other_paths)

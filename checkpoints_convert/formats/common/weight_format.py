@@ -1,10 +1,13 @@
 """What a Hugging Face format must provide, and the simplest one: no quantization."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from checkpoints_convert.checkpoint import StoredTensor
 from checkpoints_convert.files.tensor_pool import TensorPool
 from pallas_kernels import InputQuantizer
+
+# A config may ask for an fp8 cache, whose scales are then all "stored", or else may be left out to mean 1.
+Fp8Cache = Literal["stored", "stored or 1"] | None
 
 
 class Matrix(NamedTuple):
@@ -26,14 +29,14 @@ class WeightFormat(Protocol):
     """Built from the config alone, so that whatever it refuses is refused before any weights are downloaded."""
 
     @property
-    def promises_kv_scales(self) -> bool: ...
+    def fp8_cache(self) -> Fp8Cache: ...
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         """Take every tensor of this matrix but its bias from the pool. Weights are not read yet."""
 
 
 class Plain:
-    promises_kv_scales = False
+    fp8_cache = None
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         return Converted(take_float(pool, f"{matrix.path}.weight", matrix.shape))

@@ -26,7 +26,7 @@ from checkpoints_convert.formats.common.stored_codes import (
     take_scale,
     take_static_inputs,
 )
-from checkpoints_convert.formats.common.weight_format import Converted, Matrix, Plain
+from checkpoints_convert.formats.common.weight_format import Converted, Fp8Cache, Matrix, Plain
 from checkpoints_convert.formats.compressed_tensors.config import Group, read_config
 from checkpoints_convert.formats.compressed_tensors.fake_quantized import recovered_codes
 from checkpoints_convert.formats.compressed_tensors.marlin_24 import take_marlin_24
@@ -40,7 +40,7 @@ ZERO_TYPES = ("int8", "int32", *E4M3_TYPES, *FLOAT_TYPES)
 class CompressedTensors:
     def __init__(self, settings: Settings) -> None:
         self.config = read_config(settings)
-        self.promises_kv_scales = self.config.has_kv_scheme
+        self.fp8_cache: Fp8Cache = "stored" if self.config.has_kv_scheme else None
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         sparsity = self.config.dense_sparsity_of(matrix)

@@ -31,7 +31,7 @@ class Gptq:
     scheme: Scheme
     restore_zeros: Callable[[Words], Words] | None = None
     act_order: bool = False
-    promises_kv_scales = False
+    fp8_cache = None
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         if is_stored_as_float(pool, matrix):
@@ -59,7 +59,7 @@ class Gptq:
 @dataclasses.dataclass(frozen=True)
 class Awq:
     scheme: Scheme
-    promises_kv_scales = False
+    fp8_cache = None
 
     def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
         if is_stored_as_float(pool, matrix):

@@ -12,6 +12,7 @@ from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.scales import check_all_zero, read_divisor
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, TensorPool, squeezed
+from checkpoints_convert.formats.common.weight_format import Fp8Cache
 from checkpoints_convert.spec import ModelConfig, tensors
 
 # Under `self_attn.`, with {0} standing for "k" or "v".
@@ -21,13 +22,13 @@ ZERO_POINT_SPELLINGS = ("{0}_zero_point", "{0}_proj.output_zero_point")
 QUERY_SCALES = r".*\.self_attn\.(q_scale|q_zero_point|q_proj\.q_scale|q_proj\.output_scale|prob_(output_)?scale)"
 
 
-def take_kv_scales(pool: TensorPool, config: ModelConfig, *, required: bool) -> KVScales | None:
+def take_kv_scales(pool: TensorPool, config: ModelConfig, asked: Fp8Cache) -> KVScales | None:
     """The scales stored among the weights. If any is there, all must be."""
     pool.skip(QUERY_SCALES)
     modules = [each.path.rpartition(".")[0] for each in tensors(config) if each.role == "k"]
     stored = any(name in pool for module in modules for part in "kv" for name in _names(module, part, SCALE_SPELLINGS))
-    if not (stored or required):
-        return None
+    if not stored and asked != "stored":
+        return KVScales(*np.ones((2, len(modules), config.num_key_value_heads), np.float32)) if asked else None
     k, v = (np.stack([_take_scale(pool, m, part, config.num_key_value_heads) for m in modules]) for part in "kv")
     return KVScales(k, v)
 

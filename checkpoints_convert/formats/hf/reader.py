@@ -36,7 +36,7 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
         raw_tensors, config = _settle_tied_head(raw_tensors, config)
     pool = TensorPool(repository.label, raw_tensors)
     stored, input_schemes = _take_tensors(pool, config, weight_format)
-    kv_scales = take_kv_scales(pool, config, required=weight_format.promises_kv_scales)
+    kv_scales = take_kv_scales(pool, config, weight_format.fp8_cache)
     pool.skip(ROTARY_BUFFERS)
     pool.skip(FAMILIES[config.model_type].skipped)
     pool.check_all_used()
