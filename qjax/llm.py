@@ -19,9 +19,8 @@ from qjax.text import prompts
 from qjax.text.messages import Tool
 from qjax.text.outputs import Completion, Piece
 from qjax.text.progress import progress_bar
-from qjax.text.prompts import Chat, Prompt
+from qjax.text.prompts import Chat, ChatPrompt, Prompt
 from qjax.text.reply import ReplyParser, parse_reply
-from qjax.text.template import ChatPrompt
 from qjax.weights import saving
 
 if TYPE_CHECKING:

@@ -23,9 +23,10 @@ from qjax.sampling.options import (
     read_stopping,
     refuse_unknown,
 )
-from qjax.text import markers, prompts
+from qjax.text import prompts
 from qjax.text.detokenizing import Detokenizer, TextStream
-from qjax.text.template import ChatPrompt, ChatRenderer
+from qjax.text.prompts import ChatPrompt
+from qjax.text.template import ChatRenderer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -56,9 +57,11 @@ class RequestBuilder:
         self.max_model_len = max_model_len
         self._defaults = defaults
         self._renderer = None if tokenizer is None else ChatRenderer(tokenizer, max_model_len)
+        self._added_ids: dict[Any, int] = {}
         self._eos_token_ids = set(defaults.eos_token_ids)
         if tokenizer is not None:
             self.num_tokens = min(vocab_size, max(tokenizer.get_vocab().values()) + 1)
+            self._added_ids = {text: i for text, i in tokenizer.get_added_vocab().items() if i < vocab_size}
             if tokenizer.eos_token_id is not None:
                 self._eos_token_ids.add(tokenizer.eos_token_id)
         self._bans = Bans(defaults.rules, self._eos_token_ids, self.num_tokens, vocab_size)
@@ -121,7 +124,7 @@ class RequestBuilder:
                     min_tokens=ending.min_tokens,
                     sampling=sampling if constraint else self._bans.with_bias(sampling),
                     key=key,
-                    end_token_ids=stopping.token_ids,
+                    end_token_ids=stopping.token_ids | self._ends_of_calls(chat, own),
                     text=self._text_stream(chat, ending, skip_special_tokens, is_exact=form is not None),
                     constraint=self._bans.constraint(token_ids, copy.copy(constraint)),
                 )
@@ -129,6 +132,12 @@ class RequestBuilder:
                 for key in random_keys(own.get("seed"), 0 if has_own_seeds else index, n)
             ]
         return requests
+
+    def _ends_of_calls(self, chat: ChatPrompt | None, options: GenerateOptions) -> set[int]:
+        """Not every checkpoint lists this token, and a model that runs past it makes up its tools' results."""
+        if chat is None or not chat.tools or options.get("ignore_eos"):
+            return set()
+        return {self._added_ids[chat.calls.end]} if chat.calls.end in self._added_ids else set()
 
     def _with_default_endings(self, stopping: Stopping, options: GenerateOptions, prompt_length: int) -> Stopping:
         rules = self._defaults.rules
@@ -148,13 +157,13 @@ class RequestBuilder:
                 raise ValueError("stop needs a tokenizer, and this model has none. Use stop_token_ids.")
             return None
         # Some tokenizers count the markers as special, and the reply cannot be split without them.
-        kept = () if chat is None else markers.REASONING + (markers.CALLS if chat.tools else ())
+        kept = () if chat is None else chat.markers
         return TextStream(
             self.detokenizer,
             stopping.strings,
             skipped=self.detokenizer.special_ids(kept) if skip_special_tokens else frozenset(),
             starts_text=chat is not None and not (chat.continues or is_exact),
-            reasoning=None if chat is None else chat.reasoning,
+            chat=chat,
         )
 
     def _grammar(
@@ -167,11 +176,11 @@ class RequestBuilder:
         compiled: dict[object, "GrammarConstraint"],
     ) -> "GrammarConstraint | None":
         """`compiled` has the call's grammars so far, so that each is compiled once."""
-        if not (schemas := grammar.schemas_to_enforce(schema, chat.tools if chat else (), choice)):
+        if not (schemas := grammar.schemas_to_enforce(schema, chat, choice)):
             return None
         _refuse_other_endings(options, stopping, must_finish=schema is not None or choice.required)
         forms = [id(options.get(name)) for name in ("response_format", "regex", "choices")]
-        kind = *forms, chat and (chat.reasoning, chat.tags_calls)  # the chats of a call share their tools
+        kind = *forms, chat and (chat.reasoning, chat.thought, chat.calls)  # the chats of a call share their tools
         if kind not in compiled:
             compiled[kind] = self._compiler.compile(schemas, chat, choice)
         return compiled[kind]

@@ -3,6 +3,7 @@
 Importing this registers it as "qjax", and `python -m qjax.lm_eval` is the harness's own command with that done.
 """
 
+import dataclasses
 import json
 import os
 import random
@@ -12,9 +13,11 @@ from typing import Any
 
 from qjax import loading
 from qjax.llm import LLM
-from qjax.text.markers import Reasoning
+from qjax.text.conventions import THOUGHTS
 from qjax.text.progress import progress_bar
-from qjax.text.template import ChatPrompt, ChatRenderer, reasoning_after
+from qjax.text.prompts import ChatPrompt
+from qjax.text.template import ChatRenderer
+from qjax.text.thoughts import reasoning_after
 
 try:
     import lm_eval.models  # noqa: F401  The harness registers its own models only if no other came first.
@@ -51,7 +54,7 @@ class QjaxLM(TemplateLM):
         self.max_length = self.llm.engine.capacity.max_model_len
         self.max_gen_toks = max_gen_toks
         self._renderer = ChatRenderer(self.tokenizer)
-        self._reasoning_after: dict[str, Reasoning] = {}  # The harness keeps only the text of a chat.
+        self._chats: dict[str, ChatPrompt] = {}  # The harness keeps only the text of a chat.
 
     @property
     def eot_token_id(self) -> int:
@@ -79,7 +82,7 @@ class QjaxLM(TemplateLM):
         }
         checked = self._renderer.render(chat_history, None, None, ending, add_special_tokens=False)
         text = str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
-        self._reasoning_after[text] = checked.reasoning
+        self._chats[text] = dataclasses.replace(checked, token_ids=[])
         return text
 
     def _loglikelihood_tokens(
@@ -117,8 +120,10 @@ class QjaxLM(TemplateLM):
     def _prompt(self, text: str, room: int) -> ChatPrompt:
         """As a chat's, so that a task's stop strings and its metric see the answer without the reasoning."""
         token_ids = (self.tok_encode(text) or [self.prefix_token_id])[-room:]
-        reasoning = self._reasoning_after.get(text) or reasoning_after(text, template="")
-        return ChatPrompt(token_ids=token_ids, reasoning=reasoning, continues=True)
+        chat = self._chats.get(text) or ChatPrompt(
+            token_ids=[], reasoning=reasoning_after(text, THOUGHTS["think"], False)
+        )
+        return dataclasses.replace(chat, token_ids=token_ids, continues=True)
 
     def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
         token_ids = self.tok_encode(text, add_special_tokens=False)

@@ -14,8 +14,9 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from qjax.sampling import grammar, schema_trial
-from qjax.text import markers, prompts
-from qjax.text.template import ChatPrompt
+from qjax.text import prompts
+from qjax.text.conventions import CALLS, THOUGHTS
+from qjax.text.prompts import ChatPrompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 # For a replay and the spelling after it, since only a whole mask refills the lexer's fuel. It lasts a few seconds.
 _FUEL_TO_RECOVER = 20_000_000
 # A pattern or a long string. Otherwise forcing is worth having: it gives fixed text its usual tokens.
-_MAY_FORCE_MUCH = re.compile(r'"pattern(Properties)?": |(?<!\\)"(?:[^"\\]|\\.){4096}')
+_MAY_FORCE_MUCH = re.compile(r'"pattern(Properties)?": | & /|(?<!\\)"(?:[^"\\]|\\.){4096}')
 _THREADS = max(1, min(8, (os.cpu_count() or 1) // 2))
 
 
@@ -45,14 +46,15 @@ class GrammarCompiler:
         # A grammar must name these as tokens, since no text matches them.
         self._whole_markers = {
             spelling: token_id
-            for spelling in (*markers.REASONING, *markers.CALLS)
+            for convention in (*THOUGHTS.values(), *CALLS.values())
+            for spelling in convention.markers
             if (token_id := backend.token_to_id(spelling)) is not None and self._vocabulary.is_special_token(token_id)
         }
 
     def compile(
         self, schemas: Mapping[str, grammar.Schema], chat: ChatPrompt | None, choice: grammar.ToolChoice
     ) -> "GrammarConstraint":
-        rules = dict(zip(schemas, schema_trial.rules_for(list(schemas.values())), strict=True))
+        rules = dict(zip(schemas, schema_trial.rules_for(list(schemas.values()), self._whole_markers), strict=True))
         lark = grammar.write_grammar(rules, chat, choice, self._whole_markers)
         if _MAY_FORCE_MUCH.search(lark) or not all(isinstance(each.value, Mapping) for each in schemas.values()):
             lark = schema_trial.NO_FORCING + lark

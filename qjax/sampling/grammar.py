@@ -3,17 +3,17 @@
 import copy
 import dataclasses
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from qjax import checks
-from qjax.text import markers
+from qjax.sampling.lark import ANY, Whole, literal, spelled, without
+from qjax.text.conventions import JSON, Form, Notation, atoms
 from qjax.text.messages import Tool
-from qjax.text.template import ChatPrompt
+from qjax.text.prompts import ChatPrompt
 
-_ANY = "(?s:.*)"
 _GAP = r"/[ \n]{1,2}/?"
+_NUMBERS = {"ID": "/[0-9A-Za-z]{9}/", '"ID"': '/"[0-9A-Za-z]{9}"/', "INDEX": "/[0-9]{1,4}/"}
 
 
 class Schema(NamedTuple):
@@ -25,6 +25,7 @@ class Schema(NamedTuple):
     name: str
     value: Mapping[str, Any] | str | list[str]
     is_strict: bool = False
+    notation: Notation = JSON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +81,9 @@ def _read_response_format(value: Any) -> Schema | None:
     return Schema("response_format", {"type": "object"} if value.get("type") == "json_object" else value)
 
 
-def schemas_to_enforce(schema: Schema | None, tools: Sequence[Tool], choice: ToolChoice) -> dict[str, Schema]:
+def schemas_to_enforce(schema: Schema | None, chat: ChatPrompt | None, choice: ToolChoice) -> dict[str, Schema]:
     """Each schema that the grammar will hold, under the name of its rule. With none, the reply needs no grammar."""
+    tools, notation = (chat.tools, chat.calls.forms[0].notation) if chat else ((), JSON)
     is_strict = any(tool["function"].get("strict") for tool in tools)
     functions = _callable(tools, choice)
     is_limited = len(functions) < len(tools) or (tools and not choice.parallel)
@@ -91,57 +93,66 @@ def schemas_to_enforce(schema: Schema | None, tools: Sequence[Tool], choice: Too
     for index, function in enumerate(functions):
         parameters = {**(function.get("parameters") or {"additionalProperties": False}), "type": "object"}
         name = f"The parameters of {function['name']!r}"
-        schemas[f"arguments_{index}"] = Schema(name, parameters, bool(function.get("strict")))
+        schemas[f"arguments_{index}"] = Schema(name, parameters, bool(function.get("strict")), notation)
     return schemas
 
 
-def write_grammar(
-    json_rules: Mapping[str, str], chat: ChatPrompt | None, choice: ToolChoice, whole: Mapping[str, int]
-) -> str:
-    """`whole` has the ids of the markers that llguidance treats as tokens and not as text."""
-    is_free = "answer" not in json_rules
+def write_grammar(schema_rules: Mapping[str, str], chat: ChatPrompt | None, choice: ToolChoice, whole: Whole) -> str:
+    is_free = "answer" not in schema_rules
     rules = {"start": "answer"} if chat is None else _reply_rules(chat, choice, whole, is_free=is_free)
-    return "\n".join(f"{name}: {body}" for name, body in {**json_rules, **rules}.items())
+    return "\n".join(f"{name}: {body}" for name, body in {**schema_rules, **rules}.items())
 
 
-def _reply_rules(chat: ChatPrompt, choice: ToolChoice, whole: Mapping[str, int], *, is_free: bool) -> dict[str, str]:
-    rules: dict[str, str] = {}
-
-    def marker(spelling: str) -> str:
-        return f"<[{whole[spelling]}]>" if spelling in whole else json.dumps(spelling)
-
-    def without(*spellings: str) -> str:
-        return f"/{_ANY}/ & ~/{_ANY}({'|'.join(map(_escape, spellings))}){_ANY}/"
-
+def _reply_rules(chat: ChatPrompt, choice: ToolChoice, whole: Whole, *, is_free: bool) -> dict[str, str]:
+    thought, rules = chat.thought, {}
+    reasoning = header = ""
     if chat.reasoning != "none":
         # The reply is split where its text first spells the marker, so the thought must not.
-        if markers.THINK_CLOSE in whole:
-            rules |= {"thought": f"THOUGHT {marker(markers.THINK_CLOSE)}", "THOUGHT": without(markers.THINK_CLOSE)}
+        rules["THOUGHT"] = without(thought.closing)
+        if thought.closing in whole:
+            rules["thought"] = f"THOUGHT {spelled(thought.closing, whole)}"
         else:
-            rules["thought[lazy]"] = f"/{_ANY}{_escape(markers.THINK_CLOSE)}/"
-    reasoning = {"open": f"thought {_GAP}", "possible": f"({marker(markers.THINK_OPEN)} thought {_GAP})?", "none": ""}
+            rules["thought"] = "CLOSED_THOUGHT"
+            rules["CLOSED_THOUGHT"] = f"THOUGHT {json.dumps(thought.closing)}"
+        reasoning = f"thought {spelled(thought.gap, whole) if thought.gap else _GAP}"
+        if chat.reasoning == "possible":
+            reasoning = f"({'' if thought.headers else _GAP} {spelled(thought.opening, whole)} {reasoning})?"
+        header = spelled(thought.headers[0], whole) if thought.headers else ""
 
-    replies = [] if choice.required or is_free else ["answer"]
-    if chat.tools:
-        key, bodies = "arguments" if chat.tags_calls else "parameters", []
-        for index, function in enumerate(_callable(chat.tools, choice)):
-            opening = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{key}": '
-            bodies.append(f'{json.dumps(opening)} arguments_{index} "}}"')
-        rules["body"] = " | ".join(bodies)
-        if chat.tags_calls:
-            rules["opened"] = rf'"\n" body "\n" {marker(markers.CALL_CLOSE)}'
-            rules["opened"] += rf' ("\n" {marker(markers.CALL_OPEN)} opened)?' if choice.parallel else ""
-            replies.append(f"{marker(markers.CALL_OPEN)} opened")
-        else:
-            replies.append(f"{marker(markers.PYTHON_TAG)}? body" if markers.PYTHON_TAG in whole else "body")
-        if is_free and not choice.required:
-            # Free text must not read as a call, which would have escaped its schema, or as more reasoning.
-            rules["TEXT"] = (
-                rf"/\s*[^\s{{]{_ANY}/ & {without(markers.CALL_OPEN, markers.PYTHON_TAG, markers.THINK_OPEN)}"
-            )
-            may_call_next = chat.tags_calls and markers.CALL_OPEN in whole
-            replies.append(f"TEXT ({marker(markers.CALL_OPEN)} opened)?" if may_call_next else "TEXT")
-    return rules | {"start": f"{reasoning[chat.reasoning]} ({' | '.join(replies)})"}
+    has_text = is_free and not choice.required
+    replies = [] if choice.required else [f"{header} {'TEXT' if is_free else 'answer'}"]
+    if has_text:
+        # Free text must not read as a call, which would have escaped its schema, or as more reasoning.
+        triggers = [form.trigger for form in chat.calls.read if form.place == "any"]
+        starts = "|".join(literal(form.trigger) for form in chat.calls.read if not form.markers)
+        rules["TEXT"] = rf"/\s*\S{ANY}/ & {without(*triggers, *thought.markers)}"
+        rules["TEXT"] += rf" & ~/\s*({starts}){ANY}/" if starts else ""
+    for index, form in enumerate(chat.calls.forms if chat.tools else ()):
+        rules[f"calls_{index}"] = _calls(form, _callable(chat.tools, choice), choice.parallel, whole)
+        first = atoms(form.opening + form.call)[0]
+        opener = spelled(first, whole)
+        if has_text and form.place == "any" and not thought.headers:
+            # The lexer never goes back, so text and a marker that is text too must be one lexeme.
+            rules[f"LEAD_{index}"] = "TEXT" if first in whole else f"(TEXT | {_GAP}) {opener}"
+            opener = f"LEAD_{index}? {opener}" if first in whole else f"LEAD_{index}"
+        replies.append(f"{opener} calls_{index}")
+    return rules | {"start": f"{reasoning} ({' | '.join(replies)})"}
+
+
+def _calls(form: Form, functions: Sequence[Mapping[str, Any]], parallel: bool, whole: Whole) -> str:
+    """Calls, without their first atom."""
+
+    def any_call(layout: str) -> str:
+        calls = []
+        for index, function in enumerate(functions):
+            quoted = json.dumps(function["name"], ensure_ascii=False)
+            parts = {"NAME": quoted, '"NAME"': json.dumps(quoted), "ARGUMENTS": f"arguments_{index}"}
+            calls.append(spelled(layout, whole, _NUMBERS | parts))
+        return " | ".join(calls)
+
+    first = any_call("".join(atoms(form.opening + form.call)[1:]))
+    more = f"({any_call(form.separator + form.call)})*" if parallel and form.separator is not None else ""
+    return f"({first}) {more} {spelled(form.closing, whole)}"
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> list[Mapping[str, Any]]:
@@ -150,7 +161,3 @@ def _callable(tools: Sequence[Tool], choice: ToolChoice) -> list[Mapping[str, An
     if allowed is not None and not (allowed and functions.keys() >= set(allowed)):
         raise checks.refusal("The allowed tools of tool_choice", "one or more of the names in tools", allowed)
     return [function for name, function in functions.items() if allowed is None or name in allowed]
-
-
-def _escape(spelling: str) -> str:
-    return re.escape(spelling).replace("/", r"\/")

@@ -2,9 +2,10 @@
 
 import collections
 import re
-import urllib.parse
 from collections.abc import Iterator
 from typing import Any
+
+from qjax.text.schema_types import listed, pointed_at
 
 MAX_DEPTH = 100
 MAX_REFERENCES = 500
@@ -59,7 +60,7 @@ class SchemaGraph:
             children = [child for keyword in _MAPS for child in named(node, keyword).values()]
             children += [child for keyword in (*_COMBINERS, *_HOLDERS) for child in listed(node, keyword)]
             if isinstance(reference := node.get("$ref"), str):
-                children.append(self._targets.setdefault(reference, _pointed_at(root, reference)))
+                children.append(self._targets.setdefault(reference, pointed_at(root, reference)))
             for child in children:
                 if isinstance(child, dict) and id(child) not in seen:
                     seen.add(id(child))
@@ -89,7 +90,7 @@ class SchemaGraph:
         endless = {id(node): node for node in reversed(self.nodes)}
 
         def can_end(node: Node) -> bool:
-            needed = [self._target(node), *listed(node, "allOf")]
+            needed = [self.target(node), *listed(node, "allOf")]
             if listed(node, "type") == ["object"]:
                 needed += [named(node, "properties").get(str(name)) for name in listed(node, "required")]
             if listed(node, "type") == ["array"] and isinstance(least := node.get("minItems"), int):
@@ -103,7 +104,7 @@ class SchemaGraph:
             if id(target) in endless:
                 raise ValueError(f"{reference[:100]!r} must hold itself without end, so no token can satisfy it")
 
-    def _target(self, node: Node) -> Any:
+    def target(self, node: Node) -> Any:
         return self._targets.get(str(node.get("$ref")))
 
     def _places(self) -> Iterator[list[Node]]:
@@ -114,7 +115,7 @@ class SchemaGraph:
             while group:
                 if isinstance(node := group.pop(), dict) and id(node) not in place:
                     place[id(node)] = node
-                    group += [self._target(node), *(each for keyword in _COMBINERS for each in listed(node, keyword))]
+                    group += [self.target(node), *(each for keyword in _COMBINERS for each in listed(node, keyword))]
             if (key := frozenset(place)) in seen:
                 continue
             seen.add(key)
@@ -128,15 +129,6 @@ class SchemaGraph:
                     for index, child in enumerate(listed(node, keyword)):
                         inside[keyword, str(index)].append(child)
             groups += inside.values()
-
-
-def _pointed_at(root: Node, reference: str) -> Any:
-    start, *path = urllib.parse.unquote(reference).split("/")
-    found: Any = root if start == "#" else None
-    for key in path:
-        held = {str(index): item for index, item in enumerate(found)} if isinstance(found, list) else found
-        found = held.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(held, dict) else None
-    return found
 
 
 def _num_properties(node: Node) -> int:
@@ -156,7 +148,3 @@ def patterns_of(node: Node) -> list[str]:
 
 def named(node: Node, keyword: str) -> Node:
     return value if isinstance(value := node.get(keyword), dict) else {}
-
-
-def listed(node: Node, keyword: str) -> list[Any]:
-    return value if isinstance(value := node.get(keyword, []), list) else [value]

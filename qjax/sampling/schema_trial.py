@@ -19,16 +19,19 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
+from qjax.sampling.argument_rules import write_arguments
+from qjax.sampling.lark import Whole, json_rule, literal
 from qjax.sampling.schema_shape import (
     MAX_PATTERN_LENGTH,
     Node,
     SchemaGraph,
-    listed,
     named,
     patterns_of,
     refuse_depth,
     refuse_required_repeats,
 )
+from qjax.text.conventions import JSON, Notation
+from qjax.text.schema_types import listed
 
 # For all the schemas of a request.
 MAX_SCHEMAS = 512
@@ -47,8 +50,6 @@ _WORK = {
 # With this, a step does not first write out all the text that the grammar forces, which can be gigabytes.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
-# One line with at most a space after each separator. Given free white space, a model can write it for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # The keywords that llguidance has for some values only, by the type that they apply to.
 _PARTLY_KNOWN = {
     "string": ("minLength", "maxLength", "format", "pattern"),
@@ -56,22 +57,24 @@ _PARTLY_KNOWN = {
 }
 
 
-def rules_for(schemas: Sequence[tuple[str, Mapping[str, Any] | str | list[str], bool]]) -> list[str]:
+def rules_for(
+    schemas: Sequence[tuple[str, Mapping[str, Any] | str | list[str], bool, Notation]], whole: Whole
+) -> list[str]:
     """A rule of Lark for each `grammar.Schema`. Errors give its name."""
     if len(schemas) > MAX_SCHEMAS:
         raise ValueError(f"At most {MAX_SCHEMAS} schemas can be enforced at once, and these tools have {len(schemas)}.")
     lines = []
-    for name, schema, is_strict in schemas:
+    for name, schema, is_strict, notation in schemas:
         try:
             value = dict(schema) if isinstance(schema, Mapping) else schema
-            lines.append(json.dumps([name, value, is_strict], allow_nan=False, separators=(",", ":")))
+            lines.append(json.dumps([value, is_strict, notation], allow_nan=False, separators=(",", ":")))
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"{name} cannot be enforced: {error}.") from None
     if (length := sum(map(len, lines))) > MAX_LENGTH:
         raise ValueError(
             f"The schemas cannot be enforced: they have {length} characters, and the limit is {MAX_LENGTH}."
         )
-    answers = _ask("\n".join(lines))
+    answers = _ask("\n".join([json.dumps(whole), *lines]))
     if answers and "error" in answers[-1]:
         raise ValueError(f"{schemas[len(answers) - 1][0]} cannot be enforced: {answers[-1]['error']}.")
     if len(answers) < len(schemas):
@@ -119,18 +122,20 @@ def _answer() -> None:
     threading.stack_size(4 * 2**20)  # less than the thread that compiles the schema next will have
     print("started", flush=True)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        for line in sys.stdin.read().split("\n"):
+        whole, *lines = sys.stdin.read().split("\n")
+        for index, line in enumerate(lines):
             try:
-                _, schema, is_strict = json.loads(line)
-                print(json.dumps({"rule": pool.submit(_rule, schema, is_strict).result()}), flush=True)
+                schema, is_strict, notation = json.loads(line)
+                rule = pool.submit(_rule, schema, is_strict).result()
+                if notation[1] != JSON.entry:
+                    task = functools.partial(
+                        _in_notation, schema, is_strict, Notation(*notation), json.loads(whole), index
+                    )
+                    rule = pool.submit(task).result()
+                print(json.dumps({"rule": rule}), flush=True)
             except ValueError as error:
                 print(json.dumps({"error": str(error)}), flush=True)
                 return
-
-
-def literal(text: str) -> str:
-    """A regular expression for just this text, which can stand between Lark's slashes."""
-    return re.sub(r"[^0-9A-Za-z]", lambda found: rf"\x{{{ord(found[0]):x}}}", text)
 
 
 def _rule(schema: Node | str | list[str], is_strict: bool) -> str:
@@ -167,6 +172,20 @@ def _rule(schema: Node | str | list[str], is_strict: bool) -> str:
     return _tried(schema, is_strict)
 
 
+def _in_notation(schema: Node, is_strict: bool, notation: Notation, whole: Whole, index: int) -> str:
+    """For a schema that has passed as JSON. Here markers are tried as text, since there is no vocabulary."""
+    write = functools.partial(write_arguments, schema, is_strict, notation, f"value_{index}")
+    try:
+        _checked(write({}), is_strict)
+    except ValueError:
+        if is_strict:
+            raise
+        for node in SchemaGraph(schema).nodes:
+            node.pop("pattern", None)
+        _checked(write({}), is_strict)
+    return write(whole)
+
+
 def _tried(schema: Node, is_strict: bool) -> str:
     for node in SchemaGraph(schema).nodes:
         for pattern in patterns_of(node):
@@ -174,7 +193,7 @@ def _tried(schema: Node, is_strict: bool) -> str:
             if len(pattern) > 100 or re.search(r"\)[{*+]", pattern):
                 lengths = {key: node[key] for key in ("minLength", "maxLength") if key in node}
                 _refuse_slow(pattern, "%json " + json.dumps({"type": "string", "pattern": pattern, **lengths}))
-    return _checked("%json " + json.dumps({**schema, "x-guidance": {**_LAYOUT, "lenient": not is_strict}}), is_strict)
+    return _checked(json_rule(schema, is_strict), is_strict)
 
 
 def _checked(rule: str, is_strict: bool) -> str:

@@ -9,17 +9,22 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from qjax.text.markers import THINK_CLOSE, THINK_OPEN
+from qjax.text.conventions import Thought
 
 Message = Mapping[str, Any]
 
 
 def refuse_what_is_lost(
-    render: Callable[..., str], messages: Sequence[Message], arguments: Mapping[str, Any], *, continues: bool
+    render: Callable[..., str],
+    messages: Sequence[Message],
+    arguments: Mapping[str, Any],
+    thought: Thought,
+    *,
+    continues: bool,
 ) -> None:
     """`render(messages, **arguments)` runs the template. Only old reasoning may be left out."""
     tags = _Tags()
-    tagged = [tags.on_message(message, index) for index, message in enumerate(messages)]
+    tagged = [tags.on_message(message, index, thought) for index, message in enumerate(messages)]
     if continues and (fields := [key for key in ("reasoning", "reasoning_content") if tagged[-1].get(key)]):
         ending = tags.new("The last message's reasoning")
         tagged[-1] |= {key: f"{tagged[-1][key]}{ending}" for key in fields}
@@ -55,7 +60,7 @@ class _Tags:
         found = set(map(int, re.findall(rf"{self._secret}([0-9]{{8}})", text)))
         return [number for number in range(len(self.names)) if number not in found]
 
-    def on_message(self, message: Message, index: int) -> dict[str, Any]:
+    def on_message(self, message: Message, index: int, thought: Thought) -> dict[str, Any]:
         result, name, content = dict(message), f"messages[{index}]", message["content"]
         if message["role"] != "assistant":
             name += f", whose role is {message['role']!r},"
@@ -63,8 +68,8 @@ class _Tags:
                 result["content"] = f"{self.new(name)}{content}{self.new(name)}"
             return result
         # Reasoning comes first, so only the end is tagged.
-        answer = content.rpartition(THINK_CLOSE)[2].strip()
-        if answer and not answer.startswith(THINK_OPEN):
+        answer = content.rpartition(thought.closing)[2].strip()
+        if answer and not answer.startswith(thought.opening):
             if "tool_calls" in message:
                 self.beside_calls[len(self.names)] = index
             result["content"] += self.new(f"{name}.content" + ", beside its calls," * ("tool_calls" in message))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from qjax.text.markers import Reasoning
+from qjax.text.prompts import ChatPrompt
 from qjax.text.stops import StopStrings
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Detokenizer:
 class TextStream:
     """The text of one completion. It holds back unfinished characters and whatever may become a stop string.
 
-    The `skipped` tokens give no text. `reasoning` is None unless the text is the reply to a chat.
+    The `skipped` tokens give no text. `chat` is None unless the text is its reply.
     """
 
     def __init__(
@@ -60,11 +60,11 @@ class TextStream:
         *,
         skipped: frozenset[int],
         starts_text: bool,
-        reasoning: Reasoning | None = None,
+        chat: ChatPrompt | None = None,
     ) -> None:
         self._detokenizer = detokenizer
         spelled = detokenizer.spelled_in(tuple(stop)) if stop else {}
-        self._stops = StopStrings(stop, {i: spelled[i] for i in skipped.intersection(spelled)}, reasoning)
+        self._stops = StopStrings(stop, {i: spelled[i] for i in skipped.intersection(spelled)}, chat)
         self._skipped = skipped
         self._starts_text = starts_text
         # The tokens since the text last ended on a whole character, and how many of their characters are passed on.

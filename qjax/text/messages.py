@@ -1,8 +1,6 @@
 """Checks messages and tools in OpenAI's shape, and gives them the shape that chat templates read."""
 
-import hashlib
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,21 +31,6 @@ def read_tools(tools: Any) -> list[Tool]:
             raise ValueError(f"tools has two functions named {function['name']!r}.")
         names.add(function["name"])
     return list(tools)
-
-
-def with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Mistral's templates take only ids of 9 letters and digits."""
-
-    def short(given: object) -> str:
-        text = str(given)
-        return text if re.fullmatch("[0-9A-Za-z]{9}", text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
-
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            call["id"] = short(call.get("id"))
-        if message["role"] == "tool":
-            message["tool_call_id"] = short(message.get("tool_call_id"))
-    return messages
 
 
 def _read_message(message: Any, name: str, template: str) -> dict[str, Any]:
@@ -97,9 +80,11 @@ def _read_call(call: Any, name: str) -> dict[str, Any]:
     if isinstance(given, str):
         # Templates apply `tojson`, which would quote a string again.
         try:
-            arguments = json.loads(given)
+            arguments = json.loads(given, strict=False) if given.strip() not in ("", "null") else {}
         except (ValueError, RecursionError):
             arguments = None
+        if not isinstance(arguments, Mapping):  # A client sends back what was streamed of a call that was cut off.
+            arguments = {"malformed_arguments": given}
     if not isinstance(arguments, Mapping):
         raise checks.refusal(f"{name}.function.arguments", "a dict or the text of a JSON object", given)
     return {**call, "function": {**function, "arguments": arguments}}

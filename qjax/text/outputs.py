@@ -50,7 +50,7 @@ class Completion:
 
     Attributes:
         text: The continuation, without the end token or the stop string. From a chat, only the answer.
-        reasoning: From a chat, what the model wrote between `<think>` and `</think>`.
+        reasoning: From a chat, what the model wrote as its thought, such as between `<think>` and `</think>`.
         tool_calls: From a chat with tools, the calls that the model made.
         token_ids: Every generated token, the end token included.
         finish_reason: "stop" after an end token or a stop string, "length" at `max_tokens` or the end of the context,

@@ -1,9 +1,11 @@
 """Turns text and token ids into checked prompts."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from qjax import checks
+from qjax.text.conventions import CALLS, THOUGHTS, Calls, Reasoning, Thought
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -16,6 +18,27 @@ Chat = Sequence[Mapping[str, Any]]
 _PART_LENGTH = 2**15
 # Far more tokens than a cut in a text adds to it.
 _TOKENS_PER_CUT = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatPrompt:
+    """A rendered chat, and what its template says about the reply.
+
+    Attributes:
+        continues: Whether the reply goes on from the middle of a text, so that its leading space counts.
+    """
+
+    token_ids: list[int]
+    tools: Sequence[Mapping[str, Any]] = ()
+    reasoning: Reasoning = "none"
+    continues: bool = False
+    thought: Thought = THOUGHTS["think"]
+    calls: Calls = CALLS["hermes"]
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What the reply cannot be split without."""
+        return self.thought.markers + (self.calls.markers if self.tools else ())
 
 
 def is_chat(value: Any) -> bool:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
 
-from qjax.text.calls import Call, ends_inside_string, read_builtin_call, read_json_calls
-from qjax.text.markers import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN
+from qjax.text.calls import CallReader
+from qjax.text.conventions import atoms
+from qjax.text.cursor import Cursor, Emit, Reader
 from qjax.text.outputs import CallPart, Completion, Piece, ToolCall
-from qjax.text.template import ChatPrompt
+from qjax.text.prompts import ChatPrompt
+from qjax.text.thoughts import read_lead
 
 
 def parse_reply(prompt: ChatPrompt, completion: Completion) -> Completion:
@@ -24,147 +25,109 @@ def parse_reply(prompt: ChatPrompt, completion: Completion) -> Completion:
 
 
 class ReplyParser:
-    """A state machine over the text that is not yet sorted. Each state returns whether another can go on at once.
-
-    Only markers, and the white space around reasoning and calls, are dropped.
-    """
+    """Only markers, and the white space around reasoning and calls, are dropped."""
 
     def __init__(self, prompt: ChatPrompt) -> None:
-        self._prompt = prompt
-        self._tool_names = {tool["function"]["name"] for tool in prompt.tools}
-        # A bound method here would make a cycle, which keeps a finished reply in memory.
-        self._state: Callable[[ReplyParser], bool] = ReplyParser._start
-        self._unsorted = ""
-        self._ended = False
-        self._space = ""  # white space of the answer, which is dropped if a call is next to it
-        self._has_text = self._follows_call = self._follows_reasoning = False
-        self._has_reasoning = prompt.continues and prompt.reasoning == "open"
-        self._num_calls = 0
-        self._text = self._reasoning = ""
-        self._calls: list[ToolCall] = []
+        self._cursor, self._found = Cursor(), _Found(prompt)
+        self._reader = _read_reply(self._cursor, prompt, self._found)
 
     def parse(self, piece: Piece) -> Piece:
         """The piece with what its text has made certain. One with a `finish_reason` releases the rest."""
-        self._unsorted += piece.text
-        self._ended = piece.finish_reason is not None
-        self._text, self._reasoning, self._calls = "", "", []
-        while self._state(self):
-            pass
-        if self._ended and not self._follows_call:
-            self._text += self._space
-        return Piece(
-            text=self._text,
-            reasoning=self._reasoning,
+        self._cursor.feed(piece.text, is_last=piece.finish_reason is not None)
+        next(self._reader, None)
+        return self._found.take(piece)
+
+
+def _read_reply(cursor: Cursor, prompt: ChatPrompt, found: "_Found") -> Reader[None]:
+    thought, forms = prompt.thought, prompt.calls.read if prompt.tools else ()
+    parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in prompt.tools}
+    calls, later = CallReader(cursor, parameters, found), [form for form in forms if form.place == "any"]
+    leads = [atoms(layout)[0] for layout in (thought.opening, *thought.headers) if thought.repeats]
+    triggers = tuple(dict.fromkeys([*(form.trigger for form in later), *leads]))
+
+    yield from read_lead(cursor, thought, prompt.reasoning == "open", found.begin_thought)
+    yield from calls.read(forms)
+    while trigger := (yield from cursor.until(triggers, found.add_text)):
+        if (yield from calls.read(later)):
+            continue
+        if trigger in leads and (yield from read_lead(cursor, thought, False, found.begin_thought)):
+            found.break_text()
+            yield from calls.read(forms)
+        else:
+            found.add_text((yield from cursor.read(len(trigger))))
+    found.end_text()
+
+
+class _Found:
+    """What the reader has found since the last piece. White space waits until more text follows it."""
+
+    def __init__(self, prompt: ChatPrompt) -> None:
+        self._prompt = prompt
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._fragments: dict[CallPart, list[str]] = {}
+        self._calls: list[ToolCall] = []
+        self._space = ""
+        self._has_text = self._follows_call = self._has_call = self._has_thought = False
+        self._call = CallPart(-1, "", "", "")
+        self._arguments: list[str] = []
+        self._digest = ""
+
+    def take(self, piece: Piece) -> Piece:
+        result = Piece(
+            text="".join(self._texts),
+            reasoning="".join(self._thoughts),
             tool_calls=self._calls,
-            call_parts=[
-                CallPart(index, call["id"], **call["function"])
-                for index, call in enumerate(self._calls, self._num_calls - len(self._calls))
-            ],
+            call_parts=[call._replace(arguments="".join(texts)) for call, texts in self._fragments.items()],
             token_ids=piece.token_ids,
             logprobs=piece.logprobs,
-            finish_reason="tool_calls" if piece.finish_reason == "stop" and self._num_calls else piece.finish_reason,
+            finish_reason="tool_calls" if piece.finish_reason == "stop" and self._has_call else piece.finish_reason,
         )
+        self._texts, self._thoughts, self._fragments, self._calls = [], [], {}, []
+        return result
 
-    def _start(self) -> bool:
-        text = self._unsorted.lstrip()
-        if text.startswith(THINK_OPEN):
-            self._unsorted, self._state = text.removeprefix(THINK_OPEN), ReplyParser._in_reasoning
-        elif THINK_OPEN.startswith(text) and not self._ended:
-            return False
-        else:
-            self._state = ReplyParser._in_reasoning if self._prompt.reasoning == "open" else ReplyParser._before_answer
-        return True
+    def begin_thought(self) -> Emit:
+        is_fresh = self._has_thought or not (self._prompt.continues and self._prompt.reasoning == "open")
+        space = "\n" * self._has_thought
 
-    def _in_reasoning(self) -> bool:
-        text = self._unsorted if self._has_reasoning else self._unsorted.lstrip()
-        thought, closed, rest = text.partition(THINK_CLOSE)
-        certain = (thought if closed else thought[: self._certain_length(thought, [THINK_CLOSE])]).rstrip()
-        self._reasoning += certain
-        self._has_reasoning |= bool(certain)
-        self._unsorted = rest if closed else text[len(certain) :]
-        if closed:
-            self._state, self._follows_reasoning = ReplyParser._before_answer, True
-        return bool(closed)
+        def add(text: str) -> None:
+            nonlocal is_fresh, space
+            text = text.lstrip() if is_fresh else text
+            if certain := text.rstrip():
+                self._thoughts.append(space + certain)
+                is_fresh, space, self._has_thought = False, "", True
+            space += text[len(certain) :]
 
-    def _before_answer(self) -> bool:
-        text = self._unsorted.lstrip()
-        if not (text or self._ended):
-            return False
-        if self._follows_reasoning:
-            self._unsorted = text
-        if self._tool_names and text.startswith("{"):
-            # Llama 3's calls have no marker, so only the whole reply tells one from an answer in JSON.
-            if not self._ended:
-                return False
-            calls = read_json_calls(text, needs_arguments=True)
-            if calls and all(call.name in self._tool_names for call in calls):
-                self._take_calls(calls, len(self._unsorted))
-        self._state = ReplyParser._in_answer
-        return True
+        return add
 
-    def _in_answer(self) -> bool:
-        openers = [CALL_OPEN, PYTHON_TAG] if self._tool_names else []
-        found = [(index, opener) for opener in openers if (index := self._unsorted.find(opener)) >= 0]
-        if not found:
-            self._take_text(self._certain_length(self._unsorted, openers))
-            return False
-        index, opener = min(found)
-        self._take_text(index)
-        self._state = ReplyParser._in_tags if opener == CALL_OPEN else ReplyParser._after_python_tag
-        return True
-
-    def _in_tags(self) -> bool:
-        text, start = self._unsorted, len(CALL_OPEN)
-        end = text.find(CALL_CLOSE)
-        while end >= 0 and ends_inside_string(text[start:end]):  # an argument may quote the closing tag
-            end = text.find(CALL_CLOSE, end + 1)
-        if end < 0 and not self._ended:
-            return False
-        if calls := read_json_calls(text[start:] if end < 0 else text[start:end]):
-            self._take_calls(calls, len(text) if end < 0 else end + len(CALL_CLOSE))
-        else:
-            self._take_text(start)
-        self._state = ReplyParser._in_answer
-        return True
-
-    def _after_python_tag(self) -> bool:
-        if not self._ended:
-            return False
-        text = self._unsorted.removeprefix(PYTHON_TAG)
-        if calls := read_json_calls(text) or read_builtin_call(text):
-            self._take_calls(calls, len(self._unsorted))
-        else:
-            self._take_text(len(PYTHON_TAG))
-        self._state = ReplyParser._in_answer
-        return True
-
-    def _certain_length(self, text: str, markers: Sequence[str]) -> int:
-        """The length of `text` without an ending that may yet become one of the markers."""
-        if not self._ended:
-            for marker in markers:
-                start = text.rfind(marker[0], -len(marker))
-                if start >= 0 and marker.startswith(text[start:]):
-                    return start
-        return len(text)
-
-    def _take_text(self, length: int) -> None:
-        text, self._unsorted = self._space + self._unsorted[:length], self._unsorted[length:]
+    def add_text(self, text: str) -> None:
         if self._follows_call and not self._has_text:
             text = text.lstrip()
-        certain = text.rstrip() if self._tool_names else text
-        self._space = text[len(certain) :]
-        self._text += certain
-        if certain:
-            self._has_text, self._follows_call = True, False
+        if certain := text.rstrip() if self._prompt.tools else text:
+            self._texts.append(self._space + certain)
+            self._space, self._has_text, self._follows_call = "", True, False
+        self._space += text[len(certain) :]
 
-    def _take_calls(self, calls: list[Call], length: int) -> None:
-        self._unsorted, self._space, self._follows_call = self._unsorted[length:], "", True
-        for call in calls:
-            # The same reply gets the same ids, streamed or whole, and no two calls of a conversation share one.
-            digest = hashlib.sha256(repr((self._prompt.token_ids, self._num_calls, call)).encode()).hexdigest()
-            self._num_calls += 1
-            self._calls.append(
-                ToolCall(
-                    id=f"call_{digest[:24]}", type="function", function={"name": call.name, "arguments": call.arguments}
-                )
-            )
+    def break_text(self) -> None:
+        if self._has_text:
+            self._space, self._follows_call = self._space or "\n", True
+
+    def end_text(self) -> None:
+        if not self._follows_call:
+            self._texts.append(self._space)
+
+    def begin_call(self, name: str) -> None:
+        # The same reply gets the same ids, streamed or whole, and no two calls of a conversation share one.
+        self._digest = hashlib.sha256(repr((self._digest or self._prompt.token_ids, name)).encode()).hexdigest()
+        call_id = self._prompt.calls.ids.new.format(digest=self._digest)
+        self._call, self._arguments = CallPart(self._call.index + 1, call_id, name, ""), []
+
+    def add_arguments(self, text: str) -> None:
+        if text:
+            self._fragments.setdefault(self._call, []).append(text)
+            self._arguments.append(text)
+
+    def end_call(self) -> None:
+        name, arguments = self._call.name, "".join(self._arguments)
+        self._calls.append(ToolCall(id=self._call.id, type="function", function={"name": name, "arguments": arguments}))
+        self._space, self._follows_call, self._has_call = "", True, True

@@ -1,17 +1,23 @@
 """Puts messages and tools through a chat template, which `transformers` runs in Jinja's sandbox."""
 
-import dataclasses
 import functools
+import hashlib
 import inspect
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from qjax import checks
-from qjax.text import markers, prompts
+from qjax.text import prompts
 from qjax.text.arrival import refuse_what_is_lost
 from qjax.text.control_tokens import ControlTokens
-from qjax.text.messages import Tool, read_messages, read_tools, with_short_ids
+from qjax.text.conventions import CALLS, NOT_IN_NAMES, THOUGHTS, Calls, Thought
+from qjax.text.detection import Habits, Render, detect_habits, detect_thought
+from qjax.text.history import write_chat
+from qjax.text.messages import Tool, read_messages, read_tools
+from qjax.text.prompts import ChatPrompt
+from qjax.text.thoughts import reasoning_after
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,27 +28,12 @@ _RENDERING_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "docu
 _SWITCHES = ("enable_thinking", "thinking")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ChatPrompt:
-    """A rendered chat, and what its template says about the reply.
-
-    Attributes:
-        continues: Whether the reply goes on from the middle of a text, so that its leading space counts.
-        tags_calls: Whether calls go in `<tool_call>` tags, as Qwen's do. Otherwise they are bare JSON, as Llama 3's.
-    """
-
-    token_ids: list[int]
-    tools: Sequence[Tool] = ()
-    reasoning: markers.Reasoning = "none"
-    continues: bool = False
-    tags_calls: bool = False
-
-
 class ChatRenderer:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_model_len: int = sys.maxsize) -> None:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._control_tokens = functools.lru_cache(maxsize=4)(functools.partial(ControlTokens, tokenizer))
+        self._learned: dict[tuple[str, str, bool], tuple[Thought | None, Habits]] = {}
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - _RENDERING_ARGUMENTS
 
     def render(
@@ -59,17 +50,8 @@ class ChatRenderer:
         continues |= checks.flag("continue_final_message", variables.get("continue_final_message") or False)
         template = self._choose_template(template, tools)
         messages, variables = read_messages(messages, template), _with_switches(variables)
-        if "[TOOL_CALLS]" in template:
-            messages = with_short_ids(messages)
         control = self._control_tokens(template)
-        hidden = [
-            # The model wrote these markers itself, and templates look for them to drop old reasoning.
-            control.hide(message, f"messages[{index}]", _own_markers(message))
-            for index, message in enumerate(messages)
-        ]
-        arguments: dict[str, Any] = {"add_generation_prompt": not continues}
-        arguments |= control.hide(variables, "chat_template_kwargs")
-        arguments |= {"tools": control.hide(tools, "tools") or None, "continue_final_message": continues}
+        variables = control.hide(variables, "chat_template_kwargs")
 
         def run(chat: Any, **given: Any) -> str:
             try:
@@ -78,9 +60,20 @@ class ChatRenderer:
                 reason = control.reveal(str(error)).partition("Final message to continue:")[0]
                 raise ValueError(f"The chat template failed on these messages: {reason}") from error
 
-        text = run(hidden, **arguments)
+        has_calls = bool(tools) or any("tool_calls" in message for message in messages)
+        known, habits = self._conventions(run, template, variables, has_calls)
+        thought = known or THOUGHTS["think"]
+        hidden = [
+            control.hide(message, f"messages[{index}]", thought.own if message["role"] == "assistant" else ())
+            for index, message in enumerate(messages)
+        ]
+        arguments = {"add_generation_prompt": not continues, **variables}
+        arguments |= {"tools": control.hide(tools, "tools") or None, "continue_final_message": continues}
+        write = functools.partial(write_chat, run, thought, habits)
+        text = write(hidden, **arguments)
         prompts.refuse_unfit_text(control.reveal(text), self._tokenizer, "the prompt", self._max_model_len)
-        refuse_what_is_lost(run, hidden, arguments, continues=continues)
+        refuse_what_is_lost(write, hidden, arguments, thought, continues=continues)
+        _refuse_unreadable_calls(tools, habits.calls)
 
         begun = hidden[-1]["content"] if continues else ""
         if control.hides_any(text):
@@ -90,10 +83,23 @@ class ChatRenderer:
         return ChatPrompt(
             token_ids=prompts.with_one_bos(token_ids, self._tokenizer) if add_special_tokens else token_ids,
             tools=tools,
-            reasoning=reasoning_after(text, template, begun),
-            continues=begun.strip() not in ("", markers.THINK_OPEN),
-            tags_calls=markers.CALL_OPEN in template,
+            reasoning=reasoning_after(text, thought, known is not None, begun),
+            continues=begun.strip() not in ("", thought.opening),
+            thought=thought,
+            calls=habits.calls or CALLS["hermes"],
         )
+
+    def _conventions(
+        self, run: Render, template: str, variables: Mapping[str, Any], has_calls: bool
+    ) -> tuple[Thought | None, Habits]:
+        """A variable may choose among conventions, so they are learned for each set of variables."""
+        own = {name: value for name, value in variables.items() if name not in _RENDERING_ARGUMENTS}
+        key = template, hashlib.sha256(ascii(own).encode()).hexdigest(), has_calls
+        if (found := self._learned.get(key)) is None:
+            render = functools.partial(run, **own)
+            found = detect_thought(render, template), detect_habits(render) if has_calls else Habits()
+            self._learned = {**(self._learned if len(self._learned) < 64 else {}), key: found}
+        return found
 
     def _choose_template(self, template: Any, tools: list[Tool]) -> str:
         if not isinstance(template, str | None):
@@ -124,17 +130,14 @@ def _with_switches(variables: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**dict.fromkeys(_SWITCHES, is_on), **variables}
 
 
-def _own_markers(message: Mapping[str, Any]) -> tuple[str, ...]:
-    return (*markers.REASONING, markers.CALL_OPEN, markers.CALL_CLOSE) if message["role"] == "assistant" else ()
-
-
-def reasoning_after(text: str, template: str, begun: str = "") -> markers.Reasoning:
-    """`begun` is as much of the reply as the prompt's `text` ends with."""
-    ending, begun = text.rstrip(), begun.strip()
-    if begun:
-        was_opened = begun.startswith(markers.THINK_OPEN) or reasoning_after(ending.removesuffix(begun), "") == "open"
-        return "open" if was_opened and markers.THINK_CLOSE not in begun else "none"
-    if ending.endswith(markers.THINK_OPEN):
-        return "open"
-    knows_reasoning = any(marker in template for marker in markers.REASONING)
-    return "possible" if knows_reasoning and not ending.endswith(markers.THINK_CLOSE) else "none"
+def _refuse_unreadable_calls(tools: list[Tool], calls: Calls | None) -> None:
+    if tools and calls is None:
+        raise ValueError(
+            "tools cannot be used with this chat template: qjax does not know the way in which it writes calls, so "
+            "they would come back as text. Pass a chat_template that writes them in a convention of docs/tools.md."
+        )
+    for index, tool in enumerate(tools):
+        name = tool["function"]["name"]
+        if calls and not calls.forms[0].is_object and re.search(f"[{NOT_IN_NAMES}]", name):
+            expected = "without spaces, quotes, brackets or any of '=,;', since this model writes it unquoted"
+            raise checks.refusal(f"tools[{index}].function.name", expected, name)

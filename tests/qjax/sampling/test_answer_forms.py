@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 from qjax.sampling.grammar import ToolChoice
-from qjax.text.template import ChatPrompt
+from qjax.text.prompts import ChatPrompt
 from tests.qjax.sampling.test_constraints import TOOLS, builder_for, walks
 
 
@@ -67,7 +67,7 @@ def test_bad_forms_are_refused_by_name(tokenizer_of, options, message):
 def test_only_allowed_tools_are_called(tokenizer_of, required):
     tools = [*TOOLS, {"type": "function", "function": {"name": "h"}}]
     tokenizer, chat = tokenizer_of("byte_level"), ChatPrompt(token_ids=[5], tools=tools)
-    outs = walks(tokenizer, chat, None, ToolChoice(required=required, allowed=("g", "h")), start="{")
+    outs = walks(tokenizer, chat, None, ToolChoice(required=required, allowed=("g", "h")), start="<tool_call>")
     assert {call["function"]["name"] for out in outs for call in out.tool_calls} == {"g", "h"}
     with pytest.raises(ValueError, match="allowed tools"):
         builder_for(tokenizer).build([chat], 1, {}, ToolChoice(required=required, allowed=("other",)))

@@ -10,8 +10,9 @@ import pytest
 from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
 from qjax.sampling.grammar import ToolChoice
+from qjax.text.conventions import CALLS
+from qjax.text.prompts import ChatPrompt
 from qjax.text.reply import parse_reply
-from qjax.text.template import ChatPrompt
 
 VOCAB_SIZE = 530
 SCHEMA = {
@@ -105,9 +106,9 @@ def test_a_thought_cannot_end_the_reply_or_hide_its_own_end(tokenizer_of, marker
 
 
 @pytest.mark.parametrize("markers", [None, "ordinary"])
-@pytest.mark.parametrize("tags_calls", [True, False])
-def test_calls_follow_their_tools_schemas(tokenizer_of, markers, tags_calls):
-    tokenizer, chat = tokenizer_of("byte_level", markers), ChatPrompt(token_ids=[5], tools=TOOLS, tags_calls=tags_calls)
+@pytest.mark.parametrize("name", ["hermes", "llama3"])
+def test_calls_follow_their_tools_schemas(tokenizer_of, markers, name):
+    tokenizer, chat = tokenizer_of("byte_level", markers), ChatPrompt(token_ids=[5], tools=TOOLS, calls=CALLS[name])
 
     def kinds(response_format, choice, **options):
         outs = list(walks(tokenizer, chat, response_format, choice, **options))
@@ -123,7 +124,7 @@ def test_calls_follow_their_tools_schemas(tokenizer_of, markers, tags_calls):
     assert kinds(None, ToolChoice(required=True, name="f", parallel=False)) == {"f"}
     assert kinds({"type": "boolean"}, ToolChoice(parallel=False), count=24) == {"", "f", "g"}
     assert kinds(None, ToolChoice(parallel=False), start="Plain {text}", count=2) == {""}
-    assert kinds(None, ToolChoice(parallel=False), start="<tool_call>" if tags_calls else "{") == {"f", "g"}
+    assert kinds(None, ToolChoice(parallel=False), start="<tool_call>" if name == "hermes" else "{") == {"f", "g"}
 
 
 def strict(schema):

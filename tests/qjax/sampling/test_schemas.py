@@ -14,7 +14,8 @@ from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
 from qjax.sampling import schema_trial
 from qjax.sampling.grammar import ToolChoice
-from qjax.text.template import ChatPrompt
+from qjax.text.conventions import CALLS
+from qjax.text.prompts import ChatPrompt
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +105,9 @@ def test_each_tool_says_whether_it_is_strict(builder):
         functions = [
             {"name": name, "parameters": Record.model_json_schema(), "strict": name in strict} for name in "fg"
         ]
-        chat = ChatPrompt(token_ids=[5], tools=[{"function": function} for function in functions])
+        chat = ChatPrompt(
+            token_ids=[5], calls=CALLS["llama3"], tools=[{"function": function} for function in functions]
+        )
         return builder.build([chat], 1, {}, ToolChoice(required=True))[0].constraint
 
     assert accepts(builder, build(), {"name": "g", "parameters": RECORD})
@@ -131,7 +134,9 @@ def test_a_schema_at_the_limits_decodes_to_its_end(builder, schema, value):
 def test_as_many_tools_as_the_limit_and_no_more(builder):
     def build(count):
         tools = [{"function": {"name": f"t{i}", "parameters": optional(8, f"t{i}_")}} for i in range(count)]
-        return builder.build([ChatPrompt(token_ids=[5], tools=tools)], 1, {}, ToolChoice(required=True))[0].constraint
+        return builder.build(
+            [ChatPrompt(token_ids=[5], calls=CALLS["llama3"], tools=tools)], 1, {}, ToolChoice(required=True)
+        )[0].constraint
 
     assert accepts(builder, build(512), {"name": "t511", "parameters": {"t511_7": 1}})
     with pytest.raises(ValueError, match="At most 512 schemas"):
@@ -185,7 +190,8 @@ def test_a_schema_past_a_limit_is_refused(builder, schema, message):
     ],
 )
 def test_what_would_overflow_the_stack_or_never_compile_is_refused(schema, message):
-    code = "import sys, json, qjax.sampling.schema_trial as t; t.rules_for([('It', json.load(sys.stdin), False)])"
+    code = "import sys, json, qjax.sampling.schema_trial as t\n"
+    code += "t.rules_for([('It', json.load(sys.stdin), False, t.JSON)], {})"
     root = pathlib.Path(__file__).parents[3]
     ended = subprocess.run(
         [sys.executable, "-c", code], input=json.dumps(schema), cwd=root, capture_output=True, text=True

@@ -34,7 +34,7 @@ def render(tokenizer, template, messages, tools=None, **variables):
     return ChatRenderer(tokenizer).render(messages, tools, template, variables, False)
 
 
-def test_a_public_template_is_refused_exactly_when_it_loses_something(shared, tokenizer_of):
+def test_a_public_template_loses_nothing_and_is_left_alone_where_it_can_be(shared, tokenizer_of):
     tokenizer, outcomes = tokenizer_of("byte_level"), {}
     for path in (shared / "public-templates").glob("*/*.jinja"):
         template = path.read_text()
@@ -48,9 +48,13 @@ def test_a_public_template_is_refused_exactly_when_it_loses_something(shared, to
             outcomes[path.stem, index] = arrives = all(word in text for word in WORDS if word in str((messages, tools)))
             if arrives:
                 assert render(tokenizer, template, messages, tools, bos_token="").token_ids == tokenizer.encode(text)
+                continue
+            try:
+                text = tokenizer.decode(render(tokenizer, template, messages, tools, bos_token="").token_ids)
+            except ValueError as error:
+                assert "would not reach the model" in str(error)
             else:
-                with pytest.raises(ValueError, match="would not reach the model"):
-                    render(tokenizer, template, messages, tools, bos_token="")
+                assert all(word in text for word in WORDS if word in str((messages, tools)))
     assert not outcomes["phi4_mini", 5] and not outcomes["phi3", 9] and outcomes["qwen3", 3]
     assert sum(outcomes.values()) > 200
 

@@ -14,7 +14,7 @@ import qjax
 pytestmark = pytest.mark.slow
 
 TEMPLATE = """\
-{% for tool in tools %}{{ tool.function.name }}{% endfor %}
+{% for tool in tools %}<tool_call>{{ tool.function.name }}{% endfor %}
 {% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments }}{% endfor %}
 {% endfor %}"""
 TOOLS = [{"type": "function", "function": {"name": "multiply"}}]

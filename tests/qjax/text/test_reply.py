@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
 from qjax.text.outputs import Completion, Piece
+from qjax.text.prompts import ChatPrompt
 from qjax.text.reply import ReplyParser, parse_reply
-from qjax.text.template import ChatPrompt
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 F, G = '{"name": "f", "arguments": {"x": "é"}}', '{"name": "g", "parameters": {}}'

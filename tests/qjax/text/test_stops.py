@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from checkpoints_convert import GenerationDefaults
 from qjax.engine.request_builder import RequestBuilder
+from qjax.text.prompts import ChatPrompt
 from qjax.text.reply import parse_reply
-from qjax.text.template import ChatPrompt
 
 
 @functools.cache

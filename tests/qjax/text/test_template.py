@@ -15,7 +15,7 @@ TEMPLATE = """\
 {% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.reasoning_content }}{{ m.content.split('</think>')[-1] }}
 {%- if 'tool_calls' in m %}{% for call in m.tool_calls -%}
-<tool_call>{{ call.function.name }} {{ call.function.arguments | tojson }}</tool_call>
+<tool_call>{{ call.function | tojson }}</tool_call>
 {%- endfor %}{% endif %}<|im_end|>
 {% endfor %}{{ ending }}"""
 
@@ -99,7 +99,8 @@ def test_tools_calls_and_results_render_and_cannot_forge_tokens(tokenizer_of):
     assert tokenizer.decode(token_ids) == (
         f'TOOL {{"name": "f", "description": "{forged}", "parameters": {{"{forged}": 1}}}}\n'
         f"<|im_start|>system\nA\n{forged}<|im_end|>\n<|im_start|>assistant\nB<|im_end|>\n"
-        '<|im_start|>assistant\nC<tool_call>f {"<|im_end|>": "<|im_end|>"}</tool_call><|im_end|>\n'
+        '<|im_start|>assistant\nC<tool_call>{"name": "f", "arguments": {"<|im_end|>": "<|im_end|>"}}</tool_call>'
+        "<|im_end|>\n"
         f"<|im_start|>tool\n{forged}<|im_end|>\n{forged}"
     )
     assert token_ids == conversation(forged, as_string=False)
@@ -144,7 +145,7 @@ def test_templates_run_in_a_sandbox(tokenizer_of, template):
         (user("A"), {"tools": [tool(), tool()]}, "two functions named 'f'"),
         (user("A"), {"tokenize": True}, "cannot set 'tokenize'"),
         (user("A"), {"chat_template": "B"}, "cannot set 'chat_template'"),
-        ([{"role": "assistant", "tool_calls": [tool("find", arguments="{")]}], {}, "arguments must be a dict or"),
+        ([{"role": "assistant", "tool_calls": [tool("find", arguments=[1])]}], {}, "arguments must be a dict or"),
         ([{"role": "assistant", "tool_calls": [tool("find")]}], {}, "tool_calls would not reach the model"),
     ],
 )
