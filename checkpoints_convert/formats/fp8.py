@@ -35,6 +35,7 @@ ALLOWED: dict[str, tuple[object, ...]] = {
     "sym": (True,),
     "desc_act": (False,),
     "dequantize": (False,),
+    "act_per_tensor": (False,),
     "method": ("fp8",),
     "weight_scale_method": ("tensor", "row", "block"),
     "weight_scale_semantics": ("inverse",),
@@ -46,7 +47,7 @@ ALLOWED: dict[str, tuple[object, ...]] = {
 }
 USED = ("activation_scheme", "weight_block_size", "scale_fmt", "kv_cache_scheme", "dynamic", "export")
 # The shapes of the scales show whether these are true.
-REPEATED = ("group_size", "pack_dtype")
+REPEATED = ("group_size", "pack_dtype", "weight_per_tensor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Fp8:
         return Converted(weight, self._inputs(pool, matrix.path) if matrix.torch_class == "Linear" else None)
 
     def _weight_scheme(self, scale_count: int) -> Scheme:
+        if self.block_size is not None and self.block_size[0] == 1:
+            return Scheme(8, "float", "group", self.block_size[1])
         if self.block_size is not None:
             return Scheme(8, "float", "block", block_size=self.block_size)
         return Scheme(8, "float", "tensor" if scale_count == 1 else "channel")

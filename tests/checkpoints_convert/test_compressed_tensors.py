@@ -10,6 +10,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 UP = "model.layers.0.mlp.up_proj"
 INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+MXFP4 = INT4 | {"type": "float", "scale_dtype": "torch.uint8"}
 
 
 def pack(values, bits):
@@ -163,7 +164,13 @@ def test_inconsistent_tensors(llama, rng, name, tensor, message):
     ("group", "top", "message"),
     [
         ({"weights": INT4 | {"symmetric": False}}, {"format": "marlin-24"}, "symmetric is False"),
-        ({}, {"format": "mxfp4-pack-quantized"}, "mxfp4"),
+        ({}, {"format": "mxfp6-pack-quantized"}, "mxfp6"),
+        ({"weights": MXFP4}, {"format": "mxfp4-pack-quantized", "version": "0.13.0"}, "four times too small"),
+        ({"weights": MXFP4 | {"group_size": 16}}, {"format": "mxfp4-pack-quantized"}, "group_size is 16"),
+        ({"weights": MXFP4}, {"format": "mxfp8-quantized"}, "num_bits is 4"),
+        ({"input_activations": MXFP4}, {}, "input_activations.dynamic"),
+        ({"input_activations": MXFP4 | {"dynamic": True, "num_bits": 6}}, {}, "num_bits is 6"),
+        ({"input_activations": MXFP4 | {"dynamic": True, "scale_dtype": None}}, {}, "num_bits is 4"),
         ({"format": "nvfp4-pack-quantized"}, {}, "type is 'int'"),
         ({}, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         ({}, {"transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
@@ -216,3 +223,23 @@ def test_nvfp4(llama, rng):
     llama.tensors[f"{UP}.weight_global_scale"][0] = 0
     with pytest.raises(CheckpointError, match="weight_global_scale holds 0"):
         llama.read(f"{UP}.weight")
+
+
+@pytest.mark.parametrize(("bits", "format"), [(4, "mxfp4-pack-quantized"), (8, "mxfp8-quantized")])
+def test_mx_formats(llama, rng, bits, format):
+    """The last group of a row is partial."""
+    arguments = MXFP4 | {"num_bits": bits}
+    configure(llama, {"weights": arguments, "input_activations": arguments | {"dynamic": True}}, format=format)
+    scheme, exponents = Scheme(bits, "float", "group", 32), rng.integers(2, 240, (64, 3), np.uint8)
+    codes = rng.uniform(*scheme.code_range, llama.tensors.pop(f"{DOWN}.weight").shape).astype(scheme.dtype)
+    nibbles = codes.view(np.uint8)
+    stored = {"weight": codes} if bits == 8 else {"weight_packed": nibbles[:, ::2] + 16 * nibbles[:, 1::2]}
+    llama.tensors |= {f"{DOWN}.{name}": tensor for name, tensor in (stored | {"weight_scale": exponents}).items()}
+    weight, inputs = llama.read(f"{DOWN}.weight"), llama.load().input_schemes[DOWN]
+    expected = np.ldexp(codes.astype(np.float32), exponents.astype(int).repeat(32, axis=1)[:, :90] - 127)
+    np.testing.assert_array_equal(weight.dequantize(), expected)
+    assert (weight.scheme, weight.scale[0].values.dtype) == (scheme, "bfloat16")
+    assert (inputs.scheme, inputs.power_of_two) == (Scheme(bits, "float", "group", 32, dynamic=True), "mx")
+    exponents[0, 0] = 255
+    with pytest.raises(CheckpointError, match="weight_scale holds a NaN"):
+        llama.read(f"{DOWN}.weight")

@@ -1,7 +1,5 @@
 """`quant_method: "fp8"` and its relatives, against plain numpy."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -53,6 +51,19 @@ def test_static_inputs(fp8, spelling):
     inputs = fp8.load().input_schemes[DOWN]
     assert inputs.scheme == Scheme(8, "float", "tensor")
     np.testing.assert_array_equal(inputs.scale, np.array(0.25, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_ministrals_static_release(fp8, dtype):
+    """Its scales have no dimensions, and its skip list spells modules unlike their tensors."""
+    skipped = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    fp8.config["quantization_config"] |= {"activation_scheme": "static", "weight_block_size": None}
+    fp8.config["quantization_config"] |= {"dequantize": False, "modules_to_not_convert": skipped}
+    del fp8.tensors[f"{DOWN}.weight_scale"]
+    fp8.tensors[f"{DOWN}.weight_scale_inv"], fp8.tensors[f"{DOWN}.activation_scale"] = np.array([0.375, 0.25], dtype)
+    weight, inputs = fp8.read(f"{DOWN}.weight"), fp8.load().input_schemes[DOWN]
+    np.testing.assert_array_equal(weight.dequantize(), fp8.tensors[f"{DOWN}.weight"].astype(np.float32) * 0.375)
+    assert (weight.scheme, inputs.scheme, inputs.scale) == (*[Scheme(8, "float", "tensor")] * 2, 0.25)
 
 
 @pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf])
@@ -108,28 +119,6 @@ def test_fbgemm(fp8, rng):
     np.testing.assert_array_equal(fp8.read(f"{DOWN}.weight").dequantize(), expected)
     inputs = fp8.load().input_schemes[DOWN]
     assert (inputs.scheme, inputs.max_magnitude) == (Scheme(8, "float", "token", dynamic=True), 900)
-
-
-@pytest.mark.parametrize("in_side_file", [False, True])
-def test_modelopt(fp8, in_side_file):
-    fp8.config["quantization_config"] = None if in_side_file else {"quant_algo": "FP8", "kv_cache_scheme": "FP8"}
-    if in_side_file:
-        settings = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
-        (fp8.folder / "hf_quant_config.json").write_text(json.dumps(settings))
-    fp8.tensors[f"{DOWN}.input_scale"] = np.array(0.5, np.float32)
-    for layer, part in np.ndindex(2, 2):
-        name = "model.layers.{0}.self_attn.{1}_proj.{1}_scale".format(layer, "kv"[part])
-        fp8.tensors[name] = np.array(1 + layer + 2 * part, np.float32)
-    checkpoint = fp8.load()
-    assert checkpoint.input_schemes[DOWN].scale == 0.5
-    np.testing.assert_array_equal(checkpoint.kv_scales.v, [[3, 3], [4, 4]])
-
-
-def test_modelopt_by_channel_and_token(fp8, rng):
-    fp8.config["quantization_config"] = {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
-    fp8.tensors[f"{DOWN}.weight_scale"] = rng.uniform(0.1, 1, 64).astype(np.float32)
-    assert fp8.read(f"{DOWN}.weight").scheme == Scheme(8, "float", "channel")
-    assert fp8.load().input_schemes[DOWN].scheme == Scheme(8, "float", "token", dynamic=True)
 
 
 def test_a_skip_list_entry_that_is_only_a_prefix(fp8):

@@ -15,19 +15,27 @@ from checkpoints_convert.formats.hf.methods import choose_format
 DATA = Path(__file__).parent.parent / "data"
 QUANTIZED = sorted(path.parent for path in DATA.glob("[pz]*/*/config.json") if "quant" in path.read_text())
 # What these hold is free-form, or keyed by names of the writer's choosing.
-FREE_FORM, BY_NAME = ("meta", "producer", "observer_kwargs"), ("config_groups", "dynamic", "extra_config")
+FREE_FORM, BY_NAME = (
+    ("meta", "producer", "observer_kwargs"),
+    ("config_groups", "dynamic", "extra_config", "quantized_layers"),
+)
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = GPTQ | {"quant_method": "awq"}
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round"}
 FP8 = {"quant_method": "fp8"}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
+NVFP4 = MODELOPT | {"quant_algo": "NVFP4"}
 TOKENS = {"dynamic": True, "strategy": "token", "symmetric": False}
 
 
 def compressed_tensors(**inputs):
     group = {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": TOKENS | inputs}
     return {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"group_0": group}}
+
+
+def mixed(**layer):
+    return MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"up_proj": layer}}
 
 
 def choose(folder):
@@ -89,7 +97,17 @@ def test_an_unknown_key_is_refused_in_any_section_of_any_file(source, tmp_path):
         (FP8 | {"dequantize": True}, "dequantize is True"),
         (FP8 | {"weight_block_size": [128, 128], "act_group_size": 32}, "act_group_size is 32"),
         ({"quant_method": "fbgemm_fp8", "weight_block_size": [128, 128]}, "weight_block_size is [128, 128]"),
-        (MODELOPT | {"quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        (FP8 | {"act_per_tensor": True}, "act_per_tensor is True"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
+        (NVFP4 | {"group_size": 32}, "group_size is 32"),
+        (NVFP4 | {"kv_cache_scheme": "NVFP4"}, "kv_cache_scheme is 'NVFP4'"),
+        (NVFP4 | {"quantization": {"kv_cache_quant_algo": "NVFP4"}}, "kv_cache_quant_algo is 'NVFP4'"),
+        (NVFP4 | {"kv_cache_quantized_layers": {"a": {"quant_algo": "FP8"}}}, "kv_cache_quantized_layers is {"),
+        (NVFP4 | {"quantization": {"quant_algo": "FP8"}}, "quant_algo is 'NVFP4'"),
+        (mixed(quant_algo="FP8") | NVFP4, "up_proj.quant_algo is 'FP8'"),
+        (mixed(quant_algo="W4A8_AWQ"), "up_proj.quant_algo is 'W4A8_AWQ'"),
+        (mixed(quant_algo="NVFP4", weight_scale_encoding="csf"), "weight_scale_encoding is 'csf'"),
+        (mixed(quant_algo="NVFP4") | {"quantization": mixed(quant_algo="W4A16_NVFP4")}, "quant_algo is 'NVFP4'"),
         (MODELOPT | {"pre_quant_scale": True}, "pre_quant_scale is True"),
         (MODELOPT | {"kv_cache_scheme": {"num_bits": 4, "type": "float"}}, "num_bits is 4"),
         (MODELOPT | {"config_groups": {"0": {"input_activations": {"dynamic": True}}}}, "dynamic is True"),
@@ -114,6 +132,7 @@ def test_what_would_change_the_arithmetic_is_refused(tmp_path, config, message):
         (GPTQ | {"act_bits": 16, "data_type": "int"}, "act_dynamic act_sym amp autoround_version iters lr train_bs"),
         (AWQ | {"version": "GEMM", "backend": "autoawq"}, "do_fuse fuse_max_seq_len modules_to_fuse zero_point"),
         (FP8 | {"fmt": "float8_e4m3fn", "dequantize": False}, "ignored_layers modules_to_not_convert"),
+        (FP8 | {"act_per_tensor": False}, "weight_per_tensor"),
         (MODELOPT | {"has_zero_point": False, "pre_quant_scale": False}, "group_size exclude_modules producer"),
         (compressed_tensors(zp_dtype="torch.int8"), "version run_compressed global_compression_ratio"),
     ],
@@ -127,5 +146,6 @@ def test_keys_of_older_releases_are_known(tmp_path, config, keys):
 
 
 def test_every_public_config_is_accepted(shared):
-    configs = [*shared.glob("public-configs/*/config.json"), *shared.glob("zoo/*/config.json")]
-    assert len([choose(path.parent) for path in configs]) > 40
+    folders = ("public-configs", "zoo", "families/public-configs")
+    configs = [path for folder in folders for path in shared.glob(f"{folder}/*/config.json")]
+    assert len([choose(path.parent) for path in configs if "gpt-oss" not in path.parent.name]) > 40

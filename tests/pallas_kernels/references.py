@@ -36,7 +36,7 @@ NESTED = {
     "nested6-group16": (6, 16, Encoding(bias=32), False),
     "nested-table": (4, 32, Encoding(table=IQ4), False),
 }
-FORMATS = [*SCHEMES, *NESTED, "act-order", "nvfp4", "fnuz"]
+FORMATS = [*SCHEMES, *NESTED, "act-order", "nvfp4", "fnuz", "mxfp8"]
 
 
 def spread(values, block, shape):
@@ -61,6 +61,10 @@ def random_weight(name, shape, seed=0):
         (divisor, g), (local, s) = per_block(shape, 2e3, 4e3, np.float32), per_block((1, 16), 20, 440, E4M3)
         w = QuantizedArray.from_codes(codes, local.values, scheme)
         return dataclasses.replace(w, scale=(divisor, local), scale_divides=True), codes.astype(np.float64) * s / g
+    if name == "mxfp8":
+        codes, scale = rng.uniform(-448, 448, shape).astype(E4M3), 2.0 ** per_block((1, 32), -13, -9, int)[0].values
+        w = QuantizedArray.from_codes(codes, scale.astype(BF16), Scheme(8, "float", "group", 32))
+        return w, codes.astype(np.float64) * spread(scale, (1, 32), shape)
     if name == "fnuz":
         codes = rng.choice(np.delete(np.arange(256, dtype=np.uint8), 0x80), shape)
         scale, scales = per_block(shape, 1e-3, 2e-3, np.float32)

@@ -30,6 +30,8 @@ Plane = UInt32[np.ndarray, "N words"]
 
 E4M3_TYPES = ("float8_e4m3fn", "float8_e4m3fnuz")
 INDEX_TYPES = ("int32", "int64")
+NVFP4 = Scheme(4, "float", "group", 16)
+NVFP4_INPUTS = Scheme(4, "float", "group", 16, dynamic=True)
 
 
 def is_stored_as_float(pool: TensorPool, matrix: Matrix) -> bool:
@@ -47,10 +49,14 @@ def plane_shape(matrix: Matrix, bits: int) -> tuple[int, int]:
 
 
 def take_scale(pool: TensorPool, name: str, matrix: Matrix, scheme: Scheme) -> RawTensor:
-    scale = pool.take(name, scale_shape(matrix, scheme), (*FLOAT_TYPES, "float8_e8m0fnu"))
+    """The e8m0 scales of float codes may be stored as plain bytes."""
+    exponents = ("float8_e8m0fnu", "uint8") if scheme.type == "float" else ("float8_e8m0fnu",)
+    scale = pool.take(name, scale_shape(matrix, scheme), (*FLOAT_TYPES, *exponents))
     if scale.dtype in FLOAT_TYPES:
         return scale
-    return scale.derive("float32", scale.shape, lambda: scale.array().astype(np.float32))  # few backends have e8m0
+    # Few backends have e8m0. Either type holds it exactly, and groups have enough scales for their size to matter.
+    dtype = "bfloat16" if scheme.strategy == "group" else "float32"
+    return scale.derive(dtype, scale.shape, lambda: scale.array().view("float8_e8m0fnu").astype(dtype))
 
 
 def take_static_inputs(pool: TensorPool, name: str, scheme: Scheme) -> InputQuantizer:
@@ -86,24 +92,25 @@ def quantized_weight(
     *,
     planes: tuple[RawTensor, ...],
     scale: RawTensor,
-    divisor: RawTensor | None = None,
+    outer: RawTensor | None = None,
+    outer_divides: bool = False,
     zero_point: RawTensor | None = None,
     column_groups: RawTensor | None = None,
     encoding: Encoding | None = None,
 ) -> StoredTensor:
-    """`divisor` is one number that divides every scale. `column_groups` gives each column's group, for act-order."""
+    """`outer` is one more factor of every scale. `column_groups` gives each column's group, for act-order."""
     block = scheme.block(matrix.shape)
 
-    def assemble(codes: Planes, order: np.ndarray | None, outer: Any, scales: Any, zeros: Any) -> QuantizedArray:
+    def assemble(codes: Planes, order: np.ndarray | None, factor: Any, scales: Any, zeros: Any) -> QuantizedArray:
         return QuantizedArray(
             matrix.shape,
             scheme,
             encoding or Encoding.of(scheme),
             codes,
-            (*([] if outer is None else [Grid(outer, matrix.shape)]), Grid(scales, block)),
+            (*([] if factor is None else [Grid(factor, matrix.shape)]), Grid(scales, block)),
             zero_point=None if zeros is None else Grid(zeros, block),
             column_order=order,
-            scale_divides=divisor is not None,
+            scale_divides=outer_divides,
         )
 
     def read() -> QuantizedArray:
@@ -112,18 +119,32 @@ def quantized_weight(
             plane.array() if order is None else _gather_columns(plane.array(), order, width)
             for plane, (_, width) in zip(planes, plane_fields(scheme.bits), strict=True)
         )
-        outer, zeros = divisor and read_divisor(divisor), zero_point and zero_point.array()
-        return assemble(codes, order, outer, check_finite(scale.array(), scale), zeros)
+        factor = outer and (read_divisor(outer) if outer_divides else check_finite(outer.array(), outer))
+        return assemble(codes, order, factor, check_finite(scale.array(), scale), zero_point and zero_point.array())
 
     def outline() -> QuantizedArray:
         # Remote headers do not tell whether the columns are in order.
         order = None if column_groups is None or column_groups.data is None else _column_order(column_groups, block[1])
         codes = tuple(plane.outline() for plane in planes)
-        return assemble(codes, order, *(part and part.outline() for part in (divisor, scale, zero_point)))
+        return assemble(codes, order, *(part and part.outline() for part in (outer, scale, zero_point)))
 
     reorders = _reorders(column_groups, block)
-    nbytes = sum(part.nbytes for part in (*planes, scale, divisor, zero_point) if part is not None)
+    nbytes = sum(part.nbytes for part in (*planes, scale, outer, zero_point) if part is not None)
     return StoredTensor(source, read, nbytes=nbytes + (4 * matrix.shape[1] if reorders else 0), outline=outline)
+
+
+def take_nvfp4(pool: TensorPool, source: str, matrix: Matrix, *, codes: str, outer: str, divides: bool) -> StoredTensor:
+    """Writers differ in the names of the codes and of the whole matrix's scale, and in whether that divides."""
+    pairs = pool.take(f"{matrix.path}.{codes}", (matrix.shape[0], ceil_div(matrix.shape[1], 2)), ("uint8",))
+    return quantized_weight(
+        source,
+        matrix,
+        NVFP4,
+        planes=(plane_of_bytes(pairs),),
+        scale=pool.take(f"{matrix.path}.weight_scale", scale_shape(matrix, NVFP4), ("float8_e4m3fn",)),
+        outer=pool.take(f"{matrix.path}.{outer}", (1, 1), ("float32",)),
+        outer_divides=divides,
+    )
 
 
 def _reorders(column_groups: RawTensor | None, block: tuple[int, int]) -> bool:

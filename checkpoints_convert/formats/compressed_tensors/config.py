@@ -7,29 +7,36 @@ from checkpoints_convert.checkpoint import Sparsity
 from checkpoints_convert.files.settings import Settings, is_integer
 from checkpoints_convert.formats.common.descriptive_keys import COMPRESSED_TENSORS, OBSERVERS, PRUNING
 from checkpoints_convert.formats.common.weight_format import Matrix
-from pallas_kernels import Scheme
+from pallas_kernels import InputQuantizer, Scheme
 
-NVFP4_FORMAT = "nvfp4-pack-quantized"
+# These formats allow one scheme each, of floats with so many bits, by this strategy, in groups of this size.
+FIXED_WEIGHTS = {
+    "nvfp4-pack-quantized": (4, "tensor_group", 16),
+    "mxfp4-pack-quantized": (4, "group", 32),
+    "mxfp8-quantized": (8, "group", 32),
+}
 STORAGE_FORMATS = (
     "dense",
     "float-quantized",
     "int-quantized",
     "marlin-24",
     "naive-quantized",
-    NVFP4_FORMAT,
     "pack-quantized",
+    *FIXED_WEIGHTS,
 )
+# These releases took 2 from each MXFP4 exponent twice.
+WRONG_MXFP4 = re.compile(r"0\.12\.|0\.13\.0")
 TOP_KEYS = ("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config", "attention_input_activations")
 ARGUMENT_KEYS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder")
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """`act_order` means that a column's scale is found through `weight_g_idx`."""
+    """`act_order` means that a column's scale is found through `weight_g_idx`. `inputs` lacks any stored numbers."""
 
     targets: tuple[str, ...]
     weights: Scheme
-    inputs: Scheme | None
+    inputs: InputQuantizer | None
     act_order: bool
     format: str
 
@@ -104,7 +111,7 @@ def _arguments(holder: Settings, key: str) -> Settings:
     """Stored scales and zero points have types of their own. Only those worked out at run time need the config's."""
     arguments = holder.section(key)
     arguments.refuse_unknown({*ARGUMENT_KEYS, "scale_dtype", "zp_dtype", *OBSERVERS})
-    if arguments.get("dynamic"):
+    if arguments.get("dynamic") and not _has_mx_scales(arguments):
         scale_type = "torch.float8_e4m3fn" if arguments.get("dynamic") == "local" else "torch.float32"
         arguments.choice("scale_dtype", (scale_type,), scale_type)
         if not arguments.flag("symmetric", True):
@@ -127,36 +134,48 @@ def _read_group(group: Settings, top: Settings) -> Group:
     weights, inputs = _arguments(group, "weights"), _arguments(group, "input_activations")
     weights.choice("dynamic", (False,), False)
     order = weights.choice("actorder", (False, True, "weight", "static", "group", "dynamic"), False)
-    if storage == NVFP4_FORMAT:
-        weight_scheme, input_scheme = _nvfp4_scheme(weights), _nvfp4_input_scheme(inputs) if inputs else None
+    if storage == "mxfp4-pack-quantized" and WRONG_MXFP4.match(str(top.get("version"))):
+        raise top.unsupported("version", "that release wrote MXFP4 scales four times too small; use 0.14 or later")
+    if storage in FIXED_WEIGHTS:
+        weight_scheme = _fixed_scheme(weights, *FIXED_WEIGHTS[storage])
     else:
         weight_scheme = _read_scheme(weights, integer_bits=(4, 8), strategies=("tensor", "channel", "group", "block"))
-        input_scheme = _read_input_scheme(inputs) if inputs else None
     if storage == "marlin-24":
         weights.choice("type", ("int",), "int")
         weights.choice("strategy", ("channel", "group"), weight_scheme.strategy)
         weights.choice("symmetric", (True,), True)
+    act_order = order in (True, "group", "dynamic")
     return Group(
-        _module_list(group, "targets"), weight_scheme, input_scheme, order in (True, "group", "dynamic"), storage
+        _module_list(group, "targets"), weight_scheme, _read_inputs(inputs) if inputs else None, act_order, storage
     )
 
 
-def _nvfp4_scheme(arguments: Settings) -> Scheme:
-    for key, value in {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}.items():
-        arguments.choice(key, (value,))
+def _fixed_scheme(arguments: Settings, bits: int, strategy: str, group_size: int) -> Scheme:
+    arguments.choice("type", ("float",), "int")
+    arguments.choice("num_bits", (bits,), 8)
+    arguments.choice("strategy", (strategy,), "group")
+    arguments.choice("group_size", (group_size,))
     arguments.choice("symmetric", (True,), True)
-    return Scheme(4, "float", "group", 16)
+    return Scheme(bits, "float", "group", group_size)
 
 
-def _nvfp4_input_scheme(arguments: Settings) -> Scheme:
-    arguments.choice("dynamic", ("local",), False)
-    return dataclasses.replace(_nvfp4_scheme(arguments), dynamic=True)
+def _has_mx_scales(arguments: Settings) -> bool:
+    return tuple(map(arguments.get, ("type", "group_size", "scale_dtype"))) == ("float", 32, "torch.uint8")
 
 
-def _read_input_scheme(arguments: Settings) -> Scheme:
-    dynamic = arguments.choice("dynamic", (False, True), False)
-    strategies = ("tensor", "token", "group") if dynamic else ("tensor",)
-    return dataclasses.replace(_read_scheme(arguments, integer_bits=(8,), strategies=strategies), dynamic=dynamic)
+def _read_inputs(arguments: Settings) -> InputQuantizer:
+    is_mx = _has_mx_scales(arguments)
+    if is_mx:
+        dynamic = arguments.choice("dynamic", (True,), False)
+        scheme = _fixed_scheme(arguments, arguments.choice("num_bits", (4, 8), 8), "group", 32)
+    elif arguments.get("strategy") == "tensor_group":
+        dynamic = arguments.choice("dynamic", ("local",), False)
+        scheme = _fixed_scheme(arguments, *FIXED_WEIGHTS["nvfp4-pack-quantized"])
+    else:
+        dynamic = arguments.choice("dynamic", (False, True), False)
+        strategies = ("tensor", "token", "group") if dynamic else ("tensor",)
+        scheme = _read_scheme(arguments, integer_bits=(8,), strategies=strategies)
+    return InputQuantizer(dataclasses.replace(scheme, dynamic=bool(dynamic)), power_of_two="mx" if is_mx else False)
 
 
 def _read_scheme(arguments: Settings, *, integer_bits: tuple[int, ...], strategies: tuple[str, ...]) -> Scheme:

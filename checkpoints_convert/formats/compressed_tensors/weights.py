@@ -1,4 +1,4 @@
-"""The tensors of compressed-tensors checkpoints: int8 and fp8 matrices, integers packed in words, and NVFP4."""
+"""The tensors of compressed-tensors checkpoints: int8 and fp8 matrices, integers packed in words, and fp4."""
 
 import dataclasses
 
@@ -14,6 +14,8 @@ from checkpoints_convert.formats.common.row_chunks import by_rows
 from checkpoints_convert.formats.common.stored_codes import (
     E4M3_TYPES,
     INDEX_TYPES,
+    NVFP4,
+    NVFP4_INPUTS,
     Plane,
     as_words,
     check_recorded_shape,
@@ -23,11 +25,12 @@ from checkpoints_convert.formats.common.stored_codes import (
     plane_shape,
     quantized_weight,
     scale_shape,
+    take_nvfp4,
     take_scale,
     take_static_inputs,
 )
 from checkpoints_convert.formats.common.weight_format import Converted, Fp8Cache, Matrix, Plain
-from checkpoints_convert.formats.compressed_tensors.config import Group, read_config
+from checkpoints_convert.formats.compressed_tensors.config import FIXED_WEIGHTS, Group, read_config
 from checkpoints_convert.formats.compressed_tensors.fake_quantized import recovered_codes
 from checkpoints_convert.formats.compressed_tensors.marlin_24 import take_marlin_24
 from checkpoints_convert.formats.compressed_tensors.sparse_bitmask import expand_bitmask
@@ -64,14 +67,10 @@ class CompressedTensors:
         else:
             # Writers and readers rank overlapping groups differently, so the tensors settle it.
             group = next((group for group in groups if _fits(pool, codes, matrix, group.weights)), groups[0])
-            weight = (_take_nvfp4 if _is_fp4(group.weights) else _take_weight)(pool, codes, matrix, group)
+            weight = _take_weight(pool, codes, matrix, group)
         if group.inputs is None or matrix.torch_class != "Linear":
             return Converted(weight)
         return Converted(weight, _take_inputs(pool, matrix.path, group.inputs))
-
-
-def _is_fp4(scheme: Scheme) -> bool:
-    return (scheme.type, scheme.bits) == ("float", 4)
 
 
 def _is_packed(codes: RawTensor) -> bool:
@@ -80,7 +79,7 @@ def _is_packed(codes: RawTensor) -> bool:
 
 def _codes_form(codes: RawTensor, matrix: Matrix, scheme: Scheme) -> tuple[tuple[int, int], tuple[str, ...]]:
     """The shape and the types that a scheme's codes may have in the file."""
-    if _is_fp4(scheme):
+    if (scheme.type, scheme.bits) == ("float", 4):
         return (matrix.shape[0], ceil_div(matrix.shape[1], 2)), ("uint8",)
     if _is_packed(codes) and scheme.type == "int":
         return plane_shape(matrix, scheme.bits), ("int32",)
@@ -93,20 +92,10 @@ def _fits(pool: TensorPool, codes: RawTensor, matrix: Matrix, scheme: Scheme) ->
     return scales_fit and codes.shape == shape and codes.dtype in dtypes
 
 
-def _take_nvfp4(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Group) -> StoredTensor:
-    path, scheme = matrix.path, group.weights
-    return quantized_weight(
-        "nvfp4-pack-quantized",
-        matrix,
-        scheme,
-        planes=(plane_of_bytes(pool.take(codes.name, *_codes_form(codes, matrix, scheme))),),
-        scale=pool.take(f"{path}.weight_scale", scale_shape(matrix, scheme), ("float8_e4m3fn",)),
-        divisor=pool.take(f"{path}.weight_global_scale", (1, 1), ("float32",)),
-    )
-
-
 def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Group) -> StoredTensor:
     path, scheme = matrix.path, group.weights
+    if scheme == NVFP4:
+        return take_nvfp4(pool, group.format, matrix, codes="weight_packed", outer="weight_global_scale", divides=True)
     if f"{path}.weight_shape" in pool:
         check_recorded_shape(pool, f"{path}.weight_shape", matrix)
     codes = pool.take(codes.name, *_codes_form(codes, matrix, scheme))
@@ -119,7 +108,7 @@ def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Grou
         source = "dense"
         codes = recovered_codes(codes, scheme, scale=scale, zero_point=zero_point, column_groups=column_groups)
     return quantized_weight(
-        source,
+        group.format if group.format in FIXED_WEIGHTS else source,
         matrix,
         scheme,
         # Packed words are already offset binary, lowest bits first.
@@ -127,7 +116,7 @@ def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Grou
         scale=scale,
         zero_point=zero_point,
         column_groups=column_groups,
-        encoding=fp8_encoding(codes) if scheme.type == "float" else None,
+        encoding=fp8_encoding(codes) if codes.dtype in E4M3_TYPES else None,
     )
 
 
@@ -153,11 +142,12 @@ def _take_zero_point(pool: TensorPool, matrix: Matrix, scheme: Scheme, scale: Ra
     return stored.derive("int8", scale.shape, signed)
 
 
-def _take_inputs(pool: TensorPool, path: str, scheme: Scheme) -> InputQuantizer:
-    if _is_fp4(scheme):
+def _take_inputs(pool: TensorPool, path: str, stated: InputQuantizer) -> InputQuantizer:
+    scheme = stated.scheme
+    if scheme == NVFP4_INPUTS:
         return take_static_inputs(pool, f"{path}.input_global_scale", scheme)
     if scheme.dynamic:
-        return InputQuantizer(scheme)
+        return stated
     inputs, name = take_static_inputs(pool, f"{path}.input_scale", scheme), f"{path}.input_zero_point"
     if scheme.symmetric:
         if name in pool:

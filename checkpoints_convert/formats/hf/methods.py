@@ -20,7 +20,10 @@ FORMATS: dict[str, Callable[[Settings], WeightFormat]] = {
     "gptq": read_gptq,
     "modelopt": read_modelopt,
 }
-OTHER_SPELLINGS = {"compressed_tensors": "compressed-tensors", "sparseml": "compressed-tensors"}
+OTHER_SPELLINGS = {
+    **dict.fromkeys(("compressed_tensors", "sparseml"), "compressed-tensors"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"), "modelopt"),  # vLLM's names
+}
 # Producers that may leave config.json without a word about quantization.
 SIDE_FILES = {
     "hf_quant_config.json": "modelopt",

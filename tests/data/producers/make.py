@@ -1,4 +1,4 @@
-"""Quantize one tiny random Llama with each real producer, and record what the producer's own code makes of it.
+"""Quantize a tiny random model with each real producer, and record what the producer's own code makes of it.
 
     python make.py NAME...
 
@@ -27,11 +27,18 @@ HERE = Path(__file__).resolve().parent
 PROMPTS = ["The quick", "def f(x):", "1, 2, 3, 4,", "Hello, world"]
 TEXT = "café 123\n"
 LENGTH, TOP, JITTER = 24, 16, 1e-5
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+}
 
 
-def write_base(folder):
+def write_base(folder, architecture):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        architecture,
         vocab_size=256,
         hidden_size=128,
         intermediate_size=256,
@@ -41,8 +48,9 @@ def write_base(folder):
         max_position_embeddings=128,
         initializer_range=0.1,
         tie_word_embeddings=True,
+        **EXPERTS if architecture == "qwen2_moe" else {},
     )
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith(("v_proj.weight", "down_proj.weight")):
             # Rows with no negative weight get a zero point of 0: here at each place in a word, and side by side.
@@ -100,15 +108,50 @@ def auto_round(base, out, format="auto_round", **settings):
     return transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=backend, device_map="cpu")
 
 
-def modelopt(base, out, recipe):
+def llm_compressor(base, out, presets):
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    groups = {name: preset_name_to_scheme(name, [f"re:.*{pattern}$"]) for name, pattern in presets.items()}
+    oneshot(model=model, recipe=QuantizationModifier(config_groups=groups))
+    model.save_pretrained(out, save_compressed=True)
+    ModelCompressor().decompress_model(model)  # saving packed it in place
+    return model
+
+
+def round_groups_on_a_cpu(x, size, amax, bias, bits, *_):
+    """ModelOpt simulates these formats with CUDA kernels. Its packed tensors do the same rounding anywhere."""
+    from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
+
+    rows = x.reshape(-1, x.shape[-1])
+    if bits == (4, 3):
+        packed, scale = MXFP8QTensor.quantize(rows)
+        return packed.dequantize(scale=scale).view_as(x)
+    packed, scale, outer = NVFP4QTensor.quantize(rows, size, weights_scaling_factor_2=amax.float() / (6 * 448))
+    return packed.dequantize(scale=scale, double_scale=outer, block_sizes={-1: size}).view_as(x)
+
+
+def modelopt(base, out, recipe, by_module=None, cache=None):
     """ModelOpt cannot read its exports, so the reference is the simulation that it exports from."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export.unified_export_hf import export_hf_checkpoint, requantize_resmooth_fused_llm_layers
+    from modelopt.torch.quantization.nn.modules import tensor_quantizer
 
+    tensor_quantizer.dynamic_block_quant = round_groups_on_a_cpu
+    settings = copy.deepcopy(getattr(mtq, recipe))
+    for module, other in (by_module or {}).items():
+        own = {entry["quantizer_name"]: entry for entry in getattr(mtq, other)["quant_cfg"]}
+        for kind in ("*weight_quantizer", "*input_quantizer"):
+            settings["quant_cfg"].append(own.get(kind, {"enable": False}) | {"quantizer_name": f"*{module}{kind}*"})
+    if cache is not None:
+        settings["quant_cfg"].append({"quantizer_name": "*[kv]_bmm_quantizer", "cfg": {"num_bits": (4, 3), **cache}})
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     for weight in model.parameters():
         weight.data *= 1 + 1e-4 * torch.randn_like(weight)  # the simulation and the export round ties differently
-    mtq.quantize(model, getattr(mtq, recipe), lambda model: [model(ids) for ids in samples()])
+    mtq.quantize(model, settings, lambda model: [model(ids) for ids in samples()])
     requantize_resmooth_fused_llm_layers(model)  # the export's first step: q, k and v get one scale
     export_hf_checkpoint(copy.deepcopy(model), export_dir=out)
     return model
@@ -122,6 +165,15 @@ FP8_RULES = {
     r".*\.up_proj": {"weight_scale_method": "tensor"},
     r".*\.down_proj": {"weight_scale_method": "block", "weight_block_size": [128, 128]},
 }
+MX_MIXED = {"MXFP8": "[qkv]_proj", "MXFP4xFP8": "o_proj", "MXFP4A16": "(gate|up)_proj", "MXFP8A16": "down_proj"}
+MODELOPT_MIXED = {
+    "o_proj": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+    ".experts.": "W4A16_NVFP4_CFG",
+    "shared_expert.gate_proj": "MXFP8_DEFAULT_CFG",
+    "shared_expert.up_proj": "MXFP8_DEFAULT_CFG",
+    "shared_expert.down_proj": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+}
+CAST_CACHE = {"use_constant_amax": True}
 # By name: the format, the producer's package, and how to run it.
 CASES = {
     "gptq-act-order": ("gptq", "gptqmodel", partial(gptqmodel, group_size=64, desc_act=True)),
@@ -137,7 +189,17 @@ CASES = {
     "auto-round-asymmetric": ("auto-round", "auto-round", partial(auto_round, **ASYMMETRIC)),
     "modelopt-fp8": ("modelopt", "nvidia-modelopt", partial(modelopt, recipe="FP8_DEFAULT_CFG")),
     "modelopt-per-channel": ("modelopt", "nvidia-modelopt", partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG")),
+    "modelopt-nvfp4": ("modelopt", "nvidia-modelopt", partial(modelopt, recipe="NVFP4_DEFAULT_CFG", cache={})),
+    "modelopt-mixed": (
+        "modelopt",
+        "nvidia-modelopt",
+        partial(modelopt, recipe="FP8_DEFAULT_CFG", by_module=MODELOPT_MIXED, cache=CAST_CACHE),
+    ),
+    "mxfp4": ("compressed-tensors", "llmcompressor", partial(llm_compressor, presets={"MXFP4": "_proj"})),
+    "mx-mixed": ("compressed-tensors", "llmcompressor", partial(llm_compressor, presets=MX_MIXED)),
 }
+WITH_EXPERTS = ("modelopt-nvfp4", "modelopt-mixed", "mxfp4")
+ARCHITECTURES = {name: "qwen2_moe" if name in WITH_EXPERTS else "llama" for name in CASES}
 
 
 @torch.no_grad()
@@ -175,7 +237,7 @@ def record(model, folder):
 
 def make(name, scratch):
     (kind, package, run), folder = CASES[name], HERE / name
-    base, out = scratch / "base", scratch / name
+    base, out = scratch / ARCHITECTURES[name], scratch / name
     model = run(str(base), str(out))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -187,7 +249,10 @@ def make(name, scratch):
     ]:
         for path in source.glob(pattern):
             shutil.copyfile(path, folder / path.name)
-    case = {"name": name, "path": name, "expected": f"{name}/expected.npz", "format": kind, "architecture": "llama"}
+    case = {"name": name, "path": name, "expected": f"{name}/expected.npz", "format": kind}
+    case["architecture"] = ARCHITECTURES[name]
+    if "cache" in getattr(run, "keywords", ()):
+        case["kv_cache"] = "fp8"
     return case | {"producer": f"{package} {version(package)}"} | record(model.eval(), folder)
 
 
@@ -195,7 +260,9 @@ if __name__ == "__main__":
     index = HERE / "index.json"
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # producers leave logs behind
-        write_base(Path(scratch, "base"))  # before GPTQModel switches PyTorch's initializers off
+        # Before GPTQModel switches PyTorch's initializers off.
+        for architecture in {ARCHITECTURES[name] for name in sys.argv[1:]}:
+            write_base(Path(scratch, architecture), architecture)
         made = {name: make(name, Path(scratch)) for name in sys.argv[1:]}
     cases = {case["name"]: case for case in json.loads(index.read_text())} | made
-    index.write_text("[\n" + ",\n".join(json.dumps(cases[name]) for name in CASES) + "\n]\n")
+    index.write_text("[\n" + ",\n".join(json.dumps(cases[name]) for name in CASES if name in cases) + "\n]\n")
