@@ -46,7 +46,7 @@ class StoredTensor:
 
 @dataclasses.dataclass(frozen=True)
 class KVScales:
-    """The cache stores `k / k_scale` and `v / v_scale`."""
+    """The cache stores `k / k_scale` and `v / v_scale`. A layer with fewer heads, or none, has ones for the rest."""
 
     k: Float32[np.ndarray, "layers kv_heads"]
     v: Float32[np.ndarray, "layers kv_heads"]

@@ -13,6 +13,7 @@ Index = Annotated[int, "may be 0"]
 
 # These limits keep a damaged count from allocating a huge table.
 MOST_LAYERS = MOST_EXPERTS = LARGEST_HEAD = 4096
+MOST_TAPS = 64
 
 # Each role's usual Hugging Face path. Those from "mixer_norm" on lie under a layer.
 USUAL_NAMES = {
@@ -29,6 +30,12 @@ USUAL_NAMES = {
     "mlp_out_norm": "post_feedforward_layernorm",
     **{role: f"self_attn.{role}_proj" for role in "qkvo"},
     **{role: f"self_attn.{role}" for role in ("q_norm", "k_norm")},
+    **{f"delta.{role}": f"linear_attn.in_proj_{role}" for role in ("qkv", "z", "b", "a")},
+    "delta.conv": "linear_attn.conv1d",
+    "delta.log_rate": "linear_attn.A_log",
+    "delta.step_bias": "linear_attn.dt_bias",
+    "delta.norm": "linear_attn.norm",
+    "delta.out": "linear_attn.out_proj",
     **{
         prefix + role: f"{parent}.{role}_proj"
         for prefix, parent in (("", "mlp"), ("experts.", "mlp.experts"), ("shared.", "mlp.shared_expert"))
@@ -42,12 +49,14 @@ USUAL_NAMES = {
 class Cut(NamedTuple):
     """How devices share a tensor: by whole `pieces` of an axis, such as heads, or else anywhere, with padding.
 
-    With `repeats`, there may be more devices than pieces, and neighbours then hold the same one.
+    With `repeats`, there may be more devices than pieces, and neighbours then hold the same one. Rows that are
+    `sections` of these sizes, one after another, have so many pieces in each.
     """
 
     axis: Literal["rows", "columns", "experts"]
     pieces: int | None = None
     repeats: bool = False
+    sections: tuple[int, ...] = ()
 
     def allows(self, devices: int) -> bool:
         return self.pieces is None or self.pieces % devices == 0 or (self.repeats and devices % self.pieces == 0)
@@ -73,14 +82,16 @@ class Tensor(NamedTuple):
     Attributes:
         role: What its part calls it, in every family and format.
         kind: A "router" is a small linear layer that weighs experts. "experts" is a stack with the rows of all.
+            A "parameter" is a few floats, which its part uses as they are.
         biased: Whether it must have a bias. A layer's other linear tensors may have one.
         experts: How many a stack has.
         layer: None outside the layers.
-        path: Its Hugging Face name, less ".weight".
+        path: Its Hugging Face name, less the `suffix`.
+        delicate: Quantizing on load leaves it alone, since it is small and a small error in it goes far.
     """
 
     role: str
-    kind: Literal["linear", "head", "router", "experts", "embedding", "positions", "norm"]
+    kind: Literal["linear", "head", "router", "experts", "embedding", "positions", "norm", "parameter"]
     shape: tuple[int, ...]
     cut: Cut = WHOLE
     biased: bool = False
@@ -88,6 +99,12 @@ class Tensor(NamedTuple):
     fused: Fused | None = None
     layer: int | None = None
     path: str = ""
+    suffix: str = ".weight"
+    delicate: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.path + self.suffix
 
     @property
     def multiplies(self) -> bool:
@@ -137,6 +154,7 @@ class Attention:
         scale: Multiplies the scores. None means head_size ** -0.5.
         soft_cap: A cap c turns a score x into c * tanh(x / c).
         qk_norm: Each head's query and key have a norm.
+        gated: Each head's query is followed by as many gates, whose sigmoids multiply its output.
     """
 
     heads: int
@@ -149,6 +167,7 @@ class Attention:
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
+    gated: bool = False
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -160,12 +179,51 @@ class Attention:
 
     def tensors(self, width: int) -> Iterator[Tensor]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        q = Tensor("q", "linear", (queries, width), Cut("rows", self.heads), self.qkv_bias)
+        q = Tensor("q", "linear", (queries * (1 + self.gated), width), Cut("rows", self.heads), self.qkv_bias)
         k = Tensor("k", "linear", (keys, width), Cut("rows", self.kv_heads, repeats=True), self.qkv_bias)
         yield from _side_by_side("qkv", q, k, k._replace(role="v"))
         if self.qk_norm:
             yield from (Tensor(role, "norm", (self.head_size,)) for role in ("q_norm", "k_norm"))
         yield Tensor("o", "linear", (width, queries), Cut("columns", self.heads), self.out_bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class Delta:
+    """A gated delta net: a short convolution, and then a matrix for each value head that every token updates.
+
+    Consecutive value heads share a key head, which has a query too.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
+        if max(self.value_heads, self.key_size, self.value_size) > LARGEST_HEAD:
+            raise ValueError(f"a delta net's heads may number {LARGEST_HEAD} at most, and be that large")
+        if not 2 <= self.taps <= MOST_TAPS:
+            raise ValueError(f"the convolution has {self.taps} taps, but must have between 2 and {MOST_TAPS}")
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
+
+    def tensors(self, width: int) -> Iterator[Tensor]:
+        heads, values, channels = Cut("rows", self.key_heads), self.channels[2], sum(self.channels)
+        qkv = Tensor("delta.qkv", "linear", (channels, width), heads._replace(sections=self.channels))
+        yield from _side_by_side("delta.qkvz", qkv, Tensor("delta.z", "linear", (values, width), heads))
+        b = Tensor("delta.b", "linear", (self.value_heads, width), heads, delicate=True)
+        yield from _side_by_side("delta.ba", b, b._replace(role="delta.a"))
+        yield Tensor("delta.conv", "parameter", (channels, self.taps), qkv.cut)
+        for role in ("delta.log_rate", "delta.step_bias"):
+            yield Tensor(role, "parameter", (self.value_heads,), heads, suffix="")
+        yield Tensor("delta.norm", "parameter", (self.value_size,))
+        yield Tensor("delta.out", "linear", (width, values), Cut("columns", self.key_heads))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,7 +296,7 @@ class Norms:
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    mixer: Attention
+    mixer: Attention | Delta
     mlp: Dense | Experts
     norms: Norms
 
@@ -296,8 +354,13 @@ class ModelConfig:
         return self.extended_context or self.max_position_embeddings
 
     @property
+    def attention(self) -> dict[int, Attention]:
+        """The mixers of the layers that have keys and values, by their numbers."""
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
+    @property
     def short_rope_context(self) -> int | None:
-        return next(filter(None, (each.mixer.rope.short_context for each in self.layers if each.mixer.rope)), None)
+        return next(filter(None, (each.rope.short_context for each in self.attention.values() if each.rope)), None)
 
     @property
     def head(self) -> Tensor:
@@ -310,7 +373,7 @@ class ModelConfig:
 
     def weight_name(self, tensor: Tensor) -> str:
         is_tied = tensor.kind == "head" and self.tie_word_embeddings
-        return f"{self.names['embed_tokens'] if is_tied else tensor.path}.weight"
+        return f"{self.names['embed_tokens']}.weight" if is_tied else tensor.name
 
     def named(self, names: dict[str, str]) -> "ModelConfig":
         return dataclasses.replace(self, renamed=tuple(sorted((self.names | names).items() - USUAL_NAMES.items())))

@@ -1,4 +1,4 @@
-"""Packed weights, a paged cache, and the operations on them, each with an XLA form and a Hopper kernel.
+"""Packed weights, a paged cache, and the operations on them, each with an XLA form and most with a Hopper kernel.
 
 Other packages import only from here.
 """
@@ -28,6 +28,8 @@ from pallas_kernels.block_fp8.api import per_block_cast_to_fp8, per_token_group_
 from pallas_kernels.experts.api import Experts, explain_experts, prepare_experts, route_experts
 from pallas_kernels.linear.api import explain_linear, matmul, prepare, quantized_matmul
 from pallas_kernels.linear.projection import Linear, project
+from pallas_kernels.recurrent.api import delta_rule, delta_rule_texts, explain_delta
+from pallas_kernels.recurrent.tokens import DeltaState, DeltaTokens
 from pallas_kernels.target import Target, default_device
 
 __all__ = [
@@ -35,6 +37,8 @@ __all__ = [
     "STRIP",
     "AnyArray",
     "AttentionChoice",
+    "DeltaState",
+    "DeltaTokens",
     "Encoding",
     "Experts",
     "Grid",
@@ -63,8 +67,11 @@ __all__ = [
     "concatenate_columns",
     "concatenate_rows",
     "default_device",
+    "delta_rule",
+    "delta_rule_texts",
     "each_expert",
     "explain_attention",
+    "explain_delta",
     "explain_experts",
     "explain_linear",
     "grid_shape",

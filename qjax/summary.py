@@ -101,6 +101,7 @@ class Summary:
     Attributes:
         weight_bytes: All parameters, as the device holds them.
         attention: The backend for "prefill", for "later chunks", which follow cached tokens, and for "decode".
+        k_scales: Ones in a layer that has no keys, as in `v_scales`.
         layers: Each linear layer, by its unfused Hugging Face path. Each expert has its own.
     """
 
@@ -133,8 +134,8 @@ class Summary:
     def _heading(self) -> list[str]:
         config = self.config
         cache = self.kv_cache_dtype
-        scales = np.stack([self.k_scales, self.v_scales])
         if cache.startswith("fp8"):
+            scales = np.stack([self.k_scales, self.v_scales])[:, list(config.attention)]
             low, high = scales.min(), scales.max()
             cache += f", scales {low:.3g}" + ("" if low == high else f" to {high:.3g}")
         return [
@@ -168,11 +169,13 @@ class Summary:
 
 def summarize(model: Decoder) -> Summary:
     """It keeps nothing on a device. A layer's scales are put in the checkpoint's order when they are asked for."""
-    config, mixer, adapters = model.config, model.layers[0].mixer, adapters_of(model)
-    hollow, cache_dtype = without_codes(model), mixer.kv_format.dtype
-    scales = kv_scales(hollow)
-    attention = mixer.choice(model.dtype)
-    notes = list(attention.notes)
+    config, mixers, adapters = model.config, model.attention.values(), adapters_of(model)
+    hollow, cache_dtype = without_codes(model), next((mixer.kv_format.dtype for mixer in mixers), model.dtype)
+    scales, choices = kv_scales(hollow), [mixer.choice(model.dtype) for mixer in mixers]
+    chunks, single = (
+        "/".join(sorted({getattr(each, way) for each in choices})) or "none" for way in ("chunks", "single")
+    )
+    notes = list(dict.fromkeys(note for block in model.layers for note in block.mixer.notes(model.dtype)))
     if config.short_rope_context is not None and config.max_position_embeddings > config.short_rope_context:
         notes.append(
             f"RoPE uses its long factors. With max_model_len={config.short_rope_context} it would use the short ones."
@@ -186,7 +189,7 @@ def summarize(model: Decoder) -> Summary:
         kv_cache_dtype=next((name for name, fp8 in FP8_CACHES.items() if fp8 == cache_dtype), cache_dtype.name),
         k_scales=scales.k,
         v_scales=scales.v,
-        attention={"prefill": attention.chunks, "later chunks": attention.chunks, "decode": attention.single},
+        attention={"prefill": chunks, "later chunks": chunks, "decode": single},
         layers=dict(_layers(hollow)),
         notes=tuple(notes),
     )
@@ -236,7 +239,11 @@ def _traits(config: ModelConfig) -> list[str]:
         if isinstance(mlp, spec.Experts):
             shared = ", and a shared one" if mlp.shared else ""
             lines.append(f"experts: {mlp.per_token} of {mlp.count} for each token{shared}")
-    windows = Counter(layer.mixer.window for layer in config.layers)
+    for mixer, count in Counter(layer.mixer for layer in config.layers).items():
+        if isinstance(mixer, spec.Delta):
+            heads = f"{mixer.value_heads} heads ({mixer.key_heads} key) of {mixer.key_size}x{mixer.value_size}"
+            lines.append(f"delta net: {heads}, in place of attention in {count} of the layers")
+    windows = Counter(mixer.window for mixer in config.attention.values())
     return lines + [f"window: {size} tokens in {count} of the layers" for size, count in windows.items() if size]
 
 

@@ -44,12 +44,9 @@ def _text(settings: Settings) -> ModelConfig:
 
 
 def _multimodal(settings: Settings) -> ModelConfig:
-    text = settings.section("text_config")
-    text.choice("model_type", ("gemma3_text",), "gemma3_text")
-    text.refuse_changed({"final_logit_softcapping": None})  # the model around it would not apply the cap
-    outer = {key: settings.get(key) for key in ("model_type", "dtype", "torch_dtype", "tie_word_embeddings")}
-    values = {**text.values, **{key: value for key, value in outer.items() if value is not None}}
-    return hf.read_as(_TEXT, dataclasses.replace(text, values=values))
+    # The model around it would not apply the cap.
+    settings.section("text_config").refuse_changed({"final_logit_softcapping": None})
+    return hf.read_inner(_TEXT, settings)
 
 
 def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
@@ -61,7 +58,8 @@ def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
 
 def _with_local_rope(config: ModelConfig, local: Rope) -> ModelConfig:
     """The windowed layers have their own. The stated context has the others' scaling in it already."""
-    own = changed(config, lambda layer: config.layers[layer].mixer.window is not None, mixer={"rope": local})
+    mixers = config.attention
+    own = changed(config, lambda layer: mixers[layer].window is not None, mixer={"rope": local})
     return dataclasses.replace(own, extended_context=None)
 
 

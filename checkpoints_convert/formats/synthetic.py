@@ -16,8 +16,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from jaxtyping import Array, BFloat16, PRNGKeyArray
 
 from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
+from checkpoints_convert.families.qwen3_5 import by_key_head
 from checkpoints_convert.files.tensor_pool import RawTensor
-from checkpoints_convert.formats.gguf.tensors import read_tensor
+from checkpoints_convert.formats.gguf.tensors import read_tensor, with_columns
 from checkpoints_convert.spec import ModelConfig, Tensor, tensors
 from pallas_kernels import Grid, InputQuantizer, QuantizedArray, Scheme, grid_shape
 
@@ -53,6 +54,8 @@ _FINITE_FP8 = 0xFEFEFEFE
 # Random attention adds much the same vector to every token, so deep layers would send them all to the same experts.
 # Embeddings of this size outweigh that.
 _ROUTED_EMBEDDING_SIZE = 16
+# A delta net's state then halves in some tens of tokens.
+_PARAMETERS = {"delta.conv": 0.5, "delta.log_rate": -4.0}
 
 
 def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
@@ -62,21 +65,26 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
     stored, input_schemes = {}, {}
     for seed, tensor in enumerate(tensors(config)):
         path = tensor.path
-        recipe = _RECIPES.get(format) if tensor.layer is not None and tensor.kind != "router" else None
+        is_packed = tensor.layer is not None and tensor.kind != "router" and not tensor.delicate
+        recipe = _RECIPES.get(format) if is_packed else None
         is_routed = tensor.kind == "embedding" and config.num_experts and not config.tie_word_embeddings
         gain = _ROUTED_EMBEDDING_SIZE * math.sqrt(tensor.shape[-1]) if is_routed else 1.0
         if tensor.kind == "norm":
             weight = _constant(tensor.shape, 0 if config.norms_of(tensor).adds_one else 1)
+        elif tensor.kind == "parameter":
+            weight = _constant(tensor.shape, _PARAMETERS.get(tensor.role, 1))
         elif format in _GGUF_MIXES and tensor.kind != "router":
             kind = gguf_type(_GGUF_MIXES[format], tensor, config)
             weight = _made(kind, functools.partial(_random_quantized, seed, tensor.shape, kind, gain))
+            if tensor.layer is not None and tensor.cut.axis == "columns":
+                weight = with_columns(weight, by_key_head(tensor, config.layers[tensor.layer].mixer))
         elif recipe is not None:
             weight = _made(format, functools.partial(_random_quantized, seed, tensor.shape, recipe))
             if recipe.inputs is not None:
                 input_schemes[path] = InputQuantizer(recipe.inputs)
         else:
             weight = _made("bfloat16", functools.partial(_random_floats, seed, tensor.shape, gain))
-        stored[f"{path}.weight"] = weight
+        stored[tensor.name] = weight
         if tensor.biased:
             stored[f"{path}.bias"] = _constant(tensor.shape[:1], 0)
     return Checkpoint(config, stored, input_schemes)
@@ -85,7 +93,7 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
 def gguf_type(main: str, tensor: Tensor, config: ModelConfig) -> str:
     """The type that `llama-quantize` picks for a matrix. For IQ4_XS, that is with an importance matrix."""
     kind, layers = main, config.num_hidden_layers
-    is_values, is_down = tensor.role == "v", tensor.role.endswith("down")
+    is_values, is_down = tensor.role in ("v", "delta.qkv"), tensor.role.endswith("down")
     if tensor.layer is None:
         if main != "Q8_0" and (tensor.kind == "head" or config.tie_word_embeddings):
             kind = "Q6_K"

@@ -176,7 +176,7 @@ def _mixed(
     else:
         rows = q.reshape(-1, STRIP, *q.shape[1:]), pages, table[strips], chunks.positions.reshape(-1, STRIP)
         out = gathering.attend(choice.chunks, *rows, scoring, target).reshape(q.shape)
-    if not (most := min(len(table) - 1, len(q) - STRIP)):  # a chunk takes a sequence and a strip
+    if not (most := places.most_singles):
         return out
     singles = Places(jnp.where(is_chunk, -1, places.positions[0])[:most, None], table[:most])
     from_singles = read_pages(q[:most, None], pages, singles, scoring, target)[:, 0]

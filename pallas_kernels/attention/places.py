@@ -52,6 +52,11 @@ class Places:
     strips: Int32[Array, " T/64"] | None = None
 
     @property
+    def most_singles(self) -> int:
+        """In a mixed step, whose chunk takes a sequence and a strip."""
+        return min(len(self.table) - 1, self.positions.size - STRIP)
+
+    @property
     def sequences(self) -> Int32[Array, "B T"]:
         if self.strips is None:
             return jax.lax.broadcasted_iota(jnp.int32, self.positions.shape, 0)

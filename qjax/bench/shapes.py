@@ -26,6 +26,8 @@ _CONFIGS = {
     "llama-3.2-1b": _keys("llama", 16, 2048, 8192, 32, 8, 128256, 131072, 5e5, tie_word_embeddings=True),
     "qwen2.5-7b": _keys("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768, 1e6),
     "qwen3-30b-a3b": _keys("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, 1e6, head_dim=128, norm_topk_prob=True),
+    "qwen3.8-27b": _keys("qwen3_5_text", 64, 5120, 17408, 24, 4, 248320, 262144, 1e7, linear_num_value_heads=48),
+    "qwen3.6-35b-a3b": _keys("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248320, 262144, 1e7),
     "gemma-3-12b": _keys("gemma3_text", 48, 3840, 15360, 16, 8, 262208, 131072, 1e6)
     | {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "smollm2-135m": _keys("llama", 30, 576, 1536, 9, 3, 49152, 8192, 1e5, tie_word_embeddings=True),

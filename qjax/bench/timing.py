@@ -100,9 +100,9 @@ def time_prefill(llm: LLM, workload: Workload) -> float:
 
 
 def time_reused_prefill(llm: LLM, workload: Workload) -> float:
-    """`time_prefill` for a prompt that is new only in its last page."""
+    """`time_prefill` for a prompt that is new only in its last page, or two."""
     length = workload.prefill_tokens(llm.engine.capacity.max_model_len)
-    (earlier, other), reused = _new_prompts(llm, 2, length), _reusable_tokens(length)
+    (earlier, other), reused = _new_prompts(llm, 2, length), _reusable_tokens(llm, length)
     _generate(llm, [earlier], 1, workload)
     return _prefill_rate(llm, earlier[:reused] + other[reused:], workload, reused)
 
@@ -122,11 +122,8 @@ def measure(llm: LLM, workload: Workload, timer: Timer = time_decode) -> tuple[f
 def step_bytes(llm: LLM, workload: Workload) -> int:
     """What a decode step cannot avoid reading. That leaves out padding and an untied embedding table."""
     length = workload.input_len + workload.output_len // 2
-    cache = (
-        workload.batch_size
-        * sum(min(length, pool.window or length) * pool.page_bytes for pool in llm.model.pools)
-        // PAGE_SIZE
-    )
+    read = ((PAGE_SIZE if pool.recurrent else min(length, pool.window or length), pool) for pool in llm.model.pools)
+    cache = workload.batch_size * sum(tokens * pool.page_bytes for tokens, pool in read) // PAGE_SIZE
     return step_weight_bytes(llm.summary(), workload.batch_size) + cache
 
 
@@ -147,7 +144,7 @@ def run(
         prefill_rate, prefill_compile = measure(llm, workload, time_prefill) if workload.prefill_len else (None, 0.0)
         prefill_peak = peak_memory(device) if workload.prefill_len else None
         length = workload.prefill_tokens(capacity.max_model_len)
-        reused = _reusable_tokens(length)
+        reused = _reusable_tokens(llm, length)
         reused_rate = measure(llm, workload, time_reused_prefill)[0] if reused else None
         bytes_per_step, cache_bytes = step_bytes(llm, workload), capacity.nbytes
     bandwidth = read_bandwidth(device)
@@ -179,8 +176,9 @@ def run(
     )
 
 
-def _reusable_tokens(length: int) -> int:
-    return max(pages_for(length) - 1, 0) * PAGE_SIZE
+def _reusable_tokens(llm: LLM, length: int) -> int:
+    """A recurrent state is kept from a page earlier."""
+    return max(pages_for(length) - 1 - any(pool.recurrent for pool in llm.model.pools), 0) * PAGE_SIZE
 
 
 def _prefill_rate(llm: LLM, prompt: list[int], workload: Workload, reused: int) -> float:

@@ -16,6 +16,8 @@ from qjax.model.state import Pool
 _MIN_DEFAULT_CONTEXT = 4096
 # Beyond its sequences' windows, a pool has room for this much of a chunk, if memory allows.
 _CHUNK_PAGES = 16
+# A sequence has use for its own recurrent state, its prompt's, its answer's latest, and one to move on to.
+_STATES_PER_SEQUENCE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +70,18 @@ def plan_capacity(
 ) -> Capacity:
     """`fp8_pools` let a refusal say whether an 8-bit cache would fit."""
     sequences = max_num_seqs or memory.default_max_num_seqs
+    state_bytes = sum(pool.page_bytes for pool in pools if pool.recurrent)
+    token_bytes = sum(pool.page_bytes for pool in pools) - state_bytes
+
+    def states_within(nbytes: int) -> int:
+        return max(1, min(nbytes // max(state_bytes, 1), _STATES_PER_SEQUENCE * sequences))
+
     if kv_cache_bytes is None:
         room, limit = memory.max_bytes, f"the device has room for {decimal(memory.max_bytes)} beside the weights"
-        budget = min(max(memory.default_bytes, bytes_to_hold(pools, max_model_len or _MIN_DEFAULT_CONTEXT)), room)
+        states = max(states_within(memory.default_bytes // 2), _STATES_PER_SEQUENCE)
+        least = bytes_to_hold(pools, max_model_len or _MIN_DEFAULT_CONTEXT) + (states - 1) * state_bytes
+        budget = min(max(memory.default_bytes, least), room)
+        states = states if least <= budget else states_within(budget // 2)
     elif kv_cache_bytes > memory.max_bytes:
         raise ValueError(
             f"kv_cache_bytes={kv_cache_bytes} does not fit: the device has room for {decimal(memory.max_bytes)} beside "
@@ -78,6 +89,7 @@ def plan_capacity(
         )
     else:
         room, budget, limit = kv_cache_bytes, kv_cache_bytes, f"kv_cache_bytes is {kv_cache_bytes}"
+        states = states_within(budget // 2)
     if (page_bytes := bytes_to_hold(pools, 1)) > budget:
         raise ValueError(f"One page of the KV cache ({PAGE_SIZE} tokens) takes {page_bytes} bytes, but {limit}.")
 
@@ -99,24 +111,32 @@ def plan_capacity(
         )
 
     def beside_short_ones(pool: Pool, count: int) -> int:
-        """A context that nobody asked for leaves windows half of an even share, for batches."""
-        return min(count, max(own := _held(pool, count), min(budget // page_bytes // 2, sequences * own)))
+        """A context that nobody asked for leaves windows half of an even share, for batches, and the `states`."""
+        if pool.recurrent:
+            return min(states, states_within(budget - token_bytes))
+        return min(count, max(own := _held(pool, count), min(budget // token_bytes // 2, sequences * own)))
 
     context = max_model_len or min(model_context, most(beside_short_ones, pages_for(model_context)) * PAGE_SIZE)
 
     def filled_to(pool: Pool, count: int) -> int:
-        """Short sequences take as many pages of one pool as of another."""
+        """Short sequences take as many pages of one pool as of another. Recurrent states get as many bytes."""
+        if pool.recurrent:
+            return states_within(count * (token_bytes or state_bytes))
         own = _held(pool, pages_for(context))
         useful = min(sequences * own + _CHUNK_PAGES, sequences * pages_for(context))
         takes_all = kv_cache_bytes is not None and (pool.window is None or len(pools) == 1)
         return max(own, count if takes_all else min(count, useful))
 
     level = most(filled_to, budget // min(pool.page_bytes for pool in pools))
-    return Capacity(tuple(pools), tuple(filled_to(pool, level) for pool in pools), context, sequences, memory.sizes)
+    pages = tuple(filled_to(pool, level) for pool in pools)
+    at_once = min([sequences, *(count for pool, count in zip(pools, pages, strict=True) if pool.recurrent)])
+    return Capacity(tuple(pools), pages, context, at_once, memory.sizes)
 
 
 def _held(pool: Pool, pages: int) -> int:
     """By one sequence whose tokens fill so many."""
+    if pool.recurrent:
+        return 1
     return pages if pool.window is None else min(pages, window_pages(pool.window))
 
 

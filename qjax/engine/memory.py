@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from checkpoints_convert import ModelConfig
+from checkpoints_convert import ModelConfig, spec
 from qjax.engine.shapes import ACCELERATOR_SIZES, HOST_SIZES, Sizes
 
 _HOST_MAX_NUM_SEQS, _ACCELERATOR_MAX_NUM_SEQS = 32, 256
@@ -63,7 +63,10 @@ def _step_bytes(config: ModelConfig) -> int:
     dense = 3 * config.intermediate_size + 6 * config.hidden_size
     # Each chosen expert gets a copy of the token, and partly filled tiles may double that.
     routed = 2 * config.num_experts_per_tok * (3 * config.moe_intermediate_size + 3 * config.hidden_size)
-    activations = ACCELERATOR_SIZES.chunks[-1] * (dense + routed) * 4
+    # Each head of a delta net has a few rows for a token, and a step may gather every sequence's matrix.
+    deltas = [layer.mixer for layer in config.layers if isinstance(layer.mixer, spec.Delta)]
+    recurrent = max((each.value_heads * (each.key_size + 64) * each.value_size // 8 for each in deltas), default=0)
+    activations = ACCELERATOR_SIZES.chunks[-1] * (dense + routed + recurrent) * 4
     return activations + 8 * _ACCELERATOR_MAX_NUM_SEQS * config.vocab_size * 4
 
 

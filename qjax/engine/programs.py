@@ -36,7 +36,8 @@ class Programs:
     """`programs[name]` waits for one to be compiled. The model may be an outline, whose programs the real one finds."""
 
     def __init__(self, model: Decoder, capacity: Capacity, *, eager: bool = False) -> None:
-        narrow = () if eager else model.layers[0].mixer.choice(model.dtype).lone_pages
+        choices = () if eager else (mixer.choice(model.dtype) for mixer in model.attention.values())
+        narrow = tuple(sorted({pages for choice in choices for pages in choice.lone_pages}))
         sizes = dataclasses.replace(capacity.sizes, runs=() if eager else capacity.sizes.runs, lone_pages=narrow)
         self.capacity = dataclasses.replace(capacity, sizes=sizes)
         self.width = pages_for(capacity.max_model_len)
@@ -120,7 +121,7 @@ class Programs:
         state = self.model.state_types(capacity.pages)
         for_choice = packing.size_of(steps.choice_layout(self._logit_rows))
         return {
-            "state": state if self.model.mesh else tuple(array(each.shape, each.dtype) for each in state),
+            "state": state if self.model.mesh else jax.tree.map(lambda each: array(each.shape, each.dtype), state),
             "pending": (array((self._logit_rows, vocabulary), jnp.float32), array((for_choice,), jnp.int32)),
             "rows": (array((rows,), jnp.int32), array((rows, vocabulary), jnp.int32)),
             "bias": array((rows, vocabulary), jnp.float32),

@@ -5,14 +5,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pallas_kernels import PAGE_SIZE, STRIP, round_up
+from pallas_kernels import PAGE_SIZE, STRIP, pages_for, round_up
 from qjax.engine.capacity import Capacity
-from qjax.engine.pools import Holding, Key, PagePool, extend_keys
+from qjax.engine.pools import Holding, Key, Marks, PagePool, StatePool, extend_keys
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.shapes import Shape
 
 # Admission leaves one free page for this many of the running sequences that may need more.
 _SEQUENCES_PER_SPARE_PAGE = 8
+# A chat's next turn may lack the end of this prompt, such as the opening of the answer's reasoning.
+_UNSURE_TOKENS = 64
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,6 +24,7 @@ class Slot:
     Attributes:
         prefix: The tokens to prefill: the prompt, and what was generated before a preemption.
         keys: Of its full pages, if they may be reused.
+        marks: Where it leaves its recurrent state for others.
         row: Where the device keeps its last token and its tables for penalties.
         holdings: Its pages in each pool.
         launched: How many tokens are in the cache once the device has caught up.
@@ -31,6 +34,7 @@ class Slot:
     request: Request
     prefix: list[int]
     keys: list[Key] | None
+    marks: Marks = None
     row: int = -1
     holdings: list[Holding] = dataclasses.field(default_factory=list)
     launched: int = 0
@@ -122,7 +126,8 @@ class Scheduler:
         queued = set(self.waiting.copy())
         self.waiting.extendleft([slot.request for slot in reversed(self.running) if slot.request not in queued])
         self.running = []
-        self.pools = list(map(PagePool, self._capacity.pages, (pool.window for pool in self._capacity.pools)))
+        sizes = zip(self._capacity.pools, self._capacity.pages, strict=True)
+        self.pools = [StatePool(count) if pool.recurrent else PagePool(count, pool.window) for pool, count in sizes]
         self._free_rows = list(reversed(range(self._capacity.max_num_seqs)))
         self._next: Slot | None = None
 
@@ -150,23 +155,34 @@ class Scheduler:
         """Takes a row and pages, if it can run now."""
         # The last token is always computed, for its logits.
         keys, length = (slot.keys or [])[: (len(slot.prefix) - 1) // PAGE_SIZE], len(slot.prefix)
-        count = max(set.intersection(*(pool.match(keys) for pool in self.pools)))
-        if count < len(keys) and self._is_on_its_way(keys[count], count):
+        matches = {pool: pool.match(keys) for pool in self.pools}
+        paged = [counts for pool, counts in matches.items() if isinstance(pool, PagePool)]
+        count, shared = max(set.intersection(*matches.values())), max(set(range(len(keys) + 1)).intersection(*paged))
+        if self._is_on_its_way(keys, count, shared):
             return False
+        if slot.keys is not None and len(paged) < len(self.pools):
+            slot.marks = _marks(slot, count, shared)
         spare = sum(map(_may_grow, self.running)) // _SEQUENCES_PER_SPARE_PAGE
-        if any(pool.cost(keys[:count], length) + spare > pool.num_free for pool in self.pools):
+        if any(pool.cost(keys[:count], length, slot.marks) + spare > pool.num_free for pool in self.pools):
             return False
-        slot.holdings = [pool.start(keys[:count], length) for pool in self.pools]
+        slot.holdings = [pool.start(keys[:count], length, slot.marks) for pool in self.pools]
         slot.row, slot.launched, slot.confirmed = self._free_rows.pop(), count * PAGE_SIZE, count * PAGE_SIZE
         if not slot.request.admitted:  # What it finds after a preemption is mostly its own work.
             slot.request.admitted, slot.request.reused_tokens = True, slot.launched
             self.prompt_tokens_reused += slot.launched
         return True
 
-    def _is_on_its_way(self, key: Key, index: int) -> bool:
-        """Whether a running request is about to offer this page, as the first of `n` samples is."""
-        unconfirmed = (slot for slot in self.running if slot.confirmed < (index + 1) * PAGE_SIZE)
-        return any(slot.keys is not None and slot.keys[index : index + 1] == [key] for slot in unconfirmed)
+    def _is_on_its_way(self, keys: list[Key], count: int, shared: int) -> bool:
+        """Whether a running request is about to offer more, as the first of `n` samples is.
+
+        That is the page after those that are `shared` already, or a state beyond the `count` that could be reused.
+        """
+        return count < len(keys) and any(
+            (slot.keys or [])[end - 1 : end] == [keys[end - 1]]
+            for slot in self.running
+            for end in (shared + 1, *(slot.marks or ()))
+            if count < end <= len(keys) and slot.confirmed < end * PAGE_SIZE
+        )
 
     def _plan(self) -> Work | None:
         """None if there is nothing to do, or if a sequence has no page for its next token."""
@@ -214,7 +230,7 @@ class Scheduler:
         """A slot's next `count` tokens, or as many as every pool has pages for."""
         stop = min(slot.launched + count, slot.request.max_cached_length)
         for pool, holding in zip(self.pools, slot.holdings, strict=True):
-            if stop > len(holding.pages) * PAGE_SIZE:
+            if stop >= len(holding.pages) * PAGE_SIZE:
                 stop = pool.grow(holding, stop)
         return Span(slot, slot.launched, stop)
 
@@ -223,6 +239,13 @@ class Scheduler:
             pool.release(holding)
         self.running.remove(slot)
         self._free_rows.append(slot.row)
+
+
+def _marks(slot: Slot, count: int, shared: int) -> set[int]:
+    """Near the end of its prompt, and where it parts from an earlier one, unless the `count` that it reuses is near."""
+    ends = {(len(tokens) - 1 - _UNSURE_TOKENS) // PAGE_SIZE for tokens in (slot.request.prompt_token_ids, slot.prefix)}
+    parting = [shared] if count + pages_for(_UNSURE_TOKENS) + 1 < shared < max(ends) else []
+    return {mark for mark in (*ends, *parting) if mark > count}
 
 
 def _may_grow(slot: Slot) -> bool:

@@ -1,5 +1,7 @@
 """One layer of the decoder."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 from jaxtyping import Array, Int32
@@ -7,6 +9,7 @@ from jaxtyping import Array, Int32
 from pallas_kernels import Norm, Sum
 from qjax.model.batch import Batch
 from qjax.model.mixers.attention import Attention
+from qjax.model.mixers.delta import Delta
 from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.experts import Mixture
 from qjax.model.state import LayerState
@@ -20,7 +23,7 @@ class Block(nnx.Module):
     """
 
     def __init__(
-        self, mixer_norm: Norm, mixer: Attention, mlp_norm: Norm, mlp: Dense | Mixture, *, pre_norm: bool
+        self, mixer_norm: Norm, mixer: Attention | Delta, mlp_norm: Norm, mlp: Dense | Mixture, *, pre_norm: bool
     ) -> None:
         self.mixer_norm = nnx.data(mixer_norm)
         self.mixer = mixer
@@ -33,6 +36,7 @@ class Block(nnx.Module):
     ) -> tuple[Sum, LayerState | None]:
         """If only some tokens are `wanted`, the others go no further than the mixer's state."""
         with jax.named_scope("mixer"):
+            expanded: Any  # whatever this kind of mixer takes
             expanded, x = self.mixer.expand(self._before(x, self.mixer_norm))
             mixed, state = self.mixer.mix(expanded, batch, state)
             if wanted is not None:

@@ -16,6 +16,7 @@ from qjax.model.block import Block
 from qjax.model.embeddings import look_up
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, on_each_device, state_spec
+from qjax.model.mixers.attention import Attention
 from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, Projections
 from qjax.model.sharding import MODEL_AXIS
@@ -133,13 +134,18 @@ class Decoder(nnx.Module):
     def pools(self) -> tuple[Pool, ...]:
         return pools_of([block.mixer.declared for block in self.layers])
 
-    def state_types(self, pages: Sequence[int], groups: int = 1) -> tuple[jax.ShapeDtypeStruct, ...]:
+    @property
+    def attention(self) -> dict[int, Attention]:
+        """The mixers of the layers that have keys and values, by their numbers."""
+        return {index: block.mixer for index, block in enumerate(self.layers) if isinstance(block.mixer, Attention)}
+
+    def state_types(self, pages: Sequence[int], groups: int = 1) -> State:
         """For so many `pages` of each pool. On a mesh, each device has its own heads."""
         devices, sharding = 1, None
         if self.mesh is not None:
             devices, sharding = self.mesh.shape.get(MODEL_AXIS, 1), NamedSharding(self.mesh, state_spec(self.mesh))
-        types = (block.mixer.declared.type(groups, pages[block.mixer.pool], devices) for block in self.layers)
-        return tuple(jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding) for each in types)
+        types = tuple(block.mixer.declared.type(groups, pages[block.mixer.pool], devices) for block in self.layers)
+        return jax.tree.map(lambda each: each.update(sharding=sharding), types)
 
     def projections(self) -> Iterator[tuple[str, Projections, int]]:
         """Each of the checkpoint's linear layers: its path, the module that holds it, and its place there."""

@@ -1,18 +1,36 @@
 """What layers remember of a sequence. A mixer declares it, and all sizes follow from that."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, UInt
 
+from checkpoints_convert import spec
 from pallas_kernels import PAGE_SIZE
 
-# The engine has one group of pages. A `qjax.Cache` has one for each row, so that it can be cut like any batch.
-LayerState = UInt[Array, "groups pages kv_heads PAGE_SIZE row_width"]
+# What a declaration's `type` describes: an array, or a tuple of them, each `[groups, pages or slots, ...]`.
+# The engine has one group. A `qjax.Cache` has one for each row, so that it can be cut like any batch.
+LayerState = Any
 State = tuple[LayerState, ...]
+
+
+class Pool(NamedTuple):
+    """The layers that share a table, and what one of its pages takes in all of them together.
+
+    Attributes:
+        recurrent: Its pages are slots, of which a sequence of any length needs one.
+    """
+
+    window: int | None
+    page_bytes: int
+    recurrent: bool = False
+
+    @property
+    def kind(self) -> "Pool":
+        return self._replace(page_bytes=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +43,8 @@ class Pages:
     window: int | None
 
     @property
-    def page_bytes(self) -> int:
-        return self.heads * PAGE_SIZE * self.row_width * self.dtype.itemsize
+    def pool(self) -> Pool:
+        return Pool(self.window, self.heads * PAGE_SIZE * self.row_width * self.dtype.itemsize)
 
     def type(self, groups: int, pages: int, devices: int = 1) -> jax.ShapeDtypeStruct:
         """In integers, as `KVFormat` stores them."""
@@ -34,13 +52,32 @@ class Pages:
         return jax.ShapeDtypeStruct(shape, np.dtype(f"uint{8 * self.dtype.itemsize}"))
 
 
-class Pool(NamedTuple):
-    """The layers with one `window`, which share a table of pages, and what a page takes in all of them together."""
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """One device keeps float32 arrays of these shapes for a whole sequence."""
 
-    window: int | None
-    page_bytes: int
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(None, 4 * sum(map(math.prod, self.shapes)), recurrent=True)
+
+    def type(self, groups: int, slots: int, devices: int = 1) -> tuple[jax.ShapeDtypeStruct, ...]:
+        shapes = ((groups, slots, devices * first, *rest) for first, *rest in self.shapes)
+        return tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
 
 
-def pools_of(layers: Sequence[Pages]) -> tuple[Pool, ...]:
-    windows = dict.fromkeys(each.window for each in layers)
-    return tuple(Pool(window, sum(each.page_bytes for each in layers if each.window == window)) for window in windows)
+def declaration(mixer: spec.Attention | spec.Delta, devices: int, cache_dtype: np.dtype) -> Pages | Slots:
+    """On each of the `devices` that share the mixer."""
+    if isinstance(mixer, spec.Attention):
+        return Pages(max(1, mixer.kv_heads // devices), 2 * mixer.head_size, cache_dtype, mixer.window)
+    tail = mixer.taps - 1, sum(mixer.channels) // devices
+    return Slots((tail, (mixer.value_heads // devices, mixer.key_size, mixer.value_size)))
+
+
+def pools_of(layers: Sequence[Pages | Slots]) -> tuple[Pool, ...]:
+    pools = [each.pool for each in layers]
+    return tuple(
+        kind._replace(page_bytes=sum(each.page_bytes for each in pools if each.kind == kind))
+        for kind in dict.fromkeys(each.kind for each in pools)
+    )

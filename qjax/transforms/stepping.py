@@ -21,7 +21,7 @@ from qjax.transforms.arguments import check_batch, check_model, compiled, per_ro
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Cache:
-    """The keys and values of a batch of sequences, as a pytree. Every leaf has the batch in front.
+    """What the layers remember of a batch of sequences, as a pytree. Every leaf has the batch in front.
 
     Attributes:
         lengths: The tokens that each sequence holds.
@@ -61,7 +61,8 @@ def _taken(cache: Cache, rows: Int32[Array, " R"]) -> Cache:
         with jax.sharding.use_abstract_mesh(typed.mesh):
             return leaf.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False, out_sharding=cut)
 
-    return Cache(taken(cache.lengths, cache.max_length), cache.max_length, tuple(taken(x, 0) for x in cache._state))
+    state = jax.tree.map(lambda leaf: taken(leaf, 0), cache._state)
+    return Cache(taken(cache.lengths, cache.max_length), cache.max_length, state)
 
 
 def init_cache(model: Decoder, batch_size: int, max_length: int) -> Cache:
@@ -101,9 +102,8 @@ def step(
 
 
 def state_of_rows(model: Decoder, rows: int, max_length: int) -> State:
-    """On one device: a group of pages for each row."""
-    types = model.state_types([pages_for(max_length)] * len(model.pools), rows)
-    return tuple(jnp.zeros(each.shape, each.dtype) for each in types)
+    """On one device."""
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), _types_of_rows(model, rows, max_length))
 
 
 def batch_of_rows(
@@ -111,10 +111,16 @@ def batch_of_rows(
 ) -> Batch:
     """The first `counts` tokens of each row follow the `starts` that it has cached. The last of them is wanted."""
     (rows, width), index = token_ids.shape, jnp.arange(token_ids.shape[1])
-    table = jnp.arange(rows * state[0].shape[1], dtype=jnp.int32).reshape(rows, -1)
+    pages = {block.mixer.pool: jax.tree.leaves(own)[0].shape[1] for block, own in zip(model.layers, state, strict=True)}
+    tables = {count: jnp.arange(rows * count, dtype=jnp.int32).reshape(rows, -1) for count in {*pages.values()}}
     positions = jnp.where(index < counts[:, None], starts[:, None] + index, -1)
     wanted = None if width == 1 else jnp.arange(rows) * width + jnp.maximum(counts - 1, 0)
-    return Batch(token_ids, positions, tables=(table,) * len(model.pools), wanted=wanted)
+    return Batch(token_ids, positions, tables=tuple(tables[pages[pool]] for pool in sorted(pages)), wanted=wanted)
+
+
+def _types_of_rows(model: Decoder, rows: int, max_length: int) -> State:
+    """A group of pages for each row, and a slot."""
+    return model.state_types([1 if pool.recurrent else pages_for(max_length) for pool in model.pools], rows)
 
 
 def _advance(
@@ -126,8 +132,8 @@ def _advance(
     if jnp.shape(cache.lengths) != (len(token_ids),):
         made_for = " x ".join(map(str, jnp.shape(cache.lengths))) or "none"
         raise ValueError(f"token_ids has {len(token_ids)} rows, but the cache was made for {made_for}")
-    expected = model.state_types([pages_for(cache.max_length)] * len(model.pools), len(token_ids))
-    if [(each.shape, each.dtype) for each in cache._state] != [(each.shape, each.dtype) for each in expected]:
+    found, expected = map(jax.tree.leaves, (cache._state, _types_of_rows(model, len(token_ids), cache.max_length)))
+    if [(each.shape, each.dtype) for each in found] != [(each.shape, each.dtype) for each in expected]:
         raise ValueError("This cache was made for another model, or was cut other than by rows. Use cache.take(rows).")
     starts = cache.lengths if continues else jnp.zeros_like(lengths)
     (logits, ends), state = _compiled_step(model, cache._state, token_ids, lengths, starts, max_length=cache.max_length)

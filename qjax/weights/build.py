@@ -9,11 +9,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from checkpoints_convert import Checkpoint, read_adapter, spec
-from pallas_kernels import KVFormat, Scoring, default_device, explain_attention
+from pallas_kernels import KVFormat, Scoring, default_device, explain_attention, explain_delta
 from qjax.model.block import Block
 from qjax.model.decoder import Decoder
 from qjax.model.mesh import Devices, TracedDevices, choose_mesh, model_specs
 from qjax.model.mixers.attention import Attention
+from qjax.model.mixers.delta import Delta
 from qjax.model.mixers.rotary import Rotary
 from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.experts import Mixture
@@ -53,7 +54,10 @@ def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
 def _decoder(load: WeightLoader) -> Decoder:
     # Raises if a backend that was asked for cannot run, before any weight is read.
     for mixer in {layer.mixer for layer in load.config.layers}:
-        explain_attention(load.dtype, load.cache_dtype, mixer.head_size, mixer.soft_cap, load.target)
+        if isinstance(mixer, spec.Attention):
+            explain_attention(load.dtype, load.cache_dtype, mixer.head_size, mixer.soft_cap, load.target)
+        else:
+            explain_delta(load.dtype, mixer.key_size, mixer.value_size, load.target)
     # The largest tensors come first, while there is most room to rearrange them.
     model = Decoder(
         load.config,
@@ -82,20 +86,34 @@ def _block(load: WeightLoader, layer: spec.LayerSpec) -> Block:
 def _attention(load: WeightLoader, part: spec.Attention) -> Attention:
     stored, scales, rope, context = load.checkpoint.kv_scales, None, part.rope, load.config.max_position_embeddings
     if stored is not None and load.cache_dtype.itemsize == 1:
-        whole = np.stack([stored.k[load.layer], stored.v[load.layer]], -1).astype(np.float32)
-        scales = load.devices.each(lambda shard: shard.of_at_most(part.kv_heads).rows(whole))
-    windows = list(dict.fromkeys(layer.mixer.window for layer in load.config.layers))
+        whole = np.stack([stored.k[load.layer], stored.v[load.layer]], -1)[: part.kv_heads].astype(np.float32)
+        scales = load.devices.each(lambda shard: shard.under(load["k"].cut).rows(whole))
     return Attention(
         load.column_parallel("q", "k", "v"),
         load.row_parallel("o", load.norm("mixer_out_norm") if "mixer_out_norm" in load else None),
         norms=(load.norm("q_norm"), load.norm("k_norm")) if part.qk_norm else None,
-        kv_heads=part.kv_heads // load["k"].cut.parts(load.devices.first.count),
-        head_size=part.head_size,
+        gated=part.gated,
         rotary=None if rope is None else Rotary(rope.for_context(context), rope.magnitude),
         scoring=Scoring.of(part.head_size, part.scale, part.window, part.soft_cap),
         kv_format=KVFormat(load.cache_dtype, scales),
-        pool=windows.index(part.window),
         target=load.target,
+        **load.state(),
+    )
+
+
+def _delta(load: WeightLoader, part: spec.Delta) -> Delta:
+    return Delta(
+        load.column_parallel("delta.qkv", "delta.z"),
+        load.column_parallel("delta.b", "delta.a"),
+        taps=load.table("delta.conv"),
+        log_rate=load.table("delta.log_rate"),
+        step_bias=load.table("delta.step_bias"),
+        gain=load.table("delta.norm"),
+        contract=load.row_parallel("delta.out", None),
+        eps=load.config.norms_of(load["delta.norm"]).eps,
+        key_heads=part.key_heads // load.devices.first.count,
+        target=load.target,
+        **load.state(),
     )
 
 
@@ -122,6 +140,7 @@ def _mixture(load: WeightLoader, part: spec.Experts) -> Mixture:
 
 _MODULES: dict[type, Callable[[WeightLoader, Any], Any]] = {
     spec.Attention: _attention,
+    spec.Delta: _delta,
     spec.Dense: _dense,
     spec.Experts: _mixture,
 }

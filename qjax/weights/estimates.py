@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from checkpoints_convert import Checkpoint, spec
-from qjax.model.state import Pages, Pool, pools_of
+from qjax.model.state import Pool, declaration, pools_of
 from qjax.weights.options import QUANTIZATIONS, ModelOptions
 
 FLOAT_SOURCES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
@@ -13,7 +13,7 @@ def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
     """At least this much. Kernels pad weights, and a tensor of no known size counts for nothing."""
     dtype, total = options.activation_dtype(checkpoint.config.dtype), 0
     for tensor in spec.tensors(checkpoint.config):
-        stored = checkpoint.tensors[f"{tensor.path}.weight"]
+        stored = checkpoint.tensors[tensor.name]
         nbytes = stored.nbytes or 0
         if stored.source in FLOAT_SOURCES:
             stored_bits, quantization = 32 if stored.source.endswith("32") else 16, options.quantization_of(tensor)
@@ -29,7 +29,4 @@ def pools_for(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Pool, ...]
     """What `Decoder.pools` is going to be."""
     config, devices = checkpoint.config, options.model_devices
     dtype = options.cache_dtype(options.activation_dtype(config.dtype), checkpoint.kv_scales is not None)
-    mixers = (layer.mixer for layer in config.layers)
-    return pools_of(
-        [Pages(max(1, each.kv_heads // devices), 2 * each.head_size, dtype, each.window) for each in mixers]
-    )
+    return pools_of([declaration(layer.mixer, devices, dtype) for layer in config.layers])

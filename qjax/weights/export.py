@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoints_convert import KVScales, StoredTensor
+from checkpoints_convert import KVScales, StoredTensor, spec
 from pallas_kernels import Grid, InputQuantizer, QuantizedArray, concatenate_columns, concatenate_rows, take_rows
 from qjax.model.decoder import Decoder
 from qjax.model.linear import QuantizedLinear, Weight
@@ -16,6 +16,7 @@ from qjax.model.mesh import PerDevice, every_part, on_host
 from qjax.model.mlps.experts import StackedLinear
 from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, RowParallel
+from qjax.model.sharding import Shard
 
 _canonical = jax.jit(QuantizedArray.canonical)
 
@@ -54,25 +55,23 @@ def input_schemes(model: Decoder) -> dict[str, InputQuantizer]:
 
 def kv_scales(model: Decoder) -> KVScales:
     """Ones where the cache has none."""
-
-    def whole(scales: Any, heads: int) -> np.ndarray:
-        held = np.ones((heads, 2), np.float32) if scales is None else np.concatenate(every_part(scales))
-        return held[:: len(held) // heads]
-
-    layers = zip(model.layers, model.config.layers, strict=True)
-    scales = np.stack([whole(block.mixer.kv_format.scales, layer.mixer.kv_heads) for block, layer in layers])
+    config, specs = model.config, model.config.attention
+    scales = np.ones((config.num_hidden_layers, config.num_key_value_heads, 2), np.float32)
+    for layer, mixer in model.attention.items():
+        if mixer.kv_format.scales is not None:
+            held, heads = np.concatenate(every_part(mixer.kv_format.scales)), specs[layer].kv_heads
+            scales[layer, :heads] = held[:: len(held) // heads]
     return KVScales(scales[..., 0], scales[..., 1])
 
 
 def _weight(holder: Any, origin: Origin) -> Any:
-    height = origin.tensor.shape[0]
     if isinstance(holder, ColumnParallel):
         return _from_rows(holder, origin.index, "weight", origin.blocks)
     if isinstance(holder, RowParallel):
         return _from_columns(holder, origin.blocks)
     if origin.tensor.kind == "experts":
-        return _from_stack(holder, origin.index, height, origin.blocks)
-    return on_host(holder.weight) if origin.tensor.kind == "norm" else _whole_table(holder, height)
+        return _from_stack(holder, origin.index, origin.tensor.shape[0], origin.blocks)
+    return on_host(holder.weight) if origin.tensor.kind == "norm" else _whole_table(holder, origin.tensor)
 
 
 def _bias(holder: Any, index: int) -> Any:
@@ -124,8 +123,7 @@ def _from_rows(module: ColumnParallel, index: int, field: str, blocks: Sequence[
     parts = [_take(part, np.arange(run.start, run.stop)) for part in _parts(linear, field)]
     if module.rows is None:
         return _coarsened(parts[0], blocks)
-    rows = np.concatenate([each[index] for each in every_part(module.rows)])
-    return _coarsened(_take(_stacked(parts), np.unique(rows, return_index=True)[1]), blocks)
+    return _coarsened(_in_order(parts, [each[index] for each in every_part(module.rows)]), blocks)
 
 
 def _from_columns(module: RowParallel, blocks: Sequence[tuple[int, int]]) -> Weight:
@@ -146,8 +144,15 @@ def _from_stack(stack: StackedLinear, part: int, height: int, blocks: Sequence[t
     return _coarsened(_take(_stacked(runs), np.arange(height)), blocks)
 
 
-def _whole_table(table: Weight, height: int) -> Any:
-    return _take(_stacked(_on_host(table)), np.arange(height))
+def _whole_table(table: Weight, tensor: spec.Tensor) -> Any:
+    parts = _on_host(table)
+    rows = [Shard(index, len(parts)).under(tensor.cut).indices(tensor.shape[0]) for index in range(len(parts))]
+    return _in_order(parts, rows)
+
+
+def _in_order(parts: Sequence[Any], rows: Sequence[Any]) -> Any:
+    """A matrix from each device's part, and the list of the rows that it holds."""
+    return _take(_stacked(parts), np.unique(np.concatenate(rows), return_index=True)[1])
 
 
 def _stacked(parts: Sequence[Any]) -> Weight:

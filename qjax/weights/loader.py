@@ -34,6 +34,7 @@ from qjax.model.mlps.experts import StackedLinear
 from qjax.model.origins import Origin, places_in
 from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.model.sharding import MODEL_AXIS, Order, Shard
+from qjax.model.state import declaration, pools_of
 from qjax.weights.options import QUANTIZATIONS, ModelOptions
 from qjax.weights.read_ahead import Outlines, ReadAhead
 
@@ -113,6 +114,9 @@ class WeightLoader:
         self.dtype = self.options.activation_dtype(self.config.dtype)
         self.cache_dtype = self.options.cache_dtype(self.dtype, self.checkpoint.kv_scales is not None)
         self.layer: int | None = None
+        count = self.devices.first.count
+        self._declared = [declaration(layer.mixer, count, self.cache_dtype) for layer in self.config.layers]
+        self._pools = [pool.kind for pool in pools_of(self._declared)]
         self._tensors = {(each.layer, each.role): each for each in (*spec.tensors(self.config), self.config.head)}
         if self.config.tie_word_embeddings:
             del self._tensors[None, "embed_tokens"]
@@ -130,6 +134,11 @@ class WeightLoader:
         inner.layer = layer
         return inner
 
+    def state(self) -> dict[str, Any]:
+        """What this layer's mixer has `declared`, and the number of its `pool`."""
+        assert self.layer is not None
+        return {"declared": (declared := self._declared[self.layer]), "pool": self._pools.index(declared.pool.kind)}
+
     def origins(self, model: Decoder) -> tuple[Origin, ...]:
         places = dict(places_in(model))
         held = {tensor: places[id(holder)] for tensor, holder in self._holders.items() if id(holder) in places}
@@ -142,7 +151,8 @@ class WeightLoader:
         weight, bias = self.devices.whole(self._take(role)[:2])
         return self._holds([role], Norm(weight, bias, eps=norms.eps, centred=norms.centred, adds_one=norms.adds_one))
 
-    def table(self, role: str) -> Weight:
+    def table(self, role: str) -> Any:
+        """Embeddings, or a parameter."""
         table = self._take(role).weight
         return self._holds([role], self.devices.each(lambda shard: self._shard(role, shard).rows(table)))
 
@@ -167,7 +177,7 @@ class WeightLoader:
         return [self._stacked({role: wholes[role] for role in run}) for run in _fusable_runs(wholes)]
 
     def _shard(self, role: str, shard: Shard) -> Shard:
-        return shard.of_at_most(self[role].cut.parts(shard.count))
+        return shard.under(self[role].cut)
 
     def _act_order(self, whole: Projection) -> Order | None:
         order = whole.weight.column_order if isinstance(whole.weight, QuantizedArray) else None
@@ -251,7 +261,7 @@ class WeightLoader:
         weight, stored = self.reader.take(key), self.checkpoint.tensors[key]
         inputs, source = self.checkpoint.input_schemes.get(tensor.path), stored.source
         if (quantization := self.options.quantization_of(tensor)) is None:
-            weight = weight if tensor.kind == "norm" else self._narrowed(weight, key)
+            weight = weight if tensor.kind in ("norm", "parameter") else self._narrowed(weight, key)
         elif isinstance(weight, QuantizedArray):
             raise ValueError(
                 f"quantization={quantization!r} needs a float checkpoint, but {key} is already {source}. "

@@ -70,7 +70,7 @@ class ModelOptions:
 
     def quantization_of(self, tensor: spec.Tensor) -> str | None:
         """Not the head, nor a router, in which a small error changes the experts."""
-        return self.quantization if tensor.kind in ("linear", "experts") else None
+        return self.quantization if tensor.kind in ("linear", "experts") and not tensor.delicate else None
 
     def activation_dtype(self, checkpoint_dtype: str | None) -> np.dtype:
         if self.dtype != "auto":

@@ -89,14 +89,16 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
 
 def _kv_scales(model: Decoder) -> KVScales | None:
     """An e4m3 cache always gets scales, and a plain one none, so that "auto" chooses the same cache again."""
-    cache = model.layers[0].mixer.kv_format
-    return None if cache.scales is None and cache.dtype != jnp.float8_e4m3fn else kv_scales(model)
+    caches = (mixer.kv_format for mixer in model.attention.values())
+    return (
+        kv_scales(model) if any(each.scales is not None or each.dtype == jnp.float8_e4m3fn for each in caches) else None
+    )
 
 
 def _options(model: Decoder) -> dict[str, str]:
     """Only a departure from "auto" is kept, so that a model converted on a CPU does not run in float32 on a GPU."""
     is_automatic = model.dtype == ModelOptions().activation_dtype(model.config.dtype)
-    is_e5m2 = model.layers[0].mixer.kv_format.dtype == jnp.float8_e5m2
+    is_e5m2 = any(mixer.kv_format.dtype == jnp.float8_e5m2 for mixer in model.attention.values())
     return {
         "dtype": "auto" if is_automatic else model.dtype.name,
         "kv_cache_dtype": "fp8_e5m2" if is_e5m2 else "auto",

@@ -1,13 +1,14 @@
 """Remakes `data/`: what transformers and llama.cpp compute for the tiny models. It uses nothing of qjax.
 
-    python -m tests.families.make_references LLAMA_CPP_SOURCE_FOLDER
+    python -m tests.families.make_references LLAMA_CPP_SOURCE_FOLDER [CASE ...]
 
-It needs PyTorch, transformers, sentencepiece and gguf, and llama.cpp's `llama-quantize` and `llama-results` on PATH.
+It needs PyTorch, transformers, peft, sentencepiece and gguf, and `llama-quantize` and `llama-results` on PATH.
 """
 
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from unittest import mock
 
 import gguf
 import numpy as np
+import peft
 import sentencepiece
 import torch
 import transformers
@@ -32,13 +34,15 @@ TEXT = (
     "where the channel bends, waiting for whatever the water would bring. By six the boats were afloat again, all 17 "
     "of them, and someone had lit the stove in the harbour office."
 )
-# For Qwen's mixtures the converter takes only the vocabularies that it knows, so it is pointed to the tiny one.
+# For Qwen's later models the converter takes only the vocabularies that it knows, so it is pointed to the tiny one.
 CONVERT = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
 import convert_hf_to_gguf
-from conversion.qwen import Qwen2MoeModel
-Qwen2MoeModel.set_vocab = Qwen2MoeModel._set_vocab_sentencepiece
+from conversion.qwen import Qwen2MoeModel, Qwen3_5MoeTextModel, Qwen3_5TextModel
+for model in (Qwen2MoeModel, Qwen3_5MoeTextModel, Qwen3_5TextModel):
+    model.set_vocab = model._set_vocab_sentencepiece
+Qwen3_5TextModel._SHARED_INPUT_MERGES = ()  # which the llama.cpp that gives the references cannot read
 convert_hf_to_gguf.main()
 """
 ROPES = [
@@ -55,7 +59,7 @@ def load(folder, dtype):
     model, report = model_class.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
-    missing = [name for name in report["missing_keys"] if "vision" not in name and "projector" not in name]
+    missing = [name for name in report["missing_keys"] if not re.search("vision|visual|projector", name)]
     assert not missing and not report["unexpected_keys"], report
     return model.eval()
 
@@ -111,6 +115,24 @@ def from_transformers(name, case, scratch):
     save(name, ids, exact, max(gap(exact, run(shake=1e-5)) for _ in range(4)), gap(exact, run(torch.bfloat16)))
 
 
+def from_peft(name, scratch):
+    """An adapter on every linear layer of the text model, with the gradient of the mean log-probability."""
+    ids, folder = torch.tensor(tiny_models.token_ids()), DATA / f"{name}-lora"
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=1, lora_alpha=0.5, target_modules=r".*language_model.*proj.*", init_lora_weights=False)
+    model = peft.get_peft_model(load(scratch / name, torch.float32), config)
+    model.peft_config["default"].base_model_name_or_path = None
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+    settings = folder / "adapter_config.json"
+    settings.write_text(settings.read_text().replace(str(scratch), "."))
+    logprobs = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    logprobs.mean().backward()
+    factors = {key.partition("language_model.")[2]: each for key, each in model.named_parameters() if "lora_A" in key}
+    gradients = {key.partition(".lora_A")[0]: each.grad for key, each in factors.items()}
+    np.savez(folder / "expected.npz", logprobs=logprobs.detach(), **gradients)
+
+
 def train_tokenizer():
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -148,7 +170,8 @@ def from_llama_cpp(name, config, file_type, scratch, source):
     folder = tiny_models.write_folder(scratch / f"gguf-{name}", config, tiny_models.seeded_weights(config))
     (folder / "tokenizer.model").write_bytes(train_tokenizer())
     plain, quantized, expanded = folder / "plain.gguf", DATA / f"{name}.gguf", folder / "expanded.gguf"
-    quietly(sys.executable, "-c", CONVERT, source, folder, "--outtype", "f32", "--outfile", plain)
+    options = ["--no-mtp"] * name.startswith("qwen35")
+    quietly(sys.executable, "-c", CONVERT, source, folder, "--outtype", "f32", "--outfile", plain, *options)
     quietly("llama-quantize", plain, quantized, file_type, 1)
     quietly("llama-quantize", "--allow-requantize", quantized, expanded, "F32", 1)
     ids, unquantized = llama_cpp_logprobs(plain)
@@ -164,15 +187,19 @@ def rotary_frequencies(scaling):
     return {"config": keys, "frequencies": frequencies.tolist(), "magnitude": magnitude}
 
 
-def main(source):
+def main(source, *only):
     torch.manual_seed(0)
     (DATA / "yarn.json").write_text(json.dumps(list(map(rotary_frequencies, ROPES))) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         for name, case in tiny_models.CASES.items():
-            from_transformers(name, case, Path(scratch))
+            if name in only or not only:
+                from_transformers(name, case, Path(scratch))
+        if "qwen3_5" in only or not only:
+            from_peft("qwen3_5", Path(scratch))
         for name, (config, file_type) in tiny_models.GGUF_CASES.items():
-            from_llama_cpp(name, config, file_type, Path(scratch), source)
+            if name in only or not only:
+                from_llama_cpp(name, config, file_type, Path(scratch), source)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

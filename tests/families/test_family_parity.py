@@ -77,7 +77,7 @@ def through_the_cache(model, ids):
 
     @jax.jit
     def extend(model, tokens, positions, state):
-        tables = (jnp.array([[2, 0, 3, 1]], jnp.int32),) * len(model.pools)
+        tables = tuple(jnp.array([[0] if pool.recurrent else [2, 0, 3, 1]], jnp.int32) for pool in model.pools)
         return model.step(Batch(tokens[None], positions[None], tables=tables), state)
 
     state, rows, ends = state_of_rows(model, 1, 256), [], [CHUNK, *range(2 * CHUNK, len(ids) + 1)]
@@ -90,7 +90,7 @@ def through_the_cache(model, ids):
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen2-moe"])
+@pytest.mark.parametrize("name", ["gemma2", "qwen2-moe", "gguf-qwen35moe"])
 def test_whole_prompts(build, compare, name):
     compare(name, "model", jax.jit(Decoder.__call__)(build(name), token_ids(name)[None])[0])
 
@@ -110,7 +110,7 @@ def test_a_first_chunk_with_a_soft_cap(build, compare):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
-@pytest.mark.parametrize("name", ["gemma3-multimodal-w4a16", "gguf-qwen2-moe", "mixtral-fp8-static"])
+@pytest.mark.parametrize("name", ["gemma3-multimodal-w4a16", "gguf-qwen2-moe", "mixtral-fp8-static", "gguf-qwen35moe"])
 def test_two_devices(build, compare, name):
     model = build(name, tensor_parallel_size=2)
     compare(name, "sharded", jax.jit(Decoder.__call__)(model, token_ids(name)[None])[0])

@@ -31,6 +31,9 @@ CONFIGS = {
     "gemma3_text": tiny.GEMMA3,
     "qwen2_moe": tiny.QWEN2_MOE,
     "qwen3_moe": tiny.QWEN3_MOE,
+    "qwen3_5_text": tiny.QWEN3_5,
+    "qwen3_5_moe_text": tiny.QWEN3_5_MOE,
+    "qwen3_5_moe": tiny.with_vision(tiny.QWEN3_5_MOE),
 }
 COLUMNS = {
     "Float": ["float"],
@@ -58,7 +61,7 @@ def assert_holds(checkpoint, meant):
         parts = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
         module = name.split(".")[-2]
         found = np.concatenate([find(name.replace(module, part)) for part in parts.get(module, [module])])
-        np.testing.assert_array_equal(found, want, err_msg=name)
+        np.testing.assert_array_equal(found, want[:, 0] if module == "conv1d" else want, err_msg=name)
     assert all(tensor.nbytes == tensor.read().nbytes for tensor in checkpoint.tensors.values())
 
 
@@ -98,6 +101,8 @@ def test_experts_that_are_stacked_on_disk(tmp_path, name):
     [
         (tiny.MIXTRAL, {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}),
         (tiny.GEMMA3_MULTIMODAL, {"model.": "model.language_model."}),
+        (tiny.with_vision(tiny.QWEN3_5), {"model.": "model.language_model."}),
+        (tiny.QWEN3_5, {"model.": "model.language_model."}),
     ],
 )
 def test_the_names_of_transformers_5_in_tensors_and_targets(tmp_path, config, renames):
@@ -214,6 +219,12 @@ def test_an_absent_window_is_not_a_null_one():
         (tiny.MIXTRAL | {"num_experts_per_tok": 4}, CheckpointError, "cannot choose 4 of 3"),
         (tiny.PHI4 | {"partial_rotary_factor": 0.5}, CheckpointError, "long_factor.*8 positive numbers"),
         (tiny.PHI3 | {"rope_scaling": {"type": "longrope", "long_mscale": 1.2}}, UnsupportedError, "long_mscale"),
+        (tiny.QWEN3_5 | {"layer_types": ["sliding_attention"] * 3}, UnsupportedError, "only linear_attention and"),
+        (tiny.QWEN3_5 | {"output_gate_type": "sigmoid"}, UnsupportedError, "output_gate_type"),
+        (tiny.with_vision(tiny.QWEN3_5 | {"attn_output_gate": False}), UnsupportedError, "text_config.attn_output"),
+        (tiny.QWEN3_5 | {"linear_num_value_heads": 5}, CheckpointError, "cannot share 2 key heads"),
+        (tiny.QWEN3_5 | {"linear_conv_kernel_dim": 65}, CheckpointError, "65 taps"),
+        (tiny.QWEN3_5_MOE | {"mlp_only_layers": [0]}, UnsupportedError, "mlp_only_layers"),
     ],
 )
 def test_odd_configs_are_refused(config, error, message):
@@ -268,6 +279,46 @@ def test_other_gguf_layouts_give_the_same_matrices(tmp_path, change):
     for name, tensor in usual.tensors.items():
         np.testing.assert_array_equal(values(other.tensors[name].read()), values(tensor.read()))
         assert other.tensors[name].nbytes == tensor.nbytes
+
+
+def test_a_gguf_gives_value_heads_in_the_order_that_adapters_expect(tmp_path):
+    """As later converters write it: with projections joined, and a last block that drafts tokens."""
+
+    def joined(tensors):
+        for layer in ("blk.0", "blk.2"):
+            for joint, parts in {
+                "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+                "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+            }.items():
+                data, kinds = zip(*(tensors.pop(f"{layer}.{part}.weight") for part in parts), strict=True)
+                tensors[f"{layer}.{joint}.weight"] = np.concatenate(data), kinds[0]
+        data, kind = tensors["blk.2.ssm_out.weight"]
+        floats = {"blk.2.ssm_out.weight": (gguf.dequantize(data, kind), None)}
+        return tensors | floats | {"blk.3.nextn.enorm.weight": (np.ones(4, np.float32), None)}
+
+    keys = {"block_count": 4, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, True, False]}
+    keys = {f"qwen35.{key}": value for key, value in (keys | {"full_attention_interval": None}).items()}
+    checkpoint = load_checkpoint(rewritten("qwen35", tmp_path / "m.gguf", joined, keys))
+    for name, want in tiny.seeded_weights(tiny.QWEN3_5).items():
+        if "linear_attn" in name:
+            found = (stored := checkpoint.tensors[name]).read()
+            assert stored.nbytes == found.nbytes
+            order = np.argsort(found.column_order) if getattr(found, "column_order", None) is not None else slice(None)
+            np.testing.assert_allclose(values(found)[..., order], want.astype("f4").squeeze(), atol=5e-3, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"nextn_predict_layers": 3}, "less than block_count"),
+        ({"nextn_predict_layers": 1, "ssm.inner_size": 130}, "a multiple of ssm.time_step_rank"),
+        ({"attention.recurrent_layers": [True]}, "for each block"),
+        ({"ssm.v_head_reordered": True}, "ssm.v_head_reordered"),
+    ],
+)
+def test_an_odd_qwen35_gguf_is_refused(tmp_path, keys, message):
+    with pytest.raises(CheckpointError, match=message):
+        load_checkpoint(rewritten("qwen35", tmp_path / "m.gguf", keys={f"qwen35.{k}": v for k, v in keys.items()}))
 
 
 def test_a_phi_gguf_keeps_its_window_and_strips_spaces_after_its_tokens(tmp_path):

@@ -32,7 +32,7 @@ OPT = tiny.OPT | {"enable_bias": True, "do_layer_norm_before": False, "word_embe
 SPECS = {
     **{
         name: checkpoints_convert.read_config(tiny.CASES[name].config)
-        for name in ("gemma3", "qwen2-moe", "qwen2-yarn-window")
+        for name in ("gemma3", "qwen2-moe", "qwen2-yarn-window", "qwen3_5")
     },
     "gelu-experts": checkpoints_convert.read_config(tiny.MIXTRAL | {"hidden_act": "gelu"}),
     "opt": checkpoints_convert.read_config(OPT),

@@ -78,6 +78,33 @@ QWEN2_MOE = family("qwen2_moe", "Qwen2Moe", num_experts=5, num_experts_per_tok=2
 QWEN3_MOE = family("qwen3_moe", "Qwen3Moe", head_dim=32, num_experts=6, num_experts_per_tok=3, norm_topk_prob=True) | {
     "moe_intermediate_size": 64
 }
+LINEAR_AND_FULL = ["linear_attention", "full_attention"]
+QWEN3_5 = without(family("qwen3_5_text", "Qwen3_5", head_dim=32, num_hidden_layers=3), "rope_theta") | {
+    "full_attention_interval": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 32, "partial_rotary_factor": 0.25},
+}
+QWEN3_5_MOE = without(QWEN3_5, "intermediate_size") | {
+    **{"model_type": "qwen3_5_moe_text", "architectures": ["Qwen3_5MoeForCausalLM"], "num_hidden_layers": 2},
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+}
+# What no published model has: attention first, with biases and YaRN, and a delta net of other proportions.
+QWEN3_5_ODD = QWEN3_5_MOE | {
+    **{"layer_types": LINEAR_AND_FULL[::-1], "attention_bias": True, "linear_conv_kernel_dim": 3},
+    **{"linear_num_value_heads": 6, "linear_key_head_dim": 24, "linear_value_head_dim": 16},
+    "rope_parameters": QWEN3_5["rope_parameters"] | YARN["rope_scaling"] | {"partial_rotary_factor": 0.5},
+}
+
+
+def with_vision(text, **keys):
+    """Qwen3.5 as it is published."""
+    return {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "architectures": [text["architectures"][0].replace("CausalLM", "ConditionalGeneration")],
+        "text_config": without(text, "architectures"),
+        "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2},
+    } | keys
 
 
 class Case(NamedTuple):
@@ -107,6 +134,8 @@ CASES = {
     "qwen3-moe-fp8-block": Case(
         QWEN3_MOE | ONE_LAYER | {"hidden_size": 256, "moe_intermediate_size": 128}, "fp8-block"
     ),
+    "qwen3_5": Case(with_vision(QWEN3_5)),
+    "qwen3_5-moe-odd-w4a16": Case(QWEN3_5_ODD, "w4a16"),
 }
 
 # For llama.cpp's converter, each with the type that it is then quantized to. These avoid what a GGUF file cannot say.
@@ -119,6 +148,9 @@ GGUF_CASES = {
     "phi3": (PHI4 | longrope(12, 32), "Q8_0"),
     "qwen2-moe": (QWEN2_MOE, "Q4_0"),
     "qwen3-moe": (QWEN3_MOE | {"hidden_size": 256, "num_hidden_layers": 1, "num_experts": 4}, "Q4_K_M"),
+    "qwen35": (QWEN3_5 | {"layer_types": [*LINEAR_AND_FULL, "linear_attention"]}, "Q8_0"),
+    # A block of its output's 256 columns spans all value heads.
+    "qwen35moe": (QWEN3_5_MOE | {"layer_types": LINEAR_AND_FULL, "linear_num_value_heads": 8}, "Q4_K_M"),
 }
 
 
@@ -140,7 +172,7 @@ def opt_shapes(config):
 
 def weight_shapes(config):
     """Each parameter's shape, by its name in a text model's file."""
-    kind, width, size = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    kind, width, size = config["model_type"], config["hidden_size"], config.get("intermediate_size")
     if kind == "opt":
         return opt_shapes(config)
     head = config.get("head_dim", 256 if "gemma" in kind else width // config["num_attention_heads"])
@@ -148,6 +180,20 @@ def weight_shapes(config):
 
     def mlp(prefix, size, names=("gate_proj", "up_proj", "down_proj")):
         return {f"{prefix}.{n}": s for n, s in zip(names, [(size, width), (size, width), (width, size)], strict=True)}
+
+    def delta_net():
+        heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+        rows = {"qkv": channels, "z": heads * size, "b": heads, "a": heads}
+        shapes = {f"in_proj_{name}": (count, width) for name, count in rows.items()}
+        shapes |= {"conv1d": (channels, 1, config["linear_conv_kernel_dim"]), "A_log": (heads,), "dt_bias": (heads,)}
+        return {
+            f"linear_attn.{n}": s for n, s in (shapes | {"norm": (size,), "out_proj": (width, heads * size)}).items()
+        }
+
+    def is_linear(index):
+        kinds = config.get("layer_types")
+        return kinds[index] == "linear_attention" if kinds else (index + 1) % config.get("full_attention_interval", 1)
 
     def layer(index):
         shapes = {
@@ -161,8 +207,12 @@ def weight_shapes(config):
         shapes |= {f"self_attn.{n}_proj": (rows, width) for n, rows in zip("qkv", (queries, keys, keys), strict=True)}
         if kind in ("gemma2", "gemma3_text"):
             shapes |= {"pre_feedforward_layernorm": (width,), "post_feedforward_layernorm": (width,)}
-        if kind in ("gemma3_text", "qwen3", "qwen3_moe"):
+        if kind.startswith(("gemma3", "qwen3")):
             shapes |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
+        if is_linear(index):
+            shapes = {name: shape for name, shape in shapes.items() if "self_attn" not in name} | delta_net()
+        elif "qwen3_5" in kind:
+            shapes["self_attn.q_proj"] = (2 * queries, width)
         if kind == "mixtral":
             for expert in range(config["num_local_experts"]):
                 shapes |= mlp(f"block_sparse_moe.experts.{expert}", size, ("w1", "w3", "w2"))
@@ -171,7 +221,7 @@ def weight_shapes(config):
             return shapes | mlp("mlp", size)
         for expert in range(config["num_experts"]):
             shapes |= mlp(f"mlp.experts.{expert}", config["moe_intermediate_size"])
-        if kind == "qwen2_moe":
+        if "shared_expert_intermediate_size" in config:
             shapes |= mlp("mlp.shared_expert", config["shared_expert_intermediate_size"])
             shapes["mlp.shared_expert_gate"] = (1, width)
         return shapes | {"mlp.gate": (config["num_experts"], width)}
@@ -182,7 +232,9 @@ def weight_shapes(config):
     for index in range(config["num_hidden_layers"]):
         modules |= {f"model.layers.{index}.{name}": shape for name, shape in layer(index).items()}
     biased = [name for name in modules if "qwen2" in kind and name.endswith(("q_proj", "k_proj", "v_proj"))]
-    return {f"{name}.weight": s for name, s in modules.items()} | {f"{name}.bias": modules[name][:1] for name in biased}
+    biased += [name for name in modules if config.get("attention_bias") and "self_attn" in name and "proj" in name]
+    weights = {name if name.endswith(("A_log", "dt_bias")) else f"{name}.weight": s for name, s in modules.items()}
+    return weights | {f"{name}.bias": modules[name][:1] for name in biased}
 
 
 def seeded_weights(config):
@@ -190,15 +242,19 @@ def seeded_weights(config):
 
     def draw(name, shape):
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)  # this generator never changes
-        if len(shape) == 1:
-            return 0.3 * noise + ("norm" in name and "gemma" not in text["model_type"])
+        if name.endswith("A_log"):  # from heads that remember a whole prompt to heads that forget at once
+            return np.linspace(-6, 2, len(noise)) + 0.3 * noise
+        if len(shape) != 2:
+            adds_one = text["model_type"].startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+            return 0.3 * noise + ("norm" in name and not adds_one)
         return noise * (1.5 if "proj" in name or "experts" in name else 2) / shape[1] ** 0.5
 
     return {name: draw(name, shape).astype(ml_dtypes.bfloat16) for name, shape in weight_shapes(text).items()}
 
 
 def is_quantized(name):
-    return name.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight", ".fc1.weight", ".fc2.weight"))
+    ends = ("_proj", ".w1", ".w2", ".w3", ".fc1", ".fc2", ".in_proj_qkv", ".in_proj_z")
+    return name.endswith(tuple(f"{end}.weight" for end in ends))
 
 
 def stored_and_meant(case):
@@ -227,7 +283,10 @@ def stack_experts(tensors):
 
 
 def write_folder(folder, config, tensors):
-    if "text_config" in config:
+    if config.get("model_type") in ("qwen3_5", "qwen3_5_moe"):
+        tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in tensors.items()}
+        tensors |= dict.fromkeys(("model.visual.merger.norm.weight", "mtp.norm.weight"), np.ones(8, np.float32))
+    elif "text_config" in config:
         tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
         tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = np.ones(8, np.float32)
         tensors["vision_tower.vision_model.post_layernorm.weight"] = np.ones(8, np.float32)

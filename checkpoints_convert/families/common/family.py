@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Int
+
 from checkpoints_convert.files.settings import Settings
-from checkpoints_convert.files.tensor_pool import TensorPool
+from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
 from checkpoints_convert.spec import MOST_LAYERS, LayerSpec, ModelConfig, Tensor
 
 Spellings = tuple[tuple[str, str], ...]
+Order = Int[np.ndarray, " size"] | None
 NOTHING = "(?!)"
 
 GGUF_NAMES = {
@@ -21,6 +25,17 @@ GGUF_NAMES = {
     "mlp_out_norm": "post_ffw_norm",
     **{role: f"attn_{role}" for role in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
     "o": "attn_output",
+    "delta.qkv": "attn_qkv",
+    "delta.z": "attn_gate",
+    "delta.qkvz": "attn_qkv_gate",
+    "delta.b": "ssm_beta",
+    "delta.a": "ssm_alpha",
+    "delta.ba": "ssm_beta_alpha",
+    "delta.conv": "ssm_conv1d",
+    "delta.log_rate": "ssm_a",
+    "delta.step_bias": "ssm_dt.bias",
+    "delta.norm": "ssm_norm",
+    "delta.out": "ssm_out",
     **{
         prefix + role: f"ffn_{role}{suffix}"
         for prefix, suffix in (("", ""), ("experts.", "_exps"), ("shared.", "_shexp"))
@@ -65,7 +80,9 @@ class Architecture(NamedTuple):
         read: Is given the keys under its name.
         keys: Those that it reads beyond Llama's. Any other that is set is refused.
         names: The roles that it names otherwise than `GGUF_NAMES`.
-        interleaved: The roles in which a head's rotary pairs are adjacent rows.
+        order: Given a layer's tensor and its mixer, where the file has each of its rows, if it has moved them. For a
+            tensor that is cut by columns, each of those.
+        decoders: For the roles of parameters that it stores in another form, what gives the usual one.
         skipped: A pattern for the tensors that a text model has no use for.
         completed: Mends the whole metadata, for the model and its tokenizer.
     """
@@ -74,12 +91,13 @@ class Architecture(NamedTuple):
     read: Callable[[Settings, TensorPool], ModelConfig]
     keys: tuple[str, ...] = ()
     names: Mapping[str, str] = {}
-    interleaved: tuple[str, ...] = ()
+    order: Callable[[Tensor, Any], Order] = lambda tensor, mixer: None
+    decoders: Mapping[str, Callable[[RawTensor], RawTensor]] = {}
     skipped: str = NOTHING
     completed: Callable[[Settings], Settings] = lambda metadata: metadata
 
     def stem(self, tensor: Tensor) -> str | None:
-        """Its name less ".weight", if the architecture has one for its role."""
+        """Its name less the suffix, if the architecture has one for its role."""
         name = self.names.get(tensor.role) or GGUF_NAMES.get(tensor.role)
         return name if name is None or tensor.layer is None else f"blk.{tensor.layer}.{name}"
 

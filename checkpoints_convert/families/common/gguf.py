@@ -56,7 +56,7 @@ def read_as(architecture: Architecture, metadata: Settings, pool: TensorPool) ->
     settings.refuse_changed({key: None for key in unknown if settings.get(key)})
     settings.choice("attention.causal", (True,), True)
     config = architecture.read(settings, pool)
-    may_slide = PATTERN in architecture.keys or any(layer.mixer.window for layer in config.layers)
+    may_slide = PATTERN in architecture.keys or any(mixer.window for mixer in config.attention.values())
     if settings.get(WINDOW) and not may_slide and settings.count(WINDOW) < config.max_position_embeddings:
         raise settings.unsupported(WINDOW, f"{architecture.name} models have no sliding window")
     return config

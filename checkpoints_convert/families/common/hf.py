@@ -52,6 +52,15 @@ def read_as(family: Family, settings: Settings) -> ModelConfig:
     return family.read(settings.over(family.defaults))
 
 
+def read_inner(family: Family, settings: Settings) -> ModelConfig:
+    """The text model of a multimodal one, which keeps the outer `model_type`."""
+    text = settings.section("text_config")
+    text.choice("model_type", (family.model_type,), family.model_type)
+    outer = {key: settings.get(key) for key in ("model_type", "dtype", "torch_dtype", "tie_word_embeddings")}
+    values = {**text.values, **{key: value for key, value in outer.items() if value is not None}}
+    return read_as(family, dataclasses.replace(text, values=values))
+
+
 def llama(settings: Settings, rope: Scaled | None = None, act: Activation | None = None) -> ModelConfig:
     """A family that spells its rotary settings or its activation otherwise gives them."""
     mixer = attention(settings)
@@ -99,16 +108,20 @@ def experts(settings: Settings, size_key: str, **fields: Any) -> Experts:
     )
 
 
+def layer_types(settings: Settings, config: ModelConfig, known: tuple[str, ...]) -> list[str]:
+    """Empty if the config does not list them."""
+    kinds = settings.texts("layer_types", [])
+    if set(kinds) - set(known):
+        raise settings.unsupported("layer_types", f"qjax runs only {' and '.join(known)}")
+    if "layer_types" in settings and len(kinds) != len(config.layers):
+        raise settings.invalid("layer_types", "a list with an entry for each layer")
+    return kinds
+
+
 def with_window(settings: Settings, config: ModelConfig, slides: Callable[[int], bool]) -> ModelConfig:
     """`slides` is the family's rule, which `layer_types` overrides."""
-    layers = list(map(slides, range(len(config.layers))))
-    if "layer_types" in settings:
-        kinds = settings.texts("layer_types")
-        if set(kinds) - {"full_attention", "sliding_attention"}:
-            raise settings.unsupported("layer_types", "qjax runs only full_attention and sliding_attention")
-        if len(kinds) != len(layers):
-            raise settings.invalid("layer_types", "a list with an entry for each layer")
-        layers = [kind == "sliding_attention" for kind in kinds]
+    kinds = layer_types(settings, config, ("full_attention", "sliding_attention"))
+    layers = [kind == "sliding_attention" for kind in kinds] or list(map(slides, range(len(config.layers))))
     window = settings.count("sliding_window", None) if any(layers) else None
     return changed(config, lambda layer: layers[layer], mixer={"window": window})
 

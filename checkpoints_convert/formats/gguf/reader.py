@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Int
 
 from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import ARCHITECTURES, completed, read_gguf_config
+from checkpoints_convert.families.common.family import Architecture, Order
 from checkpoints_convert.files.gguf_container import Header, map_tensors, read_header
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from checkpoints_convert.files.weight_file import WeightFile
 from checkpoints_convert.formats.common import row_ranges
 from checkpoints_convert.formats.common.generation import read_gguf_generation
 from checkpoints_convert.formats.gguf.block_types import BLOCK_TYPES
-from checkpoints_convert.formats.gguf.tensors import RowOrder, stored_tensor
+from checkpoints_convert.formats.gguf.tensors import stored_tensor, with_columns
 from checkpoints_convert.spec import ModelConfig, Tensor, tensors
 from checkpoints_convert.tokenizers.vocabulary import end_token_ids
 
@@ -48,10 +48,13 @@ def _check_part(header: Header, number: int, count: int) -> None:
 
 
 def _take(pool: TensorPool, tensor: Tensor, config: ModelConfig) -> Iterator[tuple[str, StoredTensor]]:
-    stem, stored_rows, order = _location(pool, tensor, config)
-    path, count = tensor.path, tensor.experts
-    if tensor.kind == "norm":
-        yield f"{path}.weight", stored_tensor(pool.take(f"{stem}.weight", tensor.shape), None, None)
+    architecture, path, count = ARCHITECTURES[config.model_type], tensor.path, tensor.experts
+    moved = None if tensor.layer is None else architecture.order(tensor, config.layers[tensor.layer].mixer)
+    row_order, column_order = (None, moved) if tensor.cut.axis == "columns" else (moved, None)
+    stem, stored_rows, order = _location(pool, tensor, architecture, row_order)
+    if tensor.kind in ("norm", "parameter"):
+        raw, decode = pool.take(stem + tensor.suffix, tensor.shape), architecture.decoders.get(tensor.role)
+        yield tensor.name, stored_tensor(raw if decode is None else decode(raw), order, None)
         return
     rows, columns = tensor.shape[0] // count, tensor.shape[1]
     if tensor.kind == "experts" and f"{stem.removesuffix('_exps')}.0.weight" in pool:  # the first Mixtral files
@@ -66,13 +69,13 @@ def _take(pool: TensorPool, tensor: Tensor, config: ModelConfig) -> Iterator[tup
     for leaf, raw in stored.items():
         multiplier = _take_multiplier(pool, stem, count) if raw.dtype == "NVFP4" else None
         flat = dataclasses.replace(raw, shape=(count * stored_rows, columns)[: len(raw.shape)])
-        yield f"{path}.{leaf}", stored_tensor(flat, order, multiplier)
+        taken = stored_tensor(flat, order, multiplier)
+        yield f"{path}.{leaf}", with_columns(taken, column_order) if leaf == "weight" else taken
 
 
-def _location(pool: TensorPool, tensor: Tensor, config: ModelConfig) -> tuple[str, int, RowOrder]:
+def _location(pool: TensorPool, tensor: Tensor, architecture: Architecture, order: Order) -> tuple[str, int, Order]:
     """The file's tensor that holds this one, the rows that it has for each expert, and which of all to take."""
-    architecture, rows = ARCHITECTURES[config.model_type], tensor.shape[0] // tensor.experts
-    order = _halves_from_pairs(rows, config.head_dim) if tensor.role in architecture.interleaved else None
+    rows = tensor.shape[0] // tensor.experts
     if fused := tensor.fused:
         stem = architecture.stem(tensor._replace(role=fused.role))
         if stem and f"{stem}.weight" in pool:
@@ -87,8 +90,3 @@ def _take_multiplier(pool: TensorPool, stem: str, count: int) -> RawTensor | Non
     """NVFP4's scale for a whole matrix or expert. Inputs are not rounded in GGUF models, so theirs is skipped."""
     pool.skip(re.escape(f"{stem}.input_scale"))
     return pool.take(f"{stem}.scale", (count, 1)) if f"{stem}.scale" in pool else None
-
-
-def _halves_from_pairs(rows: int, head_dim: int) -> Int[np.ndarray, " rows"]:
-    """llama.cpp rotates adjacent rows of a head together. Hugging Face pairs a head's first half with its second."""
-    return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()

@@ -1,13 +1,15 @@
 """One GGUF tensor, read into a host array or a canonical `QuantizedArray`."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-from jaxtyping import Int
 
 from checkpoints_convert.checkpoint import StoredTensor
+from checkpoints_convert.families.common.family import Order
 from checkpoints_convert.files.scales import check_finite
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor
 from checkpoints_convert.formats.common.row_chunks import by_rows
@@ -15,10 +17,8 @@ from checkpoints_convert.formats.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.formats.gguf.blocks import Parts
 from pallas_kernels import Grid, QuantizedArray, Scheme
 
-RowOrder = Int[np.ndarray, " N"] | None
 
-
-def stored_tensor(tensor: RawTensor, row_order: RowOrder, multiplier: RawTensor | None) -> StoredTensor:
+def stored_tensor(tensor: RawTensor, row_order: Order, multiplier: RawTensor | None) -> StoredTensor:
     rows = tensor.shape[0] if row_order is None else len(row_order)
 
     def outline() -> np.ndarray | QuantizedArray:
@@ -35,8 +35,24 @@ def stored_tensor(tensor: RawTensor, row_order: RowOrder, multiplier: RawTensor 
     return StoredTensor(tensor.dtype, read, nbytes=outline().nbytes, outline=outline)
 
 
+def with_columns(stored: StoredTensor, order: Order) -> StoredTensor:
+    """Column `j` of the result is the file's column `order[j]`. Blocks cannot be cut, so packed ones stay in place."""
+    if order is None or (outline := stored.outline) is None:
+        return stored
+    places = np.argsort(order).astype(np.int32)
+
+    def listed(w: Any) -> Any:
+        return dataclasses.replace(w, column_order=places) if isinstance(w, QuantizedArray) else w
+
+    def read() -> np.ndarray | QuantizedArray:
+        return listed(w) if isinstance(w := stored.read(), QuantizedArray) else w.take(order, axis=1)
+
+    nbytes = stored.nbytes and listed(outline()).nbytes
+    return dataclasses.replace(stored, read=read, nbytes=nbytes, outline=lambda: listed(outline()))
+
+
 def read_tensor(
-    tensor: RawTensor, row_order: RowOrder = None, multiplier: RawTensor | None = None
+    tensor: RawTensor, row_order: Order = None, multiplier: RawTensor | None = None
 ) -> np.ndarray | QuantizedArray:
     """Row `i` of the result is the file's row `row_order[i]`. `multiplier` scales the matrix, or each expert."""
     if tensor.dtype in FLOAT_TYPES:
@@ -57,7 +73,7 @@ def _assembled(tensor: RawTensor, parts: Parts, multiplier: np.ndarray | None) -
     return QuantizedArray((rows, columns), scheme, block_type.encoding, planes, scale, offset=offset)
 
 
-def _split_rows(tensor: RawTensor, row_order: RowOrder) -> Parts:
+def _split_rows(tensor: RawTensor, row_order: Order) -> Parts:
     """The parts of every block, with one row for each row of the matrix."""
     _, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.dtype]]
     assert tensor.data is not None

@@ -25,12 +25,14 @@ QUERY_SCALES = r".*\.self_attn\.(q_scale|q_zero_point|q_proj\.q_scale|q_proj\.ou
 def take_kv_scales(pool: TensorPool, config: ModelConfig, asked: Fp8Cache) -> KVScales | None:
     """The scales stored among the weights. If any is there, all must be."""
     pool.skip(QUERY_SCALES)
-    modules = [each.path.rpartition(".")[0] for each in tensors(config) if each.role == "k"]
-    stored = any(name in pool for module in modules for part in "kv" for name in _names(module, part, SCALE_SPELLINGS))
-    if not stored and asked != "stored":
-        return KVScales(*np.ones((2, len(modules), config.num_key_value_heads), np.float32)) if asked else None
-    k, v = (np.stack([_take_scale(pool, m, part, config.num_key_value_heads) for m in modules]) for part in "kv")
-    return KVScales(k, v)
+    modules = {each.layer: each.path.rpartition(".")[0] for each in tensors(config) if each.role == "k"}
+    names = (name for module in modules.values() for part in "kv" for name in _names(module, part, SCALE_SPELLINGS))
+    scales = np.ones((2, config.num_hidden_layers, config.num_key_value_heads), np.float32)
+    if asked != "stored" and not any(name in pool for name in names):
+        return KVScales(*scales) if asked else None
+    for layer, mixer in config.attention.items():
+        scales[:, layer, : mixer.kv_heads] = [_take_scale(pool, modules[layer], part, mixer.kv_heads) for part in "kv"]
+    return KVScales(*scales)
 
 
 def _names(module: str, part: str, spellings: tuple[str, ...]) -> list[str]:

@@ -42,7 +42,7 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     pool.check_all_used()
     if config.dtype is None:
         norm = next(each for each in tensors(config) if each.kind == "norm")
-        config = dataclasses.replace(config, dtype=stored[f"{norm.path}.weight"].source)
+        config = dataclasses.replace(config, dtype=stored[norm.name].source)
     return Checkpoint(config, stored, input_schemes, kv_scales, generation)
 
 
@@ -80,11 +80,11 @@ def _take_tensors(
     stored, input_schemes, matrices = {}, {}, MatrixReader(pool, config, weight_format)
     for tensor in tensors(config):
         path = tensor.path
-        if tensor.kind in ("norm", "positions"):
-            for name in (f"{path}.weight", f"{path}.bias")[: 1 + tensor.biased]:
+        if tensor.kind in ("norm", "positions", "parameter"):
+            for name in (tensor.name, f"{path}.bias")[: 1 + tensor.biased]:
                 stored[name] = take_float(pool, name, tensor.shape)
             continue
-        stored[f"{path}.weight"], inputs = matrices.weight(tensor)
+        stored[tensor.name], inputs = matrices.weight(tensor)
         if inputs is not None and tensor.multiplies:
             input_schemes[path] = inputs
         if tensor.kind == "linear" and tensor.layer is not None and (bias := matrices.bias(tensor)):

@@ -82,7 +82,7 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
 def _read_tensors(entries: Settings, config: ModelConfig, arrays: ArrayReader) -> dict[str, StoredTensor]:
     shapes: dict[str, tuple[int, ...]] = {f"{config.head.path}.bias": (config.vocab_size,)}
     for tensor in tensors(config):
-        if (name := f"{tensor.path}.weight") not in entries:
+        if (name := tensor.name) not in entries:
             raise CheckpointError(f"{MANIFEST} lists no tensor {name}, which its config calls for")
         shapes[name] = tensor.shape
         if tensor.kind in ("linear", "norm"):

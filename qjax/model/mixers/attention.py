@@ -1,5 +1,7 @@
 """Self-attention, with or without a cache."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -23,11 +25,12 @@ from qjax.model.state import LayerState, Pages
 
 
 class Attention(nnx.Module):
-    """Each device has some of the heads, and `kv_heads` counts its own.
+    """Each device has some of the heads.
 
     Attributes:
         pool: Which of a batch's tables lists its pages.
         norms: Of each query and each key.
+        gated: Each head's query is followed by the gates of its output.
     """
 
     def __init__(
@@ -36,8 +39,8 @@ class Attention(nnx.Module):
         contract: RowParallel,
         *,
         norms: tuple[Norm, Norm] | None,
-        kv_heads: int,
-        head_size: int,
+        gated: bool,
+        declared: Pages,
         rotary: Rotary | None,
         scoring: Scoring,
         kv_format: KVFormat,
@@ -49,27 +52,30 @@ class Attention(nnx.Module):
         self.expand = expand
         self.contract = contract
         self.norms = nnx.data(norms)
-        self.kv_heads = kv_heads
-        self.head_size = head_size
+        self.gated = gated
+        self.declared = declared
+        self.head_size = declared.row_width // 2
         self.rotary = rotary
         self.scoring = scoring
         self.kv_format = nnx.data(kv_format)
         self.pool = pool
         self.target = target
 
-    @property
-    def declared(self) -> Pages:
-        return Pages(self.kv_heads, 2 * self.head_size, self.kv_format.dtype, self.scoring.window)
-
     def choice(self, dtype: np.dtype) -> AttentionChoice:
         return explain_attention(dtype, self.kv_format.dtype, self.head_size, self.scoring.soft_cap, self.target)
 
+    def notes(self, dtype: np.dtype) -> tuple[str, ...]:
+        return self.choice(dtype).notes
+
     def mix(self, qkv: Sum, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
         """All that lies between the two projections."""
-        terms = qkv.without_residual().terms
+        terms, kv_heads, gates = qkv.without_residual().terms, self.declared.heads, None
         terms = terms.reshape(*terms.shape[:3], -1, self.head_size)
+        if self.gated:
+            pairs, rest = jnp.split(terms, [terms.shape[3] - 2 * kv_heads], axis=3)
+            terms, gates = jnp.concatenate([pairs[:, :, :, ::2], rest], 3), Sum(pairs[:, :, :, 1::2], qkv.dtype).total()
         rotation = None if self.rotary is None else self.rotary(batch.positions)
-        heads = Heads(terms, terms.shape[3] - 2 * self.kv_heads, self.kv_heads, qkv.dtype, rotation, self.norms)
+        heads = Heads(terms, terms.shape[3] - 2 * kv_heads, kv_heads, qkv.dtype, rotation, self.norms)
         if state is None:
             assert batch.texts is not None
             mixed = attend_texts(heads, self.kv_format, batch.texts, self.scoring, self.target)
@@ -77,4 +83,6 @@ class Attention(nnx.Module):
             pages = KVPages(state.reshape(-1, *state.shape[2:]), self.kv_format)
             mixed, pages = attend(heads, pages, batch.places(self.pool), self.scoring, self.target)
             state = pages.rows.reshape(state.shape)
+        if gates is not None:
+            mixed = (mixed * jax.nn.sigmoid(gates)).astype(mixed.dtype)
         return Sum.of(mixed.reshape(*qkv.tokens, -1)), state

@@ -59,6 +59,22 @@ def test_an_fp8_cache_is_suggested_only_if_it_would_fit(max_model_len, helps):
     assert ("kv_cache_dtype='fp8'" in str(refusal.value)) == helps
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (10, 64, 4096, 8)),
+        ({"model_context": 128, "max_num_seqs": 1}, (4, 2, 128, 1)),
+        ({"model_context": 128, "max_num_seqs": 32}, (11, 59, 128, 11)),
+        ({"max_model_len": 12_800}, (10, 200, 12_800, 8)),
+        ({"kv_cache_bytes": 6000}, (1, 1, 64, 1)),
+    ],
+)
+def test_recurrent_states_share_the_budget_and_limit_the_batch(options, expected):
+    pools = Pool(None, 5000, recurrent=True), *POOLS
+    capacity = plan_capacity(MEMORY, pools, **{"model_context": 10**6} | options)
+    assert (*capacity.pages, capacity.max_model_len, capacity.max_num_seqs) == expected
+
+
 def test_an_accelerator_keeps_room_for_others_unless_it_serves():
     def default_bytes(free, take_free):
         return Memory.of(free, bench.SHAPES["llama-3-8b"], on_host=False, take_free=take_free).default_bytes

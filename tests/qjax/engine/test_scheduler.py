@@ -2,6 +2,7 @@
 
 As in a transformer, what it caches for a token depends on all those before, and its next token on all that it reads
 back through the page table. So a page that is shared, lost or overwritten wrongly changes an answer.
+A recurrent layer keeps one number for a whole sequence, which a token that is lost or taken twice changes too.
 """
 
 import collections
@@ -26,12 +27,13 @@ from qjax.sampling.stages import NOT_FINITE
 
 VOCAB, POISON, NAN = 97, 1000, -1
 ENDS = frozenset({5})
+RECURRENT = "recurrent"  # in place of a window
 
 
 def reference(request, windows=(None,)):
     tokens = list(request.prompt_token_ids)
     for _ in range(request.max_tokens):
-        tokens.append(next_token([np.cumsum(tokens)[-(window or 0) :] for window in windows]))
+        tokens.append(next_token([np.cumsum(tokens)[-1 if each == RECURRENT else -(each or 0) :] for each in windows]))
         if tokens[-1] in request.end_token_ids:
             break
     return tokens[len(request.prompt_token_ids) :]
@@ -109,11 +111,11 @@ class ToyPrograms:
     def extend(self, state, new, start, tables):
         positions, seen = np.arange(start + len(new)), []
         for cache, table, pool in zip(state, tables, self.capacity.pools, strict=True):
-            places = table[positions // 64] * 64 + positions % 64
+            places = table[positions // 64] * 64 + (0 if pool.recurrent else positions % 64)
             before = cache[places[start - 1]] if start else 0
             # NaN spreads to earlier tokens of the same chunk, since attention multiplies it by their weight of 0.
             cache[places[start:]] = NAN if POISON in new or before == NAN else before + np.cumsum(new)
-            seen.append(cache[places[-(pool.window or 0) :]])
+            seen.append(cache[places[-1 if pool.recurrent else -(pool.window or 0) :]])
         return next_token(seen)
 
     def maybe_interrupt(self):
@@ -122,11 +124,11 @@ class ToyPrograms:
             raise KeyboardInterrupt
 
 
-def toy_engine(num_pages, max_num_seqs, chunks=(64, 128), runs=(), windows=(None,)):
+def toy_engine(num_pages, max_num_seqs, chunks=(64, 128), runs=(), windows=(None,), states=None, most_pages=10):
     sizes = Sizes(batches=(1, 4), chunks=chunks, streaming=128, scoring=64, choices=(), runs=runs)
-    pages = tuple(num_pages if window is None else max(3, num_pages // 2) for window in windows)
-    layout = tuple(Pool(window, 1) for window in windows)
-    return Engine(ToyPrograms(Capacity(layout, pages, min(num_pages, 10) * 64, max_num_seqs, sizes)), VOCAB)
+    pages = tuple({None: num_pages, RECURRENT: states}.get(window, max(3, num_pages // 2)) for window in windows)
+    layout = tuple(Pool(None, 1, recurrent=True) if window == RECURRENT else Pool(window, 1) for window in windows)
+    return Engine(ToyPrograms(Capacity(layout, pages, min(num_pages, most_pages) * 64, max_num_seqs, sizes)), VOCAB)
 
 
 def request_of(seed, length, max_tokens, **fields):
@@ -210,12 +212,15 @@ class Serving(RuleBasedStateMachine):
     def pages_are_accounted_for(self):
         scheduler, capacity = self.engine.scheduler, self.engine.capacity
         assert len(scheduler.running) <= capacity.max_num_seqs
-        for index, (pool, (window, _)) in enumerate(zip(scheduler.pools, capacity.pools, strict=True)):
+        for index, (pool, (window, _, recurrent)) in enumerate(zip(scheduler.pools, capacity.pools, strict=True)):
             held = [(slot, slot.holdings[index]) for slot in scheduler.running]
-            holders = collections.Counter(page for _, own in held for page in own.pages[own.first :])
+            holders = collections.Counter(page for _, own in held for page in set(own.pages[own.first :]))
             assert len(holders) + pool.num_free == capacity.pages[index]
             for slot, own in held:
                 assert all(holders[page] == 1 for page in own.pages[slot.confirmed // 64 :])
+                if recurrent:
+                    assert own.first == max(slot.confirmed - 1, 0) // 64 and 64 * len(own.pages) > slot.launched
+                    continue
                 assert 64 * len(own.pages) < max(slot.launched + capacity.sizes.run_steps, len(slot.prefix)) + 64
                 assert own.first == (max(slot.confirmed - window + 1, 0) // 64 if window else 0)
 
@@ -250,8 +255,30 @@ class Serving(RuleBasedStateMachine):
                 assert request.token_ids == expected[: len(request.token_ids) if request.cancelled else None]
 
 
-TestServing = Serving.TestCase
-TestServing.settings = settings(
+class RecurrentServing(Serving):
+    @initialize(
+        num_pages=st.sampled_from([16, 9, 4, 40]),
+        max_num_seqs=st.sampled_from([8, 3, 1]),
+        runs=st.sampled_from([(1, 4), ()]),
+        windows=st.sampled_from([(RECURRENT, None), (100, RECURRENT), (RECURRENT,)]),
+        states=st.sampled_from([5, 12, 3, 2, 1]),
+    )
+    def start(self, num_pages, max_num_seqs, runs, windows, states):
+        self.engine = toy_engine(num_pages, max_num_seqs, runs=runs, windows=windows, states=states)
+        self.requests, self.windows = [], windows
+
+
+@pytest.fixture
+def short_interval():
+    with mock.patch.object(pools, "STATE_INTERVAL", 2):
+        yield
+
+
+TestServing, TestRecurrentServing = (
+    Serving.TestCase,
+    pytest.mark.usefixtures("short_interval")(RecurrentServing.TestCase),
+)
+TestServing.settings = TestRecurrentServing.settings = settings(
     max_examples=40,
     stateful_step_count=25,
     derandomize=True,
@@ -322,6 +349,62 @@ def test_a_window_takes_a_few_pages_however_long_the_sequence_and_still_serves_a
     assert all(each.token_ids == reference(each, (100, None)) for each in (first, second))
 
 
+HYBRID = (RECURRENT, None)
+
+
+def hybrid_engine(states, max_num_seqs=4):
+    return toy_engine(900, max_num_seqs, (128, 4096), (1, 4), HYBRID, states, most_pages=300)
+
+
+@pytest.mark.parametrize(("chats", "states", "dropped"), [(1, 4, 0), (1, 4, 2), (2, 8, 0), (2, 8, 64), (3, 40, 2)])
+def test_a_long_chats_next_turn_recomputes_little_with_or_without_its_reasoning(chats, states, dropped):
+    """A template that drops an answer's reasoning also drops the prompt's last tokens, which opened it."""
+    engine = hybrid_engine(states)
+    turns = [request_of(seed, 16_001 + 31 * seed, 1100) for seed in range(chats)]
+    engine.complete(turns)
+    for max_tokens in (30, 3):
+        old = [
+            each.prompt_token_ids[:-dropped] if dropped else each.prompt_token_ids + each.token_ids for each in turns
+        ]
+        turns = [Request(prompt_token_ids=tokens + [96] * 200, max_tokens=max_tokens) for tokens in old]
+        engine.complete(turns)
+        assert all(0 <= len(tokens) - turn.reused_tokens <= 512 for tokens, turn in zip(old, turns, strict=True))
+    assert all(turn.token_ids == reference(turn, HYBRID) for turn in turns)
+
+
+def test_samples_of_one_prompt_wait_for_its_state_and_then_start_together():
+    engine, samples = hybrid_engine(8), [request_of(0, 1000, 50) for _ in range(4)]
+    engine.add(samples)
+    while not samples[1].admitted:
+        engine.step()
+    assert [each.reused_tokens for each in samples] == [0, 896, 896, 896]
+
+
+def test_a_state_is_left_where_prompts_part():
+    system = request_of(9, 330, 1).prompt_token_ids
+    requests = [Request(prompt_token_ids=system + [seed] * 300, max_tokens=2) for seed in range(4)]
+    hybrid_engine(8).complete(requests)
+    assert [each.reused_tokens for each in requests] == [0, 0, 320, 320]
+    assert all(each.token_ids == reference(each, HYBRID) for each in requests)
+
+
+def test_spare_slots_serve_a_prompt_that_changes_far_from_its_end_and_give_way_to_other_chats():
+    engine, other, first = hybrid_engine(10), request_of(1, 300, 1), request_of(0, 8000, 1)
+    edited = Request(prompt_token_ids=first.prompt_token_ids[:7000] + [1] * 1000, max_tokens=2)
+    again = request_of(1, 300, 1)
+    for request in (other, first, edited, request_of(2, 16_000, 1), again):
+        engine.complete([request])
+    assert (edited.reused_tokens, again.reused_tokens) == (6656, 192) and edited.token_ids == reference(edited, HYBRID)
+
+
+def test_pages_that_are_computed_again_last_as_long_as_those_after_them():
+    engine, tokens = toy_engine(12, 1, windows=HYBRID, states=8), request_of(0, 500, 1).prompt_token_ids
+    last = Request(prompt_token_ids=tokens, max_tokens=1)
+    engine.complete([Request(prompt_token_ids=tokens[:length], max_tokens=1) for length in (260, 500)])
+    engine.complete([request_of(1, 380, 1), last])
+    assert last.reused_tokens == 384
+
+
 def test_a_batch_that_just_fits_runs_at_once():
     engine = toy_engine(16, 16)
     engine.add([request_of(seed, 60, 5) for seed in range(16)])
@@ -352,9 +435,10 @@ def test_a_step_that_raises_fails_the_running_requests_only():
     assert "MemoryError" in running.failure and waiting.token_ids == reference(waiting)
 
 
-def test_an_interrupt_at_any_line_leaves_every_answer_right_or_failed():
+@pytest.mark.parametrize(("windows", "stride"), [((None,), 13), (HYBRID, 41)])
+def test_an_interrupt_at_any_line_leaves_every_answer_right_or_failed(windows, stride):
     def run(interrupted_line):
-        engine, lines = toy_engine(4, 2), [0]
+        engine, lines = toy_engine(4, 2, windows=windows, states=3), [0]
         requests = [request_of(0, 126, 4), request_of(0, 126, 4), request_of(1, 63, 4)]
         engine.add(requests)
 
@@ -376,11 +460,12 @@ def test_an_interrupt_at_any_line_leaves_every_answer_right_or_failed():
                 engine.step()
         finally:
             sys.settrace(before)
-        assert engine.stats().free_pages == 4 and sum(bool(request.failure) for request in requests) <= 1
-        assert all(request.failure or request.token_ids == reference(request) for request in requests)
+        assert engine.stats().free_pages == engine.capacity.num_pages
+        assert sum(bool(request.failure) for request in requests) <= 1
+        assert all(request.failure or request.token_ids == reference(request, windows) for request in requests)
         return lines[0]
 
-    for line in range(1, run(-1), 13):
+    for line in range(1, run(-1), stride):
         run(line)
 
 

@@ -1,0 +1,1 @@
+"""Layers that keep a state of one size, however long the sequence: the gated delta rule."""

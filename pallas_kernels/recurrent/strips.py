@@ -1,0 +1,74 @@
+"""The delta rule for a strip of tokens at once, as matrix products.
+
+A token's correction `strength * (v - k @ S)` depends on those before it, through a triangular system. Solving that
+needs no state, so all strips do it side by side, and only three products for each wait for the strip before.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.recurrent.tokens import Updates
+
+# A decay to exactly nothing, which unlike an infinite one may be multiplied by 0.
+_FORGETS = -1e4
+
+_product = functools.partial(jnp.matmul, precision="highest")
+
+
+class Strip(NamedTuple):
+    """From a matrix S, its tokens' corrections are `u = values - keys @ S`."""
+
+    values: Float32[Array, "*batch heads T V"]
+    keys: Float32[Array, "*batch heads T K"]
+    queries: Float32[Array, "*batch heads T K"]
+    scores: Float32[Array, "*batch heads T T"]
+    lasting_keys: Float32[Array, "*batch heads K T"]
+    decay: Float32[Array, "*batch heads 1 1"]
+
+    @classmethod
+    def of(cls, updates: Updates, positions: Int32[Array, "B T"]) -> "Strip":
+        """One for each row. A token at position 0 starts from nothing."""
+        q, k, v, log_decay, strength = (each.swapaxes(1, 2) for each in updates)
+        log_decay = jnp.where(positions[:, None] == 0, _FORGETS, log_decay)[..., None]
+        seen = np.tri(positions.shape[1], dtype=np.float32)
+        before = np.tril(seen, -1)
+        # Each span is summed by itself. The difference of two running sums would lose a small decay after a large one.
+        between = jnp.exp(_product(seen, log_decay * before)) * seen
+        from_start, strength = jnp.exp(_product(seen, log_decay)), strength[..., None]
+        solved = _inverse(strength * _product(k, k.mT) * between) * strength.mT
+        return cls(
+            values=_product(solved, v),
+            keys=_product(solved, k * from_start),
+            queries=q * from_start,
+            scores=_product(q, k.mT) * between,
+            lasting_keys=k.mT * between[..., -1:, :],
+            decay=from_start[..., -1:, :],
+        )
+
+    def advance(
+        self, matrices: Float32[Array, "*batch heads K V"]
+    ) -> tuple[Float32[Array, "*batch heads K V"], Float32[Array, "*batch T heads V"]]:
+        corrections = self.values - _product(self.keys, matrices)
+        out = _product(self.queries, matrices) + _product(self.scores, corrections)
+        return self.decay * matrices + _product(self.lasting_keys, corrections), out.swapaxes(-3, -2)
+
+
+def _inverse(lower: Float32[Array, "*batch T T"]) -> Float32[Array, "*batch T T"]:
+    """Of the identity plus what lies below the diagonal, by doubling the size of the diagonal's inverted blocks.
+
+    A series of powers would take as many products, and cancels badly where a key repeats.
+    """
+    index = np.arange(lower.shape[-1])
+
+    def joining(size: int) -> Float32[Array, "*batch T T"]:
+        rows, columns = index[:, None] // size, index // size
+        return jnp.where((rows % 2 == 1) & (columns == rows - 1), lower, 0)
+
+    inverse = np.eye(len(index), dtype=np.float32) - joining(1)
+    for level in range(1, (len(index) - 1).bit_length()):
+        inverse -= _product(_product(inverse, joining(2**level)), inverse)
+    return inverse

@@ -1,0 +1,73 @@
+"""What the delta rule is given, and what it remembers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+
+class DeltaState(NamedTuple):
+    """In each slot, the last inputs of a sequence's convolution, and each value head's matrix."""
+
+    tails: Float32[Array, "slots taps-1 channels"]
+    matrices: Float32[Array, "slots heads K V"]
+
+
+class Updates(NamedTuple):
+    """A token does this to a head's matrix S, and then gives `q @ S`:
+
+        S *= exp(log_decay)
+        S += outer(k, strength * (v - k @ S))
+
+    Padding has zeros, and so changes nothing.
+    """
+
+    q: Float32[Array, "B T heads K"]
+    k: Float32[Array, "B T heads K"]
+    v: Float32[Array, "B T heads V"]
+    log_decay: Float32[Array, "B T heads"]
+    strength: Float32[Array, "B T heads"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class DeltaTokens:
+    """New tokens, before their convolution. Consecutive value heads share one of the `key_heads`.
+
+    Attributes:
+        qkv: All queries, then all keys, then all values.
+        taps: Each channel's weights. The last is for the token itself.
+    """
+
+    qkv: Float[Array, "B T channels"]
+    log_decay: Float32[Array, "B T heads"]
+    strength: Float32[Array, "B T heads"]
+    taps: Float[Array, "channels taps"]
+    key_heads: int = dataclasses.field(metadata={"static": True})
+    key_size: int = dataclasses.field(metadata={"static": True})
+
+    def rearranged(self, change: Callable[[Array], Array]) -> "DeltaTokens":
+        """With each array that has the tokens in front changed alike."""
+        fields = {name: change(getattr(self, name)) for name in ("qkv", "log_decay", "strength")}
+        return dataclasses.replace(self, **fields)
+
+    def updates(
+        self, tails: Float32[Array, "B taps-1 channels"], positions: Int32[Array, "B T"]
+    ) -> tuple[Updates, Float32[Array, "B taps-1 channels"]]:
+        """For rows that follow `tails` and end in any padding. Also gives their new tails."""
+        (*tokens, heads), kept = self.strength.shape, tails.shape[1]
+        inputs, taps = jnp.concatenate([tails, self.qkv.astype(jnp.float32)], axis=1), self.taps.astype(jnp.float32)
+        # What lies before a text's start may be anything, NaN too. Padding sees nothing.
+        seen = (jnp.where(positions[..., None] >= kept - i, inputs[:, i : i + tokens[1]], 0) for i in range(kept + 1))
+        mixed = jax.nn.silu(sum(each * tap for each, tap in zip(seen, taps.T, strict=True)))
+        keys = 2 * self.key_heads * self.key_size
+        both = mixed[..., :keys].reshape(*tokens, -1, self.key_size)
+        both *= jax.lax.rsqrt(jnp.square(both).sum(-1, keepdims=True) + 1e-6)
+        q, k = jnp.split(both.repeat(heads // self.key_heads, axis=2), 2, axis=2)
+        gates = (jnp.where(positions[..., None] >= 0, each, 0) for each in (self.log_decay, self.strength))
+        last = (positions >= 0).sum(axis=1)[:, None] + jnp.arange(kept)
+        updates = Updates(q * self.key_size**-0.5, k, mixed[..., keys:].reshape(*tokens, heads, -1), *gates)
+        return updates, jnp.take_along_axis(inputs, last[..., None], axis=1, mode="clip")

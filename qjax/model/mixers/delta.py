@@ -1,0 +1,85 @@
+"""A gated delta net, whose state does not grow with the sequence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from pallas_kernels import DeltaState, DeltaTokens, Norm, Sum, Target, delta_rule, delta_rule_texts, explain_delta
+from qjax.model.batch import Batch
+from qjax.model.projections import ColumnParallel, RowParallel
+from qjax.model.state import LayerState, Slots
+
+
+class Expanded(NamedTuple):
+    """Queries, keys, values and the gates of the output; and each head's strength and step, before their squashing."""
+
+    wide: Sum
+    narrow: Sum
+
+
+class Delta(nnx.Module):
+    """Each device has some of the key heads, which `key_heads` counts, and their value heads.
+
+    Attributes:
+        narrow: Apart from `wide`, since its weights are often floats, which would keep both from a kernel.
+        gain: Of the RMS norm of each head's output.
+        pool: Which of a batch's tables lists its slots.
+    """
+
+    def __init__(
+        self,
+        wide: ColumnParallel,
+        narrow: ColumnParallel,
+        *,
+        taps: Float[Array, "channels taps"],
+        log_rate: Float[Array, " heads"],
+        step_bias: Float[Array, " heads"],
+        gain: Float[Array, " V"],
+        contract: RowParallel,
+        eps: float,
+        key_heads: int,
+        declared: Slots,
+        pool: int,
+        target: Target,
+    ) -> None:
+        self.wide = wide
+        self.narrow = narrow
+        self.taps = nnx.data(taps)
+        self.log_rate = nnx.data(log_rate)
+        self.step_bias = nnx.data(step_bias)
+        self.gain = nnx.data(gain)
+        self.contract = contract
+        self.eps = eps
+        self.key_heads = key_heads
+        self.declared = declared
+        self.pool = pool
+        self.target = target
+
+    def notes(self, dtype: np.dtype) -> tuple[str, ...]:
+        reason = explain_delta(dtype, *self.declared.shapes[1][1:], self.target)
+        return (f"Delta layers mix their tokens on XLA: {reason}.",) if reason else ()
+
+    def expand(self, x: Sum) -> tuple[Expanded, Sum]:
+        wide, stream = self.wide(x)
+        return Expanded(wide, self.narrow(x, out_dtype=jnp.float32)[0]), stream
+
+    def mix(self, expanded: Expanded, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
+        """All that lies between the projections."""
+        qkv, gates = jnp.split(expanded.wide.value(), [len(self.taps)], axis=-1)
+        strength, step = jnp.split(expanded.narrow.total(), 2, axis=-1)
+        log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step + self.step_bias)
+        key_size = self.declared.shapes[1][1]
+        tokens = DeltaTokens(qkv, log_decay, jax.nn.sigmoid(strength), self.taps, self.key_heads, key_size)
+        if state is None:
+            assert batch.texts is not None
+            mixed = delta_rule_texts(tokens, batch.texts)
+        else:
+            slots = DeltaState(*(each.reshape(-1, *each.shape[2:]) for each in state))
+            mixed, slots = delta_rule(tokens, slots, batch.places(self.pool), self.target)
+            state = tuple(new.reshape(old.shape) for new, old in zip(slots, state, strict=True))
+        mixed = Norm(self.gain, eps=self.eps)(mixed).reshape(gates.shape) * jax.nn.silu(gates.astype(jnp.float32))
+        return Sum.of(mixed.astype(gates.dtype)), state
