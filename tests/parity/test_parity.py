@@ -47,7 +47,7 @@ def through_cache(model, token_ids, prompt_lengths):
     """By a prefill of every length, and by decoding from the prompts onward with the reference's tokens."""
     batch, width = token_ids.shape
     rows, pages = np.arange(batch), pages_for(width)
-    tables = (np.arange(batch * pages, 0, -1, dtype=np.int32).reshape(batch, pages),) * len(model.pools)
+    tables = tables_of(model, np.arange(batch * pages, 0, -1, dtype=np.int32).reshape(batch, pages))
     empty, index = empty_state(model, batch * pages + 1), np.arange(pages * PAGE_SIZE)
 
     def prefill_to(lengths):
@@ -64,26 +64,31 @@ def through_cache(model, token_ids, prompt_lengths):
         prefilled[rows, lengths - 1] = prefill_to(lengths)[0]
 
     decoded, places = prefilled.copy(), prompt_lengths - 1
-    while places.min() < width - 1:
-        places = np.minimum(places + 1, width - 1)  # a finished row repeats its last step
-        logits, state = step(model, Batch(token_ids[rows, places, None], places[:, None], tables=tables), state)
-        decoded[rows, places] = logits
+    while (is_real := (places := places + 1) < width).any():
+        positions = np.where(is_real, places, -1)
+        logits, state = step(model, Batch(token_ids[rows, positions, None], positions[:, None], tables=tables), state)
+        decoded[is_real, places[is_real]] = np.asarray(logits)[is_real]
     return log_softmax(prefilled), log_softmax(decoded)
 
 
 def one_token_at_a_time(model, token_ids):
     """Each row alone, from its first token on. A batch of one has kernels of its own."""
     pages, logits = pages_for(token_ids.shape[1]), []
-    state, tables = empty_state(model, pages), (np.arange(pages, dtype=np.int32)[None],) * len(model.pools)
+    state, tables = empty_state(model, pages), tables_of(model, np.arange(pages, dtype=np.int32)[None])
     for (_, position), token in np.ndenumerate(token_ids):
         row, state = step(model, Batch(np.int32([[token]]), np.int32([[position]]), tables=tables), state)
         logits.append(row)
     return log_softmax(np.concatenate(logits).reshape(*token_ids.shape, -1))
 
 
+def tables_of(model, pages):
+    """A row's recurrent state stays in one slot."""
+    return tuple(pages[:, :1] if pool.recurrent else pages for pool in model.pools)
+
+
 def empty_state(model, pages):
     types = model.state_types([pages] * len(model.pools))
-    return tuple(jax.device_put(np.zeros(each.shape, each.dtype), each.sharding) for each in types)
+    return jax.tree.map(lambda each: jax.device_put(np.zeros(each.shape, each.dtype), each.sharding), types)
 
 
 def through_generate(llm, token_ids):
@@ -175,6 +180,8 @@ def test_on_several_devices(case, devices, dtype, backend, record_property):
 
 
 def test_tokenizer(case):
+    if "prompts" not in case:
+        pytest.skip("the case has only token ids")
     tokenizer, expected = load_tokenizer(case["path"]), np.load(case["expected"])
     for prompt, row, length in zip(case["prompts"], expected["input_ids"], expected["prompt_lengths"], strict=True):
         assert tokenizer.encode(prompt) == row[:length].tolist()
