@@ -12,8 +12,8 @@ from checkpoints_convert.families import completed
 from checkpoints_convert.files.gguf_container import read_header
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.weight_file import WeightFile
-from checkpoints_convert.tokenizers.gguf_models import SUGGESTION, build_model
 from checkpoints_convert.tokenizers.lazy_transformers import import_transformers
+from checkpoints_convert.tokenizers.models import SUGGESTION, build_model
 from checkpoints_convert.tokenizers.vocabulary import END_SPELLINGS, per_token_numbers, special_token_id
 
 if TYPE_CHECKING:
@@ -64,7 +64,9 @@ def _build_backend(metadata: Settings, tokens: list[str], types: list[int], name
     )
 
     def added(name: str, default: bool) -> list[str]:
-        return [name] if metadata.flag(f"tokenizer.ggml.add_{name}", default) and name in named else []
+        # Gemma 4's first files say not to add a BOS, which the model cannot do without.
+        is_needed = name == "bos_token" and metadata.get("tokenizer.ggml.model") == "gemma4"
+        return [name] if (is_needed or metadata.flag(f"tokenizer.ggml.add_{name}", default)) and name in named else []
 
     # The template refers to tokens by role, since its syntax cannot hold every spelling.
     before, after = added("bos_token", adds_bos), added("eos_token", False)

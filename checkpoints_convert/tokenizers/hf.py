@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +10,20 @@ from typing import TYPE_CHECKING
 from checkpoints_convert.errors import CheckpointError, first_line
 from checkpoints_convert.files.local import map_file
 from checkpoints_convert.files.repository import Repository
+from checkpoints_convert.tokenizers import ranked
 from checkpoints_convert.tokenizers.lazy_transformers import import_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Any one of these sets holds a whole vocabulary.
-VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+VOCABULARIES = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("tokenizer.model",),
+    ("tekken.json",),
+    ("tiktoken.model", "tokenizer_config.json"),
+)
 COMPANIONS = (
     "config.json",
     "tokenizer_config.json",
@@ -36,32 +42,44 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
     if not (vocabulary := vocabulary_files(repository)):  # transformers would make an empty tokenizer without complaint
         raise CheckpointError(f"{repository.label} has no tokenizer.json; pass tokenizer= to take one from elsewhere")
     companions = [name for name in repository.names if name in COMPANIONS or name.startswith(NAMED_TEMPLATES)]
-    paths = repository.fetch(*vocabulary, *companions)
+    paths = repository.fetch(*(names := list(dict.fromkeys([*vocabulary, *companions]))))
     map_file(paths[0]).close()  # names an empty file or a Git LFS pointer
     transformers = import_transformers()
     # A family's own class rebuilds the rules for splitting text, and so can depart from tokenizer.json (for
     # SmolLM2 it loses the splitting of digits). The generic class runs the file as it is written.
-    loader = transformers.PreTrainedTokenizerFast if "tokenizer.json" in vocabulary else transformers.AutoTokenizer
+    is_generic = vocabulary[0] not in ("vocab.json", "tokenizer.model")
+    loader = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
+    files = dict(zip(names, paths, strict=True))
+    roles = ranked.TEKKEN_ROLES if "tekken.json" in files else {}
     try:
-        with _without_byte_order_marks(paths[0].parent) as folder:
-            return loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        with _readable_folder(files) as folder:
+            tokenizer = loader.from_pretrained(folder, local_files_only=True, trust_remote_code=False, **roles)
+    except CheckpointError:
+        raise
     except Exception as error:  # the tokenizers library raises nothing more specific
         raise CheckpointError(
             f"cannot load the tokenizer of {repository.label} ({first_line(error)}); "
             "pass tokenizer= to take one from elsewhere"
         ) from error
+    tokenizer.init_kwargs.pop("auto_map", None)  # Saved again, it would ask for code that is not there.
+    return tokenizer
 
 
 @contextlib.contextmanager
-def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """The folder, or a clean copy of its tokenizer. transformers takes the mark that some editors write for text."""
-    patterns = (*itertools.chain(*VOCABULARIES), *COMPANIONS, f"{NAMED_TEMPLATES}*.jinja")
-    files = {path.relative_to(folder): path.read_bytes() for pattern in patterns for path in folder.glob(pattern)}
-    if not any(data.startswith(codecs.BOM_UTF8) for data in files.values()):
-        yield folder
+def _readable_folder(files: dict[str, Path]) -> Iterator[Path]:
+    """Their folder, or a copy with a tokenizer.json and no byte order marks, which transformers takes for text."""
+    first = next(iter(files.values()))
+    named = {NAMED_TEMPLATES + path.name: path for path in first.parent.glob(f"{NAMED_TEMPLATES}*.jinja")}
+    contents = {name: path.read_bytes() for name, path in (files | named).items()}
+    if contents.pop("tekken.json", None):
+        contents["tokenizer.json"] = ranked.read_tekken(first).to_str().encode()
+    elif contents.pop("tiktoken.model", None):
+        contents["tokenizer.json"] = ranked.read_tiktoken(first, files["tokenizer_config.json"]).to_str().encode()
+    elif not any(data.startswith(codecs.BOM_UTF8) for data in contents.values()):
+        yield first.parent
         return
     with tempfile.TemporaryDirectory() as copy:
-        for name, data in files.items():
+        for name, data in contents.items():
             Path(copy, name).parent.mkdir(exist_ok=True)
             Path(copy, name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
         yield Path(copy)

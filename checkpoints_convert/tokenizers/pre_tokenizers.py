@@ -16,7 +16,7 @@ _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 
 
 def _words(digits: str, *, letters: str = r"\p{L}+", signs: str = rf"{_SIGNS}[\r\n]*", spaces: str = _SPACES) -> str:
@@ -24,14 +24,17 @@ def _words(digits: str, *, letters: str = r"\p{L}+", signs: str = rf"{_SIGNS}[\r
     return f"{_ENDING}|{_LEAD}{letters}|{digits}|{signs}|{spaces}"
 
 
-def _cased_words(digits: str, ending: str = "") -> str:
-    """A capital starts a new word."""
-    letters = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{letters}|{digits}|{_SIGNS}[\r\n/]*|{_SPACES}"
+def _cased_words(digits: str, ending: str = "", *, only: str = "", after_signs: str = r"\r\n/") -> str:
+    """A capital starts a new word. `only` narrows the classes of letters."""
+    upper, lower = f"[{_UPPER}{only}]", f"[{_LOWER}{only}]"
+    letters = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return f"{letters}|{digits}|{_SIGNS}[{after_signs}]*|{_SPACES}"
 
 
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _GPT4O = _cased_words(_TRIPLE, f"{_ENDING}?")
+# Moonshot's own pattern. llama.cpp only comes near it: it cuts at combining marks, and not at capitals.
+_KIMI = r"\p{Han}+|" + _cased_words(_TRIPLE, f"{_ENDING}?", only=r"&&[^\p{Han}]", after_signs=r"\r\n")
 _BLOOM = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C})]+"
 _DEEPSEEK_SCRIPTS = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 # The letters that have a case, but for those that the vocabulary's makers left out.
@@ -62,6 +65,7 @@ _KINDS = {
     "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_words(_DIGIT, spaces=r"\s*[\r\n]|\s+(?!\S)|\s+"),)),
     "ufakzeka": PreTokenizer((_words(_DIGIT).removeprefix(f"{_ENDING}|"),)),
     "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_GPT4O,)),
+    "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
     "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), True, True),
     "tekken-num3": PreTokenizer((_cased_words(rf"{_TRIPLE}(?=(?:\p{{N}}{{3}})*(?!\p{{N}}))"),), True, True),
     "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),

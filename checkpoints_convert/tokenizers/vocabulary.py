@@ -16,6 +16,9 @@ END_SPELLINGS = frozenset(
         "<|end_of_text|>",
         "<EOT>",
         "<end_of_utterance>",
+        *("<|return|>", "<|call|>"),  # gpt-oss
+        *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4
+        *("[EOS]", "[EOT]"),  # Kimi
         "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek's, with full-width bars
     }
 )
@@ -40,8 +43,11 @@ def end_token_ids(metadata: Settings) -> tuple[int, ...]:
     tokens = metadata.texts("tokenizer.ggml.tokens", [])
     named = [special_token_id(metadata, role) for role in ("eos", "eot", "eom")]
     listed = metadata.checked("tokenizer.ggml.eos_token_ids", are_ids, "a list of token ids", [])  # Ollama's
-    spelled = [i for i, token in enumerate(tokens) if token in END_SPELLINGS]
-    return tuple(dict.fromkeys(i for i in named + listed + spelled if i is not None))
+    spelled = {token: i for i, token in enumerate(tokens) if token in END_SPELLINGS}
+    found = dict.fromkeys([*named, *listed, *(i for i, token in enumerate(tokens) if token in spelled)])
+    # With gpt-oss's channels, this only ends one of them, and the answer is still to come.
+    passed = spelled.get("<|end|>") if spelled.keys() >= {"<|return|>", "<|call|>"} else None
+    return tuple(i for i in found if i not in (None, passed))
 
 
 def per_token_numbers(metadata: Settings, key: str, count: int) -> list[Any]:

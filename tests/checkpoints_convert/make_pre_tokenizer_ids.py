@@ -1,5 +1,9 @@
-"""Records how llama.cpp encodes a text under each pre-tokenizer's name. It needs `llama-tokenize` on the PATH."""
+"""Records how llama.cpp encodes a text under each pre-tokenizer's name.
 
+It needs `llama-tokenize` on the PATH. For Kimi, whose pattern llama.cpp only comes near, it records tiktoken.
+"""
+
+import base64
 import json
 import subprocess
 import tempfile
@@ -28,6 +32,22 @@ def vocabulary():
     return {"tokens": [*model["vocab"], "Ġwhole"], "merges": [" ".join(pair) for pair in model["merges"]]}
 
 
+def ranked_lines(record):
+    """The vocabulary as a tiktoken.model, with the other bytes after it."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    tokens = dict.fromkeys([*record["tokens"], *byte_of])
+    return [b"%s %d" % (base64.b64encode(bytes(map(byte_of.get, token))), rank) for rank, token in enumerate(tokens)]
+
+
+def tiktoken_ids(record, pattern):
+    import tiktoken
+
+    ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, ranked_lines(record))}
+    return tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode(TEXT)
+
+
 def metadata(record, name):
     types = [3] + [1] * (len(record["tokens"]) - 1)
     keys = {"model": "gpt2", "pre": name, "tokens": record["tokens"], "merges": record["merges"], "token_type": types}
@@ -53,9 +73,10 @@ if __name__ == "__main__":
     record, names_by_ids = vocabulary(), {}
     with tempfile.TemporaryDirectory() as scratch:
         (text := Path(scratch, "text")).write_bytes(TEXT.encode())
-        for name in PRE_TOKENIZERS:
+        for name in filter("kimi-k2".__ne__, PRE_TOKENIZERS):
             write(model := Path(scratch, "model.gguf"), metadata(record, name))
             command = ["llama-tokenize", "-m", model, "-f", text, "--ids", "--no-escape"]
             names_by_ids.setdefault(subprocess.run(command, capture_output=True, check=True).stdout, []).append(name)
     record["ids"] = {" ".join(names): json.loads(ids) for ids, names in names_by_ids.items()}
+    record["ids"]["kimi-k2"] = tiktoken_ids(record, *PRE_TOKENIZERS["kimi-k2"].patterns)
     RECORD.write_text(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n", encoding="utf-8")

@@ -1,5 +1,6 @@
 """Tokenizers, against ids recorded from llama.cpp and transformers."""
 
+import base64
 import codecs
 import json
 import shutil
@@ -23,6 +24,11 @@ def test_sentencepiece_puts_a_space_after_special_tokens(shared):
     check_case(shared / "zoo", "gguf-llama-q4_k_m")
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4-dense", "gpt_oss", "ministral3", "deepseek_v3"])
+def test_recorded_ids_of_newer_families(shared, family):
+    check_case(shared / "families" / "zoo", f"{family}-gguf")
+
+
 def check_case(zoo, name):
     case = next(case for case in json.loads((zoo / "index.json").read_text()) if case["name"] == name)
     tokenizer = load_tokenizer(zoo / case["path"])
@@ -44,13 +50,106 @@ def test_llama_cpp_test_vectors(shared, name):
         assert tokenizer.decode(ids) == text
 
 
-def test_every_pre_tokenizer_cuts_text_as_llama_cpp_does(llama_gguf):
-    record, llama_gguf.tensors = json.loads(recorded.RECORD.read_text(encoding="utf-8")), {}
+def test_every_pre_tokenizer_cuts_text_as_llama_cpp_does(llama_gguf, record):
+    llama_gguf.tensors = {}
     expected = {name: ids for names, ids in record["ids"].items() for name in names.split()}
     assert expected.keys() == PRE_TOKENIZERS.keys() >= {"smaug-bpe", "deepseek-coder", "default"}
     for name, ids in expected.items():
         llama_gguf.config = recorded.metadata(record, name)
         assert load_tokenizer(llama_gguf.write(f"{name}.gguf")).encode(recorded.TEXT) == ids, name
+
+
+@pytest.fixture(scope="module")
+def record():
+    return json.loads(recorded.RECORD.read_text(encoding="utf-8"))
+
+
+def write_kimi(folder, record, module="tokenization_kimi", start=b"", ending=b"\n", shift=0):
+    lines = recorded.ranked_lines(record)
+    (folder / "tiktoken.model").write_bytes(start + ending.join([*lines, b""]))
+    (folder / f"{module}.py").write_text("raise SystemExit")
+    named = {0: "[BOS]", 1: "[EOS]", 7: "<think>", 257 if module.endswith("shot") else 255: "[PAD]"}
+    added = {len(lines) + shift + i: {"content": text, "special": i != 7} for i, text in named.items()}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    settings |= {"auto_map": {"AutoTokenizer": [f"{module}.TikTokenTokenizer", None]}, "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return list(added)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"module": "tokenization_moonshot", "start": codecs.BOM_UTF8, "ending": b"\r\n"}],
+    ids=["kimi", "bom"],
+)
+def test_a_tiktoken_model_is_read_without_its_code(tmp_path, record, options):
+    added = write_kimi(tmp_path, record, **options)
+    load_tokenizer(tmp_path).save_pretrained(tmp_path / "saved")
+    assert "auto_map" not in (tmp_path / "saved" / "tokenizer_config.json").read_text()
+    for tokenizer in map(load_tokenizer, (tmp_path, tmp_path / "saved")):
+        ids = tokenizer.encode(f"{recorded.TEXT}[BOS][EOS]<think>[PAD]")
+        assert ids == record["ids"]["kimi-k2"] + added and tokenizer.eos_token_id == added[1]
+        assert tokenizer.decode(ids, skip_special_tokens=True) == f"{recorded.TEXT}<think>"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"module": "other"}, "only Kimi's"), ({"shift": 1}, "do not follow")]
+)
+def test_a_tiktoken_model_that_is_not_known_or_not_whole(tmp_path, record, options, message):
+    write_kimi(tmp_path, record, **options)
+    with pytest.raises(CheckpointError, match=f"{message}.*tokenizer="):
+        load_tokenizer(tmp_path)
+
+
+def test_kimis_gguf_needs_no_merges(llama_gguf, record):
+    llama_gguf.config = recorded.metadata(record, "kimi-k2")
+    del llama_gguf.config["tokenizer.ggml.merges"]
+    assert load_tokenizer(llama_gguf.write()).encode(recorded.TEXT) == record["ids"]["kimi-k2"]
+
+
+@pytest.mark.parametrize("listed", [None, ["<unk>", "<s>", "</s>", "[THINK]"]])
+def test_a_tekken_file_has_its_special_tokens_first_and_spare_tokens_last(tmp_path, record, listed):
+    tokens = [line.split()[0].decode() for line in recorded.ranked_lines(record)]
+    config = {"default_vocab_size": len(tokens) + 30, "default_num_special_tokens": 30}
+    config["pattern"] = PRE_TOKENIZERS["kimi-k2"].patterns[0]
+    tokens[0] = base64.b64encode(b"unused").decode()  # in place of <s>
+    entries = [
+        {"rank": rank, "token_bytes": text} for rank, text in enumerate([*tokens, base64.b64encode(b" sure").decode()])
+    ]
+    special = listed and [{"rank": rank, "token_str": text} for rank, text in enumerate(listed)]
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": entries, "special_tokens": special}))
+    load_tokenizer(tmp_path).save_pretrained(tmp_path / "saved")
+    for tokenizer in map(load_tokenizer, (tmp_path, tmp_path / "saved")):
+        ids = tokenizer.encode(recorded.TEXT + ("[THINK]" if listed else "[INST]") + "<SPECIAL_29>")
+        assert ids == [1, *(30 + rank for rank in record["ids"]["kimi-k2"]), 3, 29] and tokenizer.eos_token_id == 2
+        assert tokenizer.decode(ids, skip_special_tokens=True) == recorded.TEXT
+
+
+def test_gemma_4_has_merges_and_a_bos_and_no_leading_space(llama_gguf):
+    keys = {"model": "gemma4", "merges": ["▁ a", "a b"], "bos_token_id": 1, "add_bos_token": False}
+    llama_gguf.config |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    tokenizer = load_tokenizer(llama_gguf.write())
+    assert tokenizer.encode("ab ab") == [1, 7, 6, 5] and tokenizer.decode([6, 5]) == " ab"
+
+
+def test_text_is_composed_if_the_file_says_so(llama_gguf, record):
+    llama_gguf.config = recorded.metadata(record, "qwen35") | {"tokenizer.ggml.normalizer.nfc": True}
+    tokenizer = load_tokenizer(llama_gguf.write())
+    assert tokenizer.decode(tokenizer.encode("Sa\u0303o")) == "S\u00e3o"
+
+
+@pytest.mark.parametrize(
+    ("spellings", "ends"),
+    [
+        (["<|end|>", "a1", "a2"], (2, 8)),
+        (["<|end|>", "<|return|>", "<|call|>"], (2, 9, 10)),
+        (["<turn|>", "<|turn>", "<|tool_response>"], (2, 8, 10)),
+    ],
+)
+def test_the_tokens_that_end_a_reply_and_those_that_are_banned(llama_gguf, spellings, ends):
+    llama_gguf.config["tokenizer.ggml.tokens"][8:] = spellings
+    llama_gguf.config |= {"tokenizer.ggml.eot_token_id": 8, "tokenizer.ggml.suppress_tokens": [4]}
+    generation = llama_gguf.load().generation
+    assert (generation.eos_token_ids, generation.rules) == (ends, {"suppress_tokens": [4]})
 
 
 def test_llama_3_is_known_without_its_pre_tokenizers_name(llama_gguf):

@@ -127,8 +127,10 @@ def read_gguf_generation(metadata: Settings, eos_token_ids: tuple[int, ...]) -> 
         in_sampling[_GGUF + "xtc_probability"] = 0
     if not _is_our_order(metadata.text(_GGUF + "sequence", ""), defaults):
         in_sampling[_GGUF + "sequence"] = None
+    banned = metadata.checked("tokenizer.ggml.suppress_tokens", _RULES["suppress_tokens"], "a list of token ids", [])
     return dataclasses.replace(
         defaults,
+        rules={"suppress_tokens": banned} if banned else {},
         unfollowed=_changed(metadata, {_GGUF + "penalty_last_n": -1} if penalizes else {}),
         unfollowed_in_sampling=_changed(metadata, in_sampling),
     )
