@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from qjax.text.reply import ReplyParser
 # Runs the template as `apply_chat_template` does, and raises a ValueError where that fails.
 Render = Callable[..., str]
 
-_ASKED, _SAID, _NAME, _KEY = "ProbeAsked", "ProbeSaid", "probe_tool", "probe_key"
+_ASKED, _SAID, _FOUND, _NAME, _KEY = "ProbeAsked", "ProbeSaid", "ProbeFound", "probe_tool", "probe_key"
 _USER = {"role": "user", "content": _ASKED}
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "integer", "description": "A"}}, "required": [_KEY]}
 _BARE_TOOL = {"type": "function", "function": {"name": _NAME}}
@@ -28,13 +29,14 @@ class Habits(NamedTuple):
         calls: None if the convention is unknown.
         lead: What it writes before the name of a message's first call.
         wants_text: Whether a call's arguments must be text, and not a dict.
+        turns_with_text: Of a chat's messages with calls, in how many it writes their text before the results.
     """
 
     calls: Calls | None = None
     lead: str = ""
     wants_text: bool = False
     writes_several: bool = True
-    writes_text_beside: bool = True
+    turns_with_text: int = sys.maxsize
     writes_tools: bool = True
     takes_bare_tools: bool = True
 
@@ -53,12 +55,23 @@ def detect_habits(render: Render) -> Habits:
     offer = _tried(render, [_USER], tools=[_TOOL], add_generation_prompt=True)
     answer = _tried(render, [_USER, {"role": "assistant", "content": _SAID}], tools=[_TOOL])
 
-    @functools.cache
-    def write(ids: tuple[str, ...], wants_text: bool, content: str = "") -> str:
+    def turn(ids: tuple[str, ...], wants_text: bool, content: str = "") -> dict[str, Any]:
         arguments = [{_KEY: 7 + index} for index in range(len(ids))]
         functions = [{"name": _NAME, "arguments": json.dumps(each) if wants_text else each} for each in arguments]
         calls = [{"id": i, "type": "function", "function": each} for i, each in zip(ids, functions, strict=True)]
-        return _tried(render, [_USER, {"role": "assistant", "content": content, "tool_calls": calls}], tools=[_TOOL])
+        return {"role": "assistant", "content": content, "tool_calls": calls}
+
+    @functools.cache
+    def write(ids: tuple[str, ...], wants_text: bool) -> str:
+        return _tried(render, [_USER, turn(ids, wants_text)], tools=[_TOOL])
+
+    def turns_with_text(ids: tuple[str, ...], wants_text: bool) -> int:
+        said, result = turn(ids, wants_text, _SAID), {"role": "tool", "tool_call_id": ids[0], "content": _FOUND}
+        for count, earlier in enumerate(([], [turn(ids, wants_text), result])):
+            text = _tried(render, [_USER, *earlier, said, result], tools=[_TOOL])
+            if _FOUND not in text.partition(_SAID)[2] or text.rpartition(_ASKED)[2].count(_KEY) <= count:
+                return count
+        return sys.maxsize
 
     habits = Habits(writes_tools=_NAME in offer)
     habits = habits._replace(takes_bare_tools=bool(_tried(render, [_USER], tools=[_BARE_TOOL])) or not offer)
@@ -77,13 +90,12 @@ def detect_habits(render: Render) -> Habits:
                 fitting.append((is_exact, calls, ids, reply[start:].partition(_NAME)[0]))
         if fitting:
             _, calls, ids, lead = max(fitting, key=lambda each: each[0])
-            beside = write(ids[:1], wants_text, _SAID).rpartition(_ASKED)[2]
             return habits._replace(
                 calls=calls,
                 lead=lead,
                 wants_text=wants_text,
                 writes_several=_reply_in(write(ids, wants_text), offer, answer).count(_KEY) > 1,
-                writes_text_beside=_SAID in beside and _KEY in beside,
+                turns_with_text=turns_with_text(ids[:1], wants_text),
             )
     if writes_names:
         return habits

@@ -30,24 +30,25 @@ def write_chat(render: Render, thought: Thought, habits: Habits, messages: Seque
     if not habits.writes_several:
         chat = list(_one_call_a_turn(chat))
 
-    # Text that the template would drop is put before its call afterwards. A number before the name shows where.
+    # Text that the template would drop or misplace is put before its call afterwards, where a number shows.
     secret, texts = f"{secrets.randbelow(10**20):020}", list[str]()
-    for message in chat:
-        if "tool_calls" in message:
-            functions = [dict(call["function"]) for call in message["tool_calls"]]
-            if message["content"].strip() and not (habits.writes_text_beside or thought.headers):
-                functions[0]["name"] = f"{secret}{len(texts):08}{functions[0]['name']}"
-                texts.append(message["content"])
-                message["content"] = ""
-            for function in functions if habits.wants_text else ():
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-            pairs = zip(message["tool_calls"], functions, strict=True)
-            message["tool_calls"] = [{**call, "function": function} for call, function in pairs]
+    for turn, message in enumerate(message for message in chat if "tool_calls" in message):
+        functions = [dict(call["function"]) for call in message["tool_calls"]]
+        if message["content"].strip() and turn >= habits.turns_with_text and not thought.headers:
+            functions[0]["name"] = f"{secret}{len(texts):08}{functions[0]['name']}"
+            texts.append(message["content"])
+            message["content"] = ""
+        for function in functions if habits.wants_text else ():
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        pairs = zip(message["tool_calls"], functions, strict=True)
+        message["tool_calls"] = [{**call, "function": function} for call, function in pairs]
     parts = re.split(rf"{secret}([0-9]{{8}})", render(chat, **arguments))
+    # DeepSeek's template opens only a chat's first calls.
+    leads = [lead for lead in (habits.lead, habits.lead.removeprefix(calls.forms[0].opening)) if lead]
     for index in range(1, len(parts), 2):
         number, before, parts[index] = int(parts[index]), parts[index - 1], ""
-        if habits.lead and before.endswith(habits.lead) and texts[number]:
-            parts[index - 1] = before.removesuffix(habits.lead) + texts[number] + "\n" + habits.lead
+        if texts[number] and (lead := next(filter(before.endswith, leads), None)):
+            parts[index - 1] = before.removesuffix(lead) + texts[number] + "\n" + habits.lead
             texts[number] = ""
     return "".join(parts)
 

@@ -1,5 +1,7 @@
 """Whatever a chat holds reaches its prompt, or the chat is refused."""
 
+import re
+
 import pytest
 
 from qjax.text.template import ChatRenderer
@@ -28,6 +30,11 @@ CHATS = [
     ([FIRST, said("assistant", "ANSWER", tool_calls=CALLS), RESULT], TOOLS),
     ([FIRST, ANSWER, RESULT], None),
 ]
+# Mistral's template takes reasoning only as content. Gemma's would close the model's turn and not open another.
+CHANGED = {
+    ("mistralai-Ministral-3-14B-Reasoning-2512", 4): r"\[/INST\]\[THINK\]old\[/THINK\]ANSWER",
+    ("gemma4", 8): r"(?s)model\nANSWER\n<\|tool_call>.*<tool_response\|>\Z",
+}
 
 
 def render(tokenizer, template, messages, tools=None, **variables):
@@ -46,7 +53,7 @@ def test_a_public_template_loses_nothing_and_is_left_alone_where_it_can_be(share
             except Exception:  # The template refuses by itself.
                 continue
             outcomes[path.stem, index] = arrives = all(word in text for word in WORDS if word in str((messages, tools)))
-            if arrives:
+            if arrives and (path.stem, index) not in CHANGED:
                 assert render(tokenizer, template, messages, tools, bos_token="").token_ids == tokenizer.encode(text)
                 continue
             try:
@@ -55,6 +62,7 @@ def test_a_public_template_loses_nothing_and_is_left_alone_where_it_can_be(share
                 assert "would not reach the model" in str(error)
             else:
                 assert all(word in text for word in WORDS if word in str((messages, tools)))
+                assert re.search(CHANGED.get((path.stem, index), ""), text)
     assert not outcomes["phi4_mini", 5] and not outcomes["phi3", 9] and outcomes["qwen3", 3]
     assert sum(outcomes.values()) > 200
 

@@ -138,12 +138,15 @@ def test_calls_go_back_in_whatever_their_ids_and_company(templates, tokenizer_of
         {"role": "tool", "tool_call_id": "toolu_" * 9, "content": "SECOND"},
         {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [call("a", {"k": "LAST"})]},
         {"role": "tool", "tool_call_id": "a", "content": "THIRD"},
+        {"role": "assistant", "content": "LATER", "tool_calls": [call("a", {"k": "AGAIN"})]},
+        {"role": "tool", "tool_call_id": "a", "content": "FOURTH"},
     ]
     for name, text in templates.items():
         builder = builder_with(tokenizer_of("byte_level"), text)
         prompt = builder.tokenizer.decode(render(builder, text, messages, tools).token_ids)
-        words = "BARE", "BESIDE", "ONE", "CUT", "FIRST", "SECOND", "LAST", "THIRD"
+        words = "BARE", "BESIDE", "ONE", "CUT", "FIRST", "SECOND", "LAST", "THIRD", "AGAIN"
         assert [word for word in words if word not in prompt] == [] and prompt.count("BESIDE") == 1, name
+        assert re.search("BESIDE.*FIRST.*LATER.*FOURTH", prompt, re.DOTALL), name
         assert not re.search(r"\d{20}", prompt)
 
 
