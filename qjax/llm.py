@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from checkpoints_convert import GenerationDefaults
 from qjax import checks
+from qjax.engine.adapters import Adapters
 from qjax.engine.engine import Engine
 from qjax.engine.hosts import spans_processes
 from qjax.engine.programs import Programs
 from qjax.engine.request_builder import RequestBuilder
 from qjax.engine.scores import Score, score_all
 from qjax.model import Decoder
-from qjax.sampling.options import GenerateOptions, LibraryOptions, for_each_prompt
+from qjax.sampling.options import Each, GenerateOptions, LibraryOptions, for_each_prompt
 from qjax.summary import Summary, summarize
 from qjax.text import prompts
 from qjax.text.messages import Tool
@@ -36,17 +37,25 @@ class LLM:
         tokenizer: "PreTrainedTokenizerBase | None",
         *,
         defaults: GenerationDefaults,
+        adapters: Adapters,
         progress: bool | None = None,
     ) -> None:
         model, capacity = programs.model, programs.capacity
         self._tokenizer = tokenizer
         self._defaults = defaults
         self._progress = progress
+        self._adapters = adapters
         self._builder = RequestBuilder(
-            tokenizer, defaults, vocab_size=model.config.vocab_size, max_model_len=capacity.max_model_len
+            tokenizer,
+            defaults,
+            vocab_size=model.config.vocab_size,
+            max_model_len=capacity.max_model_len,
+            adapters=adapters,
         )
         model.num_tokens = self._builder.num_tokens  # for `generate_tokens`, which sees no tokenizer
         self.engine = Engine(programs, self._builder.num_tokens, progress=progress)
+        if adapters.room is not None:
+            self.engine.make_room(adapters.room)
         self._summary: Summary | None
         self._renew_summary()
 
@@ -59,6 +68,8 @@ class LLM:
     def model(self, model: Decoder) -> None:
         if not isinstance(model, Decoder):
             raise checks.refusal("llm.model", "a qjax model", model)
+        if self.adapters and _linear_shapes(model) != _linear_shapes(self.model):
+            raise ValueError("The new model's linear layers differ from the old one's. Remove the adapters first.")
         self.engine.use_model(model)
         self._renew_summary()
 
@@ -68,6 +79,22 @@ class LLM:
         if self._tokenizer is None:
             raise AttributeError("This model was built without a tokenizer.")
         return self._tokenizer
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that `adapter=` takes, in the order in which they were added."""
+        return self._adapters.names
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        """Reads a LoRA adapter from a folder or a Hub id, for calls that give its name as `adapter=`.
+
+        It replaces any of the same name. Requests that are under way finish with the one that they began with.
+        """
+        self._adapters.add(name, source, revision, self.model, self.engine.make_room)
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that are under way still finish with it."""
+        self._adapters.remove(name)
 
     @overload
     def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[LibraryOptions]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -111,6 +138,7 @@ class LLM:
                 pydantic class.
             regex: A regular expression that the whole text must match.
             choices: A list of strings, one of which the text must be.
+            adapter: The name of one from `add_adapter`. None is `llm.model` as it is.
             add_special_tokens: Lets the tokenizer add its BOS to a text prompt. True by default.
             skip_special_tokens: Leaves control tokens out of the text. True by default.
         """
@@ -173,14 +201,15 @@ class LLM:
         return self.engine.stream(*self._builder.build([prompt], 1, options))
 
     @overload
-    def score(self, prompt: Prompt, *, top_k: int = 0) -> Score: ...  # type: ignore[overload-overlap]
+    def score(self, prompt: Prompt, *, top_k: int = 0, adapter: Each[str | None] = None) -> Score: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, prompt: Sequence[Prompt], *, top_k: int = 0) -> list[Score]: ...
-    def score(self, prompt: Any, *, top_k: int = 0) -> Any:
+    def score(self, prompt: Sequence[Prompt], *, top_k: int = 0, adapter: Each[str | None] = None) -> list[Score]: ...
+    def score(self, prompt: Any, *, top_k: int = 0, adapter: Each[str | None] = None) -> Any:
         """The log-probability of each token of a prompt, which is text or token ids. A list of prompts gives a list.
 
         Args:
             top_k: Also reports this many of the likeliest tokens at each place.
+            adapter: As in `generate`: one name, or one for each prompt.
         """
         model, max_model_len = self.model, self.engine.capacity.max_model_len
         top_k = checks.integer("top_k", top_k, minimum=0)
@@ -199,7 +228,8 @@ class LLM:
                     f"{name.capitalize()} has {len(batch[-1])} tokens, more than max_model_len={max_model_len}. "
                     "Score it in parts, or load the model with a larger max_model_len."
                 )
-        scores = score_all(self.engine, batch, top_k)
+        options = for_each_prompt(LibraryOptions(adapter=adapter), len(batch))
+        scores = score_all(self.engine, batch, top_k, [self._adapters.find(own.get("adapter")) for own in options])
         return scores if is_batch else scores[0]
 
     def warmup(self) -> None:
@@ -222,6 +252,7 @@ class LLM:
     def close(self) -> None:
         """Lets go of the weights and the cache."""
         self.engine.close()
+        self._adapters.clear()
         self._summary = None
 
     def __enter__(self) -> Self:
@@ -254,6 +285,10 @@ class LLM:
         if n is None:
             return completions
         return [completions[start : start + each] for start in range(0, len(completions), each)]
+
+
+def _linear_shapes(model: Decoder) -> dict[str, tuple[int, int]]:
+    return {path: module.shapes[index][1] for path, module, index in model.projections()}
 
 
 def _is_batch(value: Any) -> bool:

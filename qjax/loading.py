@@ -27,6 +27,7 @@ from checkpoints_convert import (
 )
 from qjax import checks
 from qjax.compiling import persistent_compiles
+from qjax.engine.adapters import Adapters
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.engine.programs import Programs
 from qjax.llm import LLM
@@ -54,6 +55,8 @@ class _EngineOptions:
     max_num_seqs: int | None = None
     kv_cache_bytes: int | None = None
     enable_prefix_caching: bool = True
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
     generation_config: Literal["auto"] | None = "auto"
     enforce_eager: bool = False
     progress: bool | None = None
@@ -66,6 +69,8 @@ class _EngineOptions:
         self.max_model_len = checks.optional_integer("max_model_len", self.max_model_len, minimum=2)
         self.max_num_seqs = checks.optional_integer("max_num_seqs", self.max_num_seqs, minimum=1)
         self.kv_cache_bytes = checks.optional_integer("kv_cache_bytes", self.kv_cache_bytes, minimum=1)
+        self.max_loras = checks.optional_integer("max_loras", self.max_loras, minimum=1)
+        self.max_lora_rank = checks.optional_integer("max_lora_rank", self.max_lora_rank, minimum=1)
         if self.generation_config not in ("auto", None):
             raise checks.refusal("generation_config", "'auto' or None", self.generation_config)
         self.enable_prefix_caching = checks.flag("enable_prefix_caching", self.enable_prefix_caching)
@@ -89,6 +94,8 @@ def load(
     tensor_parallel_size: int = 1,
     mesh: Mesh | None = None,
     adapter: Source | None = None,
+    max_loras: int | None = None,
+    max_lora_rank: int | None = None,
     generation_config: Literal["auto"] | None = "auto",
     backend: str = "auto",
     attention_backend: str = "auto",
@@ -113,6 +120,8 @@ def load(
         tensor_parallel_size: The devices among which each layer is shared.
         mesh: Your own devices instead. Layers are shared along its axis "model", and batches along "data".
         adapter: A LoRA adapter in PEFT's format: a folder or a Hub id. It replaces any that `source` holds.
+        max_loras: The most adapters that `add_adapter` may hold. Within this and `max_lora_rank`, it compiles nothing.
+        max_lora_rank: Their largest rank. A limit that is not given grows when it must, which compiles again.
         generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
         backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
         attention_backend: The same for attention, which also takes "cudnn".
@@ -245,4 +254,5 @@ def _build(
     defaults = checkpoint.generation
     if options.generation_config is None:
         defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)
-    return LLM(programs, tokenizer.result(), defaults=defaults, progress=options.progress)
+    adapters = Adapters(options.max_loras, options.max_lora_rank)
+    return LLM(programs, tokenizer.result(), defaults=defaults, adapters=adapters, progress=options.progress)

@@ -27,7 +27,7 @@ def chat(
     *,
     template: flags.Template,
     sampling: flags.Sampling,
-    load: Annotated[flags.Load, Some(without=["max_num_seqs"])],
+    load: Annotated[flags.Load, Some(without=flags.FOR_SERVING)],
 ) -> None:
     """Talk to a model in the terminal. From a pipe or a file, each line is a turn."""
     options: dict[str, Any] = {"max_tokens": None} | sampling.given() | template.given()

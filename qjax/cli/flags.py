@@ -20,6 +20,8 @@ class Load(Group):
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
     tokenizer: Annotated[str | None, Option(help="Another source to take the tokenizer from.")] = None
     adapter: Annotated[str | None, Option(help="A LoRA adapter in PEFT's format: a folder or a Hub id.")] = None
+    max_loras: Annotated[int | None, Option(help="The most named adapters at once.")] = None
+    max_lora_rank: Annotated[int | None, Option(help="The largest rank of a named adapter.")] = None
     dtype: Annotated[str | None, Option(help="Of the activations: auto, bfloat16, float16 or float32.")] = None
     quantization: Annotated[
         str | None, Option(help="Quantize a float checkpoint: w4a16, w8a16, w8a8, fp8, ptpc_fp8 or fp8_block.")
@@ -46,6 +48,8 @@ class Load(Group):
         return super().given() | ({"generation_config": None} if ignores_defaults else {})
 
 
+# Those that only a server has use for.
+FOR_SERVING = ("max_num_seqs", "max_loras", "max_lora_rank")
 # Those that say what a saved model holds.
 STORED = ("revision", "tokenizer", "dtype", "quantization", "kv_cache_dtype", "quantization_param_path")
 

@@ -26,7 +26,7 @@ def generate(
     *,
     template: flags.Template,
     sampling: flags.Sampling,
-    load: Annotated[flags.Load, Some(without=["max_num_seqs"])],
+    load: Annotated[flags.Load, Some(without=flags.FOR_SERVING)],
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     if prompt is not None and file is not None:
@@ -72,7 +72,7 @@ def bench(
     as_json: flags.AsJson = False,
     *,
     workload: _Workload,
-    load: Annotated[flags.Load, Some(without=["tokenizer", "max_num_seqs", "generation_config"])],
+    load: Annotated[flags.Load, Some(without=["tokenizer", "generation_config", *flags.FOR_SERVING])],
 ) -> None:
     """Measure tokens per second, compile time and memory."""
     from qjax.bench import Workload, run

@@ -14,11 +14,13 @@ import numpy as np
 
 from qjax.compiling import Urgency
 from qjax.engine import hosts
+from qjax.engine.planning import free_beside
 from qjax.engine.programs import Name, Programs, describe
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.runner import Launch, Runner
 from qjax.engine.scheduler import Scheduler, Work
 from qjax.model import Decoder
+from qjax.model.banks import Room
 from qjax.model.mesh import outside_any_mesh
 from qjax.sampling.stages import NOT_FINITE
 from qjax.text.outputs import Completion, Piece
@@ -185,6 +187,14 @@ class Engine:
             self._fail_all("llm.model was replaced")
             self.runner.programs.use_model(model)
 
+    def make_room(self, room: Room) -> None:
+        """For requests with adapters. It may only grow, and those that are running go on."""
+        with self._turn():
+            self.runner.forget_adapters()
+            free_beside(self.model, room)
+            self.runner.programs.use_room(room)
+            self.scheduler.max_adapters = room.slots
+
     def close(self) -> None:
         with self._turn():
             if self._open_runner is not None:
@@ -246,7 +256,7 @@ class Engine:
         """Gives the compiles that the next step has to wait for."""
         runner, previous, launch, compiles = self.runner, self._in_flight, None, {}
         if (work := self.scheduler.plan(all_read=previous is None)) is not None:
-            wanted = runner.wanted(work)
+            work, wanted = runner.with_room(work), runner.wanted(work)
             compiles = runner.programs.request(runner.programs_for(work, wanted), Urgency.NOW)
             if hosts.spans_processes(self._mesh):  # which finish compiling at different times, and must plan alike
                 compiles = {}
@@ -263,7 +273,7 @@ class Engine:
 
     def _run_on_padding(self) -> None:
         runner = self.runner
-        for work in map(Work, self.capacity.shapes.all * 2):  # XLA builds its graphs at the second launch
+        for work in map(Work, runner.programs.shapes * 2):  # XLA builds its graphs at the second launch
             launch = runner.launch(work, runner.wanted(work))
             if launch.report is None:
                 runner.choose(launch)

@@ -13,12 +13,15 @@ from rich.filesize import decimal
 from checkpoints_convert import Checkpoint
 from pallas_kernels import PAGE_SIZE, default_device
 from qjax.engine import hosts, memory
+from qjax.engine.adapters import stated_room
 from qjax.engine.capacity import Capacity, bytes_to_hold, plan_capacity
 from qjax.engine.memory import MAX_SHARE_OF_FREE, Memory
 from qjax.model import Decoder
+from qjax.model.banks import Room
 from qjax.model.sharding import possible_counts
 from qjax.model.state import Pool
 from qjax.weights import ModelOptions
+from qjax.weights.banks import bank_types
 from qjax.weights.estimates import FLOAT_SOURCES, pools_for, weight_bytes
 
 _SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")
@@ -33,6 +36,8 @@ class CacheOptions:
     kv_cache_bytes: int | None = None
     take_free_memory: bool = False
     enable_prefix_caching: bool = True
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
 
 
 def refuse_what_cannot_fit(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:
@@ -48,12 +53,28 @@ def refuse_what_cannot_fit(checkpoint: Checkpoint, options: ModelOptions, wanted
 
 def plan_cache(model: Decoder, wanted: CacheOptions, checkpoint: Checkpoint, options: ModelOptions) -> Capacity:
     """The capacity for a model that is on its devices, or for an outline. Every process of a mesh gets the same."""
+    free = free_beside(model, stated_room(wanted.max_loras, wanted.max_lora_rank))
+    return _plan(free, model.device, model.pools, checkpoint, options, wanted)
+
+
+def free_beside(model: Decoder, room: Room | None) -> int:
+    """The bytes that a model or an outline leaves on each device, with banks for adapters. Those must fit."""
+
+    def to_come(tree: object) -> int:
+        outlined = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.ShapeDtypeStruct))
+        return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in outlined)
+
     devices = [model.device] if model.mesh is None else model.mesh.local_devices
-    outlined = (leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.ShapeDtypeStruct))
-    to_come = sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in outlined)
-    return _plan(
-        _agreed_free_bytes(devices, model.mesh) - to_come, devices[0], model.pools, checkpoint, options, wanted
-    )
+    free = _agreed_free_bytes(devices, model.mesh) - to_come(model)
+    if room is None:
+        return free
+    # An adapter that is on its way to a slot takes as much as one more.
+    if (banks := to_come(bank_types(model, room._replace(slots=room.slots + 1)))) > free:
+        raise ValueError(
+            f"Room for {room.slots} adapters of rank {room.rank} takes {decimal(banks)}, and {decimal(free)} is free. "
+            "Use fewer or smaller ones, and give max_loras and max_lora_rank, so that the KV cache leaves them room."
+        )
+    return free - banks
 
 
 def _plan_from_headers(checkpoint: Checkpoint, options: ModelOptions, wanted: CacheOptions) -> None:

@@ -18,17 +18,22 @@ from qjax.engine import packing, steps
 from qjax.engine.capacity import Capacity
 from qjax.engine.shapes import Shape
 from qjax.model import Decoder
+from qjax.model.banks import Room
 from qjax.model.mesh import model_specs
 from qjax.sampling.options import USUAL_TOP_LOGPROBS
+from qjax.weights.banks import Banks, bank_types
 
-# A step's shape; the choice of tokens, with so many of the likeliest; or "tables", which sets those for penalties.
-Name = Shape | int | str
+# A step's shape; the choice of tokens, with so many of the likeliest; "tables", which sets those for penalties; or the
+# room of the banks in which it sets a slot.
+Name = Shape | int | str | Room
 # A smaller model compiles so quickly that starting other processes, or compiling what nobody asked for, would not pay.
 _LARGE_MODEL_BYTES = 64 * 2**20
 _FOR_A_FIRST_ANSWER = 3
 
 
 def describe(name: Name) -> str:
+    if isinstance(name, Room):
+        return "the placing of adapters"
     return str(name) if isinstance(name, Shape) else "sampling" if isinstance(name, int) else "penalties"
 
 
@@ -43,6 +48,8 @@ class Programs:
         self.width = pages_for(capacity.max_model_len)
         self._logit_rows = max(capacity.max_num_seqs, self.capacity.shapes.scoring.wanted)
         self._eager = eager
+        self._compiles_ahead = False
+        self.room: Room | None = None
         self._owner = object()
         weakref.finalize(self, compiler.withdraw, self._owner)
         self._forms: dict[object, dict[Name, compiler.Job]] = {}
@@ -62,6 +69,17 @@ class Programs:
         self._jobs = self._forms.setdefault((self._structure, tuple(map(_type_of, self.weights))), {})
         self._steps: dict[Shape, steps.Step] = {}
 
+    def use_room(self, room: Room) -> None:
+        """Adds the programs for steps with adapters. A step without any keeps its own."""
+        self.room = room._replace(slots=min(room.slots, self.capacity.max_num_seqs))
+        if self._compiles_ahead:
+            self.compile_ahead()
+
+    @property
+    def shapes(self) -> list[Shape]:
+        rooms = [None] if self.room is None else [None, self.room]
+        return [shape._replace(room=room) for room in rooms for shape in self.capacity.shapes.all]
+
     @property
     def is_large(self) -> bool:
         return sum(each.size * each.dtype.itemsize for each in self.weights) >= _LARGE_MODEL_BYTES
@@ -69,8 +87,8 @@ class Programs:
     @property
     def names(self) -> list[Name]:
         """All that are ever needed, apart from longer lists of log-probabilities. A first answer's come first."""
-        first, second, *rest = self.capacity.shapes.all
-        return [first, second, self.choice(0), *rest, "tables"]
+        first, second, *rest = self.shapes
+        return [first, second, self.choice(0), *rest, "tables", *([self.room] if self.room else [])]
 
     def choice(self, num_top: int) -> int:
         size = USUAL_TOP_LOGPROBS if num_top <= USUAL_TOP_LOGPROBS else 1 << (num_top - 1).bit_length()
@@ -84,6 +102,7 @@ class Programs:
         return self._steps[shape]
 
     def compile_ahead(self, *, only_first: bool = False) -> None:
+        self._compiles_ahead = True
         if self.is_large:
             self.request(self.names[:_FOR_A_FIRST_ANSWER], Urgency.SOON)
             self.request(() if only_first else self.names, Urgency.LATER)
@@ -112,8 +131,10 @@ class Programs:
         compiler.withdraw(self._owner)
 
     def new_arrays(self) -> dict[str, Any]:
-        with persistent_compiles():
-            return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), self._array_types())
+        return _zeros(self._array_types())
+
+    def new_banks(self, room: Room) -> Banks:
+        return _zeros(bank_types(self.model, room))
 
     def _array_types(self) -> dict[str, Any]:
         capacity, vocabulary = self.capacity, self.model.config.vocab_size
@@ -136,6 +157,9 @@ class Programs:
         def words(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, np.int32, sharding=self.placement)
 
+        if isinstance(name, Room):
+            banks = [bank_types(self.model, room) for room in (name, name._replace(slots=1))]
+            return recipe(steps.set_adapter, (), (*banks, words()), donated=(0,))
         if isinstance(name, str):
             return recipe(steps.set_tables, (), (rows[1], bias, words(2 * bias.shape[1] + 1)), donated=(0, 1))
         if isinstance(name, int):
@@ -143,9 +167,13 @@ class Programs:
             return recipe(steps.choose, (self.capacity.shapes.choices, name, target), arguments, donated=(1, 2))
         step = self.step(name)
         function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (pending, rows[0]))
-        return recipe(
-            function, (step,), (self.weights, state, *middle, words(packing.size_of(step.layout))), donated=(1, 2)
-        )
+        weights = self.weights if name.room is None else (self.weights, bank_types(self.model, name.room))
+        return recipe(function, (step,), (weights, state, *middle, words(packing.size_of(step.layout))), donated=(1, 2))
+
+
+def _zeros(types: Any) -> Any:
+    with persistent_compiles():
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), types)
 
 
 def _type_of(array: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from jaxtyping import Float32, Int32
 from qjax.sampling.options import USUAL_TOP_LOGPROBS, Constraint, RandomKey, Sampling
 from qjax.text.detokenizing import TextStream
 from qjax.text.outputs import Completion, FinishReason, Piece, Timing
+from qjax.weights.banks import HostAdapter
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -20,7 +21,7 @@ class Request:
         max_tokens: Already cut to what the context leaves.
         min_tokens: While it has fewer tokens, the sampler must choose none of `end_token_ids`, and nothing ends it.
         text: None if there is no tokenizer.
-        prefix_scope: Only requests with equal scopes reuse each other's pages.
+        prefix_scope: Only requests with equal scopes, and the same `adapter`, reuse each other's pages.
         on_end: Called in the step in which it finishes or fails.
         is_watched: Whether someone sees its tokens as they come, so that prompts must not hold them up for long.
         cancelled: Set from any thread. The engine drops the request at its next step.
@@ -36,6 +37,7 @@ class Request:
     end_token_ids: frozenset[int] = frozenset()
     text: TextStream | None = None
     constraint: Constraint | None = None
+    adapter: HostAdapter | None = None
     prefix_scope: Hashable = None
     on_end: Callable[["Request"], object] | None = None
 
@@ -62,6 +64,11 @@ class Request:
     def max_cached_length(self) -> int:
         """The last token is never fed back, so it takes no room in the cache."""
         return len(self.prompt_token_ids) + self.max_tokens - 1
+
+    @property
+    def page_scope(self) -> Hashable:
+        """All but its tokens that must agree for a page to be reused."""
+        return self.prefix_scope, self.adapter and self.adapter.identity
 
     @property
     def adjusts(self) -> bool:

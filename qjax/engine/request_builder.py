@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoints_convert import GenerationDefaults
 from qjax import checks
+from qjax.engine.adapters import Adapters
 from qjax.engine.request import Request
 from qjax.sampling import grammar
 from qjax.sampling.bans import Bans
@@ -50,7 +51,9 @@ class RequestBuilder:
         *,
         vocab_size: int,
         max_model_len: int,
+        adapters: Adapters | None = None,
     ) -> None:
+        self.adapters = adapters or Adapters()
         self.tokenizer = tokenizer
         self.detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.vocab_size = self.num_tokens = vocab_size
@@ -108,6 +111,7 @@ class RequestBuilder:
                 sampling = read_sampling(own, self._defaults, self.vocab_size)
                 stopping = read_stopping(own, self._eos_token_ids, self.vocab_size)
                 form = grammar.read_answer_form(own)
+                adapter = self.adapters.find(own.get("adapter"))
             add_special_tokens = checks.flag("add_special_tokens", own.get("add_special_tokens", True))
             skip_special_tokens = checks.flag("skip_special_tokens", own.get("skip_special_tokens", True))
             chat = prompt if isinstance(prompt, ChatPrompt) else None
@@ -127,6 +131,7 @@ class RequestBuilder:
                     end_token_ids=stopping.token_ids | self._ends_of_calls(chat, own),
                     text=self._text_stream(chat, ending, skip_special_tokens, is_exact=form is not None),
                     constraint=self._bans.constraint(token_ids, copy.copy(constraint)),
+                    adapter=adapter,
                 )
                 # With a seed of its own, a prompt counts as the first of its own call.
                 for key in random_keys(own.get("seed"), 0 if has_own_seeds else index, n)

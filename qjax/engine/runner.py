@@ -13,8 +13,10 @@ from qjax.engine.programs import Name, Programs
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.scheduler import Slot, Work
 from qjax.engine.steps import SETTINGS
+from qjax.model.banks import Room
 from qjax.sampling.sampler import Needs
 from qjax.sampling.stages import ENDS, GENERATED, IN_PROMPT
+from qjax.weights.banks import HostAdapter, slot_contents
 
 _STEP, _FORCED = (list(SETTINGS.names or ()).index(name) for name in ("step", "forced"))
 
@@ -67,6 +69,17 @@ class Runner:
         self._arrays: dict[str, Any] = {}
         self._reports: dict[int, Any] = {}
         self._seated: dict[int, tuple[Slot, list[int]]] = {}
+        self.forget_adapters()
+
+    def forget_adapters(self) -> None:
+        self._arrays.pop("banks", None)
+        # The slot of each adapter in the banks, by its identity, with the least recently used first.
+        self._banked: dict[object, int] = {}
+
+    def with_room(self, work: Work) -> Work:
+        if not any(span.slot.request.adapter for span in (*work.singles, *work.chunks)):
+            return work
+        return work._replace(shape=work.shape._replace(room=self.programs.room))
 
     def wanted(self, work: Work) -> Wanted:
         slots: list[Slot | None] = [span.slot for span in work.singles]
@@ -87,7 +100,8 @@ class Runner:
 
     def programs_for(self, work: Work, wanted: Wanted) -> list[Name]:
         adjusts = any(span.slot.request.adjusts for span in work.chunks)
-        return [work.shape, *[self.programs.choice(wanted.num_top)] * (work.shape.steps == 1), *["tables"] * adjusts]
+        names: list[Name] = [work.shape, *[self.programs.choice(wanted.num_top)] * (work.shape.steps == 1)]
+        return [*names, *["tables"] * adjusts, *([work.shape.room] if work.shape.room else [])]
 
     def launch(self, work: Work, wanted: Wanted) -> Launch:
         arrays, (shape, singles, chunks) = self._arrays, work
@@ -102,11 +116,11 @@ class Runner:
         if shape.has_chunks:
             _lay_out_chunks(inputs, work)
         self._fill_choice(inputs, wanted)
-        launch, program, weights = (
-            Launch(work, wanted, int(inputs["branch"])),
-            self.programs[shape],
-            self.programs.weights,
-        )
+        weights: steps.Weights = self.programs.weights
+        if shape.room is not None:
+            self._fill_adapters(inputs, work, shape.room)
+            weights = self.programs.weights, arrays["banks"]
+        launch, program = Launch(work, wanted, int(inputs["branch"])), self.programs[shape]
         if shape.steps == 1:
             results = program(weights, arrays["state"], arrays["pending"], arrays["rows"][0], self._put(words))
             arrays["state"], arrays["pending"] = results
@@ -160,6 +174,25 @@ class Runner:
         last, histories = arrays["rows"]
         histories, arrays["bias"] = self.programs["tables"](histories, arrays["bias"], self._put(words))
         arrays["rows"] = last, histories
+
+    def _fill_adapters(self, inputs: dict[str, np.ndarray], work: Work, room: Room) -> None:
+        """Gives a slot to each of the step's adapters. The device ends earlier steps before it overwrites one."""
+        arrays, banked = self._arrays, self._banked
+        if "banks" not in arrays:
+            arrays["banks"] = self.programs.new_banks(room)
+        adapters = [span.slot.request.adapter for span in (*work.singles, *work.chunks)]
+        needed: dict[object, HostAdapter] = {each.identity: each for each in adapters if each}
+        banked |= {identity: banked.pop(identity) for identity in needed if identity in banked}
+        for identity, adapter in needed.items():
+            if identity not in banked:
+                slot = len(banked) if len(banked) < room.slots else banked.pop(next(iter(banked)))
+                contents = slot_contents(self.programs.model, adapter, room.rank)
+                (arrays["banks"],) = self.programs[room](arrays["banks"], contents, self._put(np.array(slot, np.int32)))
+                banked[identity] = slot
+        choices = np.array([banked[each.identity] + 1 if each else 0 for each in adapters] + [0])
+        if work.shape.has_chunks:  # A strip of -1 takes the last of the choices.
+            inputs["adapters"][:] = choices[inputs["strips"]].repeat(STRIP)
+        inputs["adapters"][: len(work.singles)] = choices[: len(work.singles)]
 
     def _fill_choice(self, inputs: dict[str, np.ndarray], wanted: Wanted) -> None:
         rows, count = np.full(len(inputs["settings"]), self._rows), len(wanted.slots)

@@ -71,6 +71,7 @@ class Scheduler:
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Slot] = []
         self.preemptions = self.prompt_tokens_computed = self.prompt_tokens_reused = 0
+        self.max_adapters = 0  # the most that running requests may have among them
         self._capacity = capacity
         self._shapes = capacity.shapes
         self._has_just_scored = False
@@ -104,9 +105,7 @@ class Scheduler:
         if slot.keys is not None and after > len(slot.keys):
             request, start = slot.request, len(slot.keys) * PAGE_SIZE
             generated = request.token_ids[max(start - len(request.prompt_token_ids), 0) :]
-            extend_keys(
-                slot.keys, (request.prompt_token_ids[start:] + generated)[: length - start], request.prefix_scope
-            )
+            extend_keys(slot.keys, (request.prompt_token_ids[start:] + generated)[: length - start], request.page_scope)
         for pool, holding in zip(self.pools, slot.holdings, strict=True):
             for index, key in enumerate((slot.keys or [])[before:after], before):
                 pool.publish(holding, index, key)
@@ -148,11 +147,15 @@ class Scheduler:
         slot = Slot(request, request.prompt_token_ids + request.token_ids, None)
         if self._capacity.reuses_prefixes:
             slot.keys = []
-            extend_keys(slot.keys, slot.prefix, request.prefix_scope)
+            extend_keys(slot.keys, slot.prefix, request.page_scope)
         return slot
 
     def _start(self, slot: Slot) -> bool:
         """Takes a row and pages, if it can run now."""
+        if (adapter := slot.request.adapter) and (
+            len({each.request.adapter for each in self.running} - {None, adapter}) >= self.max_adapters
+        ):
+            return False
         # The last token is always computed, for its logits.
         keys, length = (slot.keys or [])[: (len(slot.prefix) - 1) // PAGE_SIZE], len(slot.prefix)
         matches = {pool: pool.match(keys) for pool in self.pools}

@@ -8,6 +8,7 @@ from jaxtyping import Float, Float32, Int32
 
 from qjax.engine.engine import Engine
 from qjax.engine.request import ScoringRequest
+from qjax.weights.banks import HostAdapter
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,9 +28,12 @@ class Score:
     perplexity: float
 
 
-def score_all(engine: Engine, batch: Sequence[list[int]], top_k: int) -> list[Score]:
+def score_all(
+    engine: Engine, batch: Sequence[list[int]], top_k: int, adapters: Sequence[HostAdapter | None] | None = None
+) -> list[Score]:
     """Scores in the engine's own cache, taking turns with whatever it is generating."""
-    requests = [ScoringRequest(prompt_token_ids=token_ids, top_k=top_k) for token_ids in batch]
+    pairs = zip(batch, adapters or [None] * len(batch), strict=True)
+    requests = [ScoringRequest(prompt_token_ids=token_ids, top_k=top_k, adapter=each) for token_ids, each in pairs]
     engine.run(requests)
     results = [(request.prompt_token_ids, *request.scores()) for request in requests]
     return [Score(ids, logprobs, top_ids, top, perplexity(logprobs)) for ids, logprobs, top_ids, top in results]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pallas_kernels import PAGE_SIZE, STRIP, pages_for, round_up
+from qjax.model.banks import Room
 
 # Reading the weights for one more step costs about as much as so many tokens. Less, if decoding reads them anyway.
 _STEP_TOKENS, _SHARED_STEP_TOKENS = 192, 64
@@ -17,6 +18,7 @@ class Shape(NamedTuple):
     Attributes:
         steps: More than 1 is a run, in which the program chooses tokens by itself and feeds them back.
         pages: The width of its tables, if they are narrower than the longest context.
+        room: That of its banks, if some of its tokens have adapters.
     """
 
     tokens: int
@@ -24,8 +26,11 @@ class Shape(NamedTuple):
     has_chunks: bool = False
     steps: int = 1
     pages: int | None = None
+    room: Room | None = None
 
     def __str__(self) -> str:
+        if self.room is not None:
+            return f"{self._replace(room=None)}, with adapters"
         if self.has_chunks:
             return f"a step of {self.tokens} tokens"
         context = f", context {self.pages * PAGE_SIZE}" if self.pages else ""

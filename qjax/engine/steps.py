@@ -17,12 +17,16 @@ from jaxtyping import Array, Float32, Int32, UInt32
 from pallas_kernels import STRIP, Target, pad_to
 from qjax.engine.packing import Layout, held_still, unpack
 from qjax.engine.shapes import Shape
+from qjax.model import Decoder
 from qjax.model.batch import Batch
 from qjax.model.state import State
 from qjax.sampling import sampler
 from qjax.sampling.sampler import Adjustments, Choice, Draws, Needs
 from qjax.sampling.stages import GENERATED, Filters, Penalties
+from qjax.weights.banks import Banks, lend_banks
 
+# A model's leaves, and in a step with adapters its banks too.
+Weights = list[Array] | tuple[list[Array], Banks]
 # What stays on the device for each row: its last token, and the history of each token for penalties.
 Rows = tuple[Int32[Array, " S"], Int32[Array, "S V"]]
 # What `forward` leaves for `choose`: logits, and the words that say how to choose among them.
@@ -59,10 +63,12 @@ class Step:
     @functools.cached_property
     def layout(self) -> Layout:
         """A negative token id stands for the last token of row `~id`. `counts` are the steps that each row makes."""
-        tokens, wanted, has_chunks, steps, _ = self.shape
+        tokens, wanted, has_chunks, steps, *_ = self.shape
         layout = {"token_ids": (tokens,), "positions": (tokens,), "tables": (self.pools, self.sequences, self.width)}
         if has_chunks:
             layout |= {"strips": (tokens // STRIP,), "wanted": (wanted,)}
+        if self.shape.room is not None:
+            layout |= {"adapters": (tokens,)}
         return layout | ({"counts": (tokens,)} if steps > 1 else {}) | choice_layout(self.choosing)
 
 
@@ -75,11 +81,11 @@ def choice_layout(rows: int) -> dict[str, tuple[int, ...]]:
 
 
 def forward(
-    step: Step, weights: list[Array], state: State, pending: Pending, last: Int32[Array, " S"], words: Array
+    step: Step, weights: Weights, state: State, pending: Pending, last: Int32[Array, " S"], words: Array
 ) -> tuple[State, Pending]:
     """Overwrites the first rows of logits. A new buffer of that size would push XLA's scratch memory to and fro."""
     inputs = _inputs(words, step)
-    own, state = jax.tree.unflatten(step.structure, weights).step(_batch(inputs, last), state)
+    own, state = _model(step, weights, inputs).step(_batch(inputs, last), state)
     for_choice = jnp.concatenate([inputs[name].ravel() for name in choice_layout(step.choosing)])
     return state, (jax.lax.dynamic_update_slice(pending[0], own, (0, 0)), for_choice)
 
@@ -114,10 +120,10 @@ def choose(
 
 
 def run(
-    step: Step, weights: list[Array], state: State, rows: Rows, bias: Float32[Array, "S V"], words: Array
+    step: Step, weights: Weights, state: State, rows: Rows, bias: Float32[Array, "S V"], words: Array
 ) -> tuple[State, Rows, Report]:
-    model, inputs = jax.tree.unflatten(step.structure, weights), _inputs(words, step)
-    first, settings = _batch(inputs, rows[0]), _fields(inputs["settings"])
+    inputs = _inputs(words, step)
+    model, first, settings = _model(step, weights, inputs), _batch(inputs, rows[0]), _fields(inputs["settings"])
 
     def advance(index: Int32[Array, ""], carry: Any) -> Any:
         state, history, tokens, report = carry
@@ -151,6 +157,15 @@ def set_tables(
     return history.at[words[-1]].set(own_history), bias.at[words[-1]].set(own_bias.view(jnp.float32))
 
 
+def set_adapter(banks: Banks, contents: Banks, slot: Int32[Array, ""]) -> tuple[Banks]:
+    """`contents` are banks of one slot."""
+
+    def put(bank: Array, own: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(bank, own, slot, bank.ndim - 3)
+
+    return (jax.tree.map(put, banks, contents),)
+
+
 def read_choice(words: Int32[np.ndarray, "*batch fields"]) -> Any:
     top_ids, top = np.split(words[..., 2:], 2, axis=-1)
     return Choice(words[..., 0], words[..., 1].view(np.float32), top_ids, top.view(np.float32))  # type: ignore[arg-type]
@@ -163,6 +178,14 @@ def _as_words(choice: Choice) -> Int32[Array, "R fields"]:
 def _inputs(words: Int32[Array, " words"], step: Step) -> dict[str, Array]:
     """The barrier has them cut apart once, and not again in each layer's launch."""
     return jax.lax.optimization_barrier(unpack(held_still(words), step.layout))
+
+
+def _model(step: Step, weights: Weights, inputs: dict[str, Array]) -> Decoder:
+    if not isinstance(weights, tuple):
+        return jax.tree.unflatten(step.structure, weights)
+    model = jax.tree.unflatten(step.structure, weights[0])
+    lend_banks(model, weights[1], inputs["adapters"], inputs.get("wanted"))
+    return model
 
 
 def _batch(inputs: dict[str, Array], last: Int32[Array, " S"]) -> Batch:

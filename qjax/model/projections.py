@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels import AnyArray, InputQuantizer, Norm, Sum, Target, matmul, project
+from qjax.model.banks import Bank
 from qjax.model.linear import QuantizedLinear
 
 
@@ -39,15 +40,36 @@ class Projections(nnx.Module):
     Attributes:
         shapes: The role of each, and the shape of its whole weight.
         adapters: One for each name, or None.
+        bank: Within a step of the engine, the adapters that tokens may take in place of those.
     """
 
     def __init__(self, shapes: Mapping[str, tuple[int, int]]) -> None:
         self.shapes = tuple(shapes.items())
         self.adapters: tuple[Adapter | None, ...] = nnx.data((None,) * len(shapes))
+        self.bank: Bank | None = nnx.data(None)
 
     @property
     def is_adapted(self) -> bool:
-        return any(adapter is not None for adapter in self.adapters)
+        return self.bank is not None or any(adapter is not None for adapter in self.adapters)
+
+    def _change(
+        self,
+        x: Sum,
+        rows: Sequence[Int32[Array, " share"]] | None,
+        columns: Int32[AnyArray, " share"] | None,
+        target: Target,
+        out_dtype: DTypeLike,
+    ) -> Float[Array, "*batch N"]:
+        """What adapters add to the product with this device's rows and columns."""
+        if self.bank is not None and all(adapter is None for adapter in self.adapters):
+            return self.bank(x, None, target, out_dtype)
+        changes, value = [], x.value()
+        for index, (adapter, (_, (size, _))) in enumerate(zip(self.adapters, self.shapes, strict=True)):
+            own_rows = None if rows is None else rows[index]
+            unchanged = jnp.zeros((*x.tokens, size if own_rows is None else len(own_rows)), jnp.float32)
+            changes.append(unchanged if adapter is None else adapter(value, own_rows, columns, target))
+        own = jnp.concatenate(changes, axis=-1)
+        return own if self.bank is None else self.bank(x, own, target, out_dtype)
 
 
 class ColumnParallel(Projections):
@@ -72,12 +94,7 @@ class ColumnParallel(Projections):
         y, stream = project(x, [part.taking(x.dtype) for part in self.parts], target, out_dtype=out_dtype)
         if not self.is_adapted:
             return y, stream
-        changes, value = [], x.value()
-        for index, (adapter, (_, (size, _))) in enumerate(zip(self.adapters, self.shapes, strict=True)):
-            rows = None if self.rows is None else self.rows[index]
-            unchanged = jnp.zeros((*x.tokens, size if rows is None else len(rows)), jnp.float32)
-            changes.append(unchanged if adapter is None else adapter(value, rows, None, target))
-        return y.plus(jnp.concatenate(changes, axis=-1)), stream
+        return y.plus(self._change(x, self.rows, None, target, out_dtype or x.dtype)), stream
 
     def product(self, x: Float[Array, "*batch K"], out_dtype: DTypeLike) -> Float32[Array, "*batch N"]:
         return self(Sum.of(x), out_dtype=out_dtype)[0].total()
@@ -131,13 +148,13 @@ class RowParallel(Projections):
         return y if self.bias is None else y + self.bias.astype(jnp.float32) / devices
 
     def _own_product(self, x: Sum, out_dtype: DTypeLike) -> Float32[Array, "*batch N"]:
-        (adapter,), target, value, cut = self.adapters, self.linear.target, x.value(), None
+        target, unrounded, cut = self.linear.target, x, None
         if self.gathers:
-            rounded = value = jax.lax.all_gather(value, self.axis_name, axis=value.ndim - 1, tiled=True)
+            rounded = value = jax.lax.all_gather(x.value(), self.axis_name, axis=len(x.tokens), tiled=True)
             if self.inputs is not None:
                 rounded = self.inputs.rounded_values(value.reshape(-1, value.shape[-1])).reshape(value.shape)
-            value, x = value[..., self.columns], Sum.of(rounded[..., self.columns].astype(x.dtype))
+            unrounded, x = Sum.of(value[..., self.columns]), Sum.of(rounded[..., self.columns].astype(x.dtype))
         elif self.inputs is not None and self.axis_name is not None:
             _, cut = self.inputs.across(self.axis_name, x.width)
         y = project(x, [self.linear.taking(x.dtype)], target, out_dtype=out_dtype, cut=cut)[0].total()
-        return y if adapter is None else y + adapter(value, None, self.columns, target)
+        return y + self._change(unrounded, None, self.columns, target, out_dtype) if self.is_adapted else y

@@ -26,6 +26,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("max_new_tokens", "max_length", "max_completion_tokens", "n_predict"), "max_tokens"),
     **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
     **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),
+    **dict.fromkeys(("lora_request", "adapter_names"), "adapter"),
     "temp": "temperature",
     "repeat_penalty": "repetition_penalty",
     "top_logprobs": "logprobs",
@@ -60,6 +61,7 @@ class GenerateOptions(TypedDict, total=False):
 class LibraryOptions(GenerateOptions, total=False):
     """With those that no flag or field of a request is named after."""
 
+    adapter: Each[str | None]
     regex: Each[str | None]
     choices: Each[Sequence[str] | None]
 

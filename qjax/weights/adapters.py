@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checkpoints_convert import StoredAdapter, UnsupportedError
+from checkpoints_convert import LowRank, StoredAdapter, UnsupportedError
 from pallas_kernels import QuantizedArray
 from qjax.model.decoder import Decoder
 from qjax.model.mesh import Devices
@@ -28,6 +28,13 @@ def with_adapters(model: Decoder, adapters: Mapping[str, Adapter]) -> Decoder:
 
 
 def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
+    changes = fitted_changes(model, stored)
+    adapters = {path: Adapter(jnp.asarray(each.a), jnp.asarray(each.b), each.scale) for path, each in changes.items()}
+    return with_adapters(model, adapters)
+
+
+def fitted_changes(model: Decoder, stored: StoredAdapter) -> dict[str, LowRank]:
+    """By the paths of `model.projections`, once the adapter is found to be made for this model."""
     changes = stored.fitted_to(model.config)
     for path, copy in stored.base_weights.items():
         if not _is_own_weight(model, path, copy.array()):
@@ -35,8 +42,7 @@ def with_stored_adapter(model: Decoder, stored: StoredAdapter) -> Decoder:
                 f"{stored.label} holds its own {path}, which differs from this model's. It was made for another "
                 "model, or that matrix was resized or trained; if so, merge the adapter with PEFT."
             )
-    adapters = {path: Adapter(jnp.asarray(each.a), jnp.asarray(each.b), each.scale) for path, each in changes.items()}
-    return with_adapters(model, adapters)
+    return changes
 
 
 def _is_own_weight(model: Decoder, path: str, matrix: np.ndarray) -> bool:

@@ -105,6 +105,8 @@ def test_every_option_has_a_flag():
     options = {*load_options, *GenerateOptions.__annotations__}
     assert options - set(inspect.signature(cli.generate).parameters) == {
         "max_num_seqs",
+        "max_loras",
+        "max_lora_rank",
         "mesh",
         "continue_final_message",
     }
