@@ -33,7 +33,7 @@ QUESTION_LEN = 32
 
 @contextlib.contextmanager
 def server(llm: LLM) -> Iterator[int]:
-    instance = running.make_server(create_app(llm, "random", Limits()), Limits.stall_timeout)
+    instance = running.make_server(create_app(llm, "random", Limits()), Limits())
     with running.bind(HOST, 0) as listener:
         listener.listen()
         thread = threading.Thread(target=instance.run, args=([listener],))

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Cache",

@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -48,6 +48,19 @@ app = typer.Typer(
 )
 for command in (generate, chat, serve, inspect, convert, perplexity, compare, bench):
     app.command(cls=_Command)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"qjax {qjax.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -75,6 +75,8 @@ class Sampling(Group):
     stop_token_ids: Annotated[list[int] | None, Option(help="A token that ends the text. May be repeated.")] = None
     ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Run past the model's end tokens.")] = None
     response_format: Annotated[str | None, Option(help="A JSON schema that the text must follow, as JSON.")] = None
+    regex: Annotated[str | None, Option(help="A regular expression that the text must match.")] = None
+    choices: Annotated[list[str] | None, Option(help="A text that it may be. Repeat it for each.")] = None
     add_special_tokens: Annotated[bool | None, Option(help="Let the tokenizer add its BOS.")] = None
     skip_special_tokens: Annotated[bool | None, Option(help="Leave control tokens out of the text.")] = None
 

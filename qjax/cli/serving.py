@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib.util
 import ipaddress
+import logging
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import Annotated
 from typer import Option
 
 from qjax.cli import flags
-from qjax.cli.groups import Group, Some, with_groups
+from qjax.cli.groups import Group, with_groups
 from qjax.server.limits import Limits
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client")
@@ -31,6 +32,9 @@ class _Limits(Group):
         float,
         Option(min=0.1, max=86400, help="Seconds after which a client that stopped sending or reading is dropped."),
     ] = Limits.stall_timeout
+    drain_timeout: Annotated[
+        float, Option(min=0, max=86400, help="Seconds that requests have to finish after SIGTERM or Ctrl-C.")
+    ] = Limits.drain_timeout
 
 
 @with_groups
@@ -52,15 +56,16 @@ def serve(
     ] = False,
     served_model_name: Annotated[str | None, Option(help="The name that clients use; by default the source.")] = None,
     warmup: Annotated[bool, Option(help="Compile before serving, so that no request waits for it.")] = True,
+    log_requests: Annotated[bool, Option(help="Write a line for each request to standard error.")] = True,
     *,
-    template: Annotated[flags.Template, Some(only=["chat_template"])],
+    template: flags.Template,
     limits: _Limits,
     load: flags.Load,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API, until SIGTERM or Ctrl-C."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs, until SIGTERM or Ctrl-C."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise ValueError(f'qjax serve needs {", ".join(missing)}. In qjax\'s folder, run: pip install ".[serve]"')
-    from qjax.server import browsers, running
+    from qjax.server import browsers, log_output, running
     from qjax.server.clients import Clients
 
     clients = Clients(api_keys=_read_keys(api_key), share_prefixes=share_prefixes)
@@ -78,10 +83,11 @@ def serve(
                 if load_options["progress"]:
                     print("Compiling before serving. --no-warmup skips this.", file=sys.stderr, flush=True)
                 llm.warmup()
-            name = served_model_name or source
-            app = create_app(llm, name, Limits(**limits.given()), clients=clients, sites=sites, **template_options)
+            name, bounds = served_model_name or source, Limits(**limits.given())
+            app = create_app(llm, name, bounds, clients=clients, sites=sites, **template_options)
             gc.freeze()  # Or each full collection stops every request to walk JAX's objects.
-            running.make_server(app, limits.stall_timeout).run([listener])
+            with log_output.to_standard_error(logging.INFO if log_requests else logging.WARNING):
+                running.make_server(app, bounds).run([listener])
 
 
 def _read_keys(given: list[str] | None) -> list[str]:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server behind `qjax serve`. It needs the `serve` extra."""
+"""The server behind `qjax serve`, which speaks OpenAI's APIs and Anthropic's. It needs the `serve` extra."""

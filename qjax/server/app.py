@@ -1,20 +1,35 @@
 """The routes."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from qjax.llm import LLM
-from qjax.server.answer import send_answer
+from qjax.server.apis import completions, messages, responses, tokens
 from qjax.server.browsers import BrowserGuard, Sites
 from qjax.server.clients import Clients
 from qjax.server.errors import ApiError
 from qjax.server.limits import Limits
-from qjax.server.parameters import read_parameters
-from qjax.server.service import Endpoint, Service
+from qjax.server.models import Models
+from qjax.server.planning import Planner
+from qjax.server.records import Recorder, refuse
+from qjax.server.service import Endpoint, Query, Read, Service
 
 _ANY_CLIENT, _NO_SITE = Clients(), Sites()
+_APIS: dict[str, Read] = {
+    "/v1/completions": completions.read_text,
+    "/v1/chat/completions": completions.read_chat,
+    "/v1/responses": responses.read,
+    "/v1/messages": messages.read,
+}
+_QUERIES: dict[str, Query] = {
+    "/v1/messages/count_tokens": tokens.count_tokens,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+}
 
 
 def create_app(
@@ -25,24 +40,30 @@ def create_app(
     clients: Clients = _ANY_CLIENT,
     sites: Sites = _NO_SITE,
     chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> FastAPI:
-    service = Service(llm, model_name, limits, clients, chat_template)
+    planner = Planner(llm, chat_template, chat_template_kwargs or {}, limits.max_answer_entries)
+    service = Service(llm.engine, planner, Models(model_name, llm.engine.capacity.max_model_len), limits, clients)
     app = FastAPI(lifespan=service.lifespan, openapi_url=None)
+    app.state.give_up = service.give_up
     app.add_middleware(BrowserGuard, sites, clients)
+    app.add_middleware(Recorder)
     app.add_api_route("/health", service.health)
     app.add_api_route("/metrics", service.report_metrics)
+    app.add_api_route("/version", service.version)
     app.add_api_route("/v1/models", service.list_models)
     app.add_api_route("/v1/models/{name:path}", service.describe_model)
-    for path, is_chat in {"/v1/completions": False, "/v1/chat/completions": True}.items():
-        endpoint = Endpoint(service, functools.partial(read_parameters, is_chat=is_chat), send_answer)
-        app.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
-    for kind in (ApiError, HTTPException, Exception):
+    handlers = {path: functools.partial(service.complete, read) for path, read in _APIS.items()}
+    handlers |= {path: functools.partial(service.query, answer) for path, answer in _QUERIES.items()}
+    for path, handle in handlers.items():
+        app.add_route(path, Endpoint(service, handle), ["POST"])  # type: ignore[arg-type]
+    for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _error_response)
     return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.url.path}"
-        return ApiError(error.status_code, message, headers=error.headers).response()
-    return (error if isinstance(error, ApiError) else ApiError(500, "The server failed. Its log says why.")).response()
+        error = ApiError(error.status_code, message, headers=error.headers)
+    return refuse(request.scope, error)

@@ -17,10 +17,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from qjax.server.clients import FORWARDING_HEADERS, Clients
 from qjax.server.errors import ApiError
+from qjax.server.records import refuse
 
 # Nobody can register a name that has no dot, or one of these endings.
 _PRIVATE_NAME = re.compile(r"[^.]*|.*\.(local|localdomain|internal|lan|home\.arpa)")
 _PROXY_HEADERS = (*FORWARDING_HEADERS, "x-forwarded-host", "x-forwarded-proto", "via")
+_EXPOSED_HEADERS = ("Retry-After", "X-Request-Id", "Request-Id")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +57,7 @@ class BrowserGuard:
         self._app = app
         if sites.origins:
             self._app = CORSMiddleware(
-                app, sites.origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+                app, sites.origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
             )
         self._sites = sites
         self._clients = clients
@@ -64,7 +66,7 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
-        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+        await (self._app if refusal is None else refuse(scope, refusal))(scope, receive, send)
 
     def _refusal(self, request: HTTPConnection) -> ApiError | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
@@ -86,7 +88,7 @@ class BrowserGuard:
         is_browser = request.headers.get("user-agent", "").startswith("Mozilla/")
         may_be_page = is_browser and request.scope["method"] != "POST" and request.scope["path"] != "/health"
         is_remote = self._sites.is_exposed or any(name in request.headers for name in _PROXY_HEADERS)
-        return self._clients.has_key(request) or (is_remote and not may_be_page)
+        return self._clients.key_of(request) is not None or (is_remote and not may_be_page)
 
 
 def _name(host: str) -> str:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape and in Anthropic's."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,18 @@ from typing import Any
 
 from fastapi import Response
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+TOO_LONG = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -20,12 +31,17 @@ class ApiError(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers
-        kind = _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status, self.param, self.code, self.headers = status, param, code, headers
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+    def for_openai(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        # It has no codes. Its clients shorten a conversation when they see these words.
+        message = f"prompt is too long: {self}" if self.code == TOO_LONG else str(self)
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def too_busy(reason: str) -> ApiError:

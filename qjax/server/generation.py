@@ -1,14 +1,17 @@
 """Runs a plan, and gives its pieces with reasoning and tool calls apart. Each API only writes them down."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 import numpy as np
+from starlette.types import Send
 
+from qjax.server import limits
 from qjax.server.errors import ApiError
 from qjax.server.metrics import Metrics
 from qjax.server.planning import Plan
+from qjax.server.records import Record
 from qjax.server.worker import Job, Worker
 from qjax.text.outputs import FinishReason, Piece, ToolCall
 from qjax.text.reply import ReplyParser
@@ -23,19 +26,19 @@ class Usage(NamedTuple):
 class Generation:
     """Nothing runs until it is read, and `close` ends what still does."""
 
-    def __init__(self, plan: Plan, worker: Worker, metrics: Metrics, arrival: float) -> None:
+    def __init__(self, plan: Plan, worker: Worker, metrics: Metrics, record: Record) -> None:
         self.plan = plan
+        self.record = record
         self._worker = worker
         self._metrics = metrics
-        self._arrival = arrival
         # Nothing predicts the first token, so a prompt of one has no scores.
-        self._scored = [each for _, each, _ in plan.echoes if each is not None and len(each.prompt_token_ids) > 1]
+        self._scored = [each for each in plan.scorings if len(each.prompt_token_ids) > 1]
         self._scoring = Job(self._scored)
-        self._generating = Job(plan.requests, plan.max_generated)
-        self._generated_tokens = 0
+        self._stopwatch = _Stopwatch(metrics, record)
+        self._generating = Job(plan.requests, plan.max_generated, self._stopwatch.count)
 
     async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """What has arrived, each piece with the index of its request. Echoes are scored before the first."""
+        """What has arrived, each piece with the index of its request. Prompts are scored before the first."""
         plan = self.plan
         if self._scored:
             async for _ in self._worker.run(self._scoring):
@@ -47,11 +50,8 @@ class Generation:
         else:
             parsers = [ReplyParser(plan.chat) for _ in plan.requests] if plan.chat else None
             async for pieces in self._worker.run(self._generating):
-                if not self._generated_tokens:
-                    self._metrics.first_token.observe(time.perf_counter() - self._arrival)
-                self._generated_tokens += len(pieces)
                 yield [(index, parsers[index].parse(piece)) for index, piece in pieces] if parsers else pieces
-        self._metrics.duration.observe(time.perf_counter() - self._arrival)
+        self._metrics.duration.observe(time.perf_counter() - self.record.arrival)
 
     async def whole(self) -> list[Piece]:
         """All of each request, as one piece."""
@@ -64,11 +64,45 @@ class Generation:
     def usage(self) -> Usage:
         firsts = self.plan.requests[:: self.plan.n]
         prompt_tokens = sum(len(request.prompt_token_ids) for request in firsts)
-        return Usage(prompt_tokens, sum(request.reused_tokens for request in firsts), self._generated_tokens)
+        return Usage(prompt_tokens, sum(request.reused_tokens for request in firsts), self._stopwatch.num_tokens)
+
+    def stop_string(self) -> str | None:
+        """The one of `stop` that ended the first request, if any did. Its last token completed it."""
+        request, speller, stop = self.plan.requests[0], self.plan.speller, self.plan.options.get("stop") or []
+        if speller is None or request.text is None or not request.text.stopped:
+            return None
+        *before, last = (speller.spell(each)[1] for each in request.token_ids[-4 * limits.MAX_STOP_LENGTH :])
+        text, strings = b"".join([*before, last]), [stop] if isinstance(stop, str) else map(str, stop)
+        found = [(text.find(each.encode(), 1 - len(last) - len(each.encode())), each) for each in strings]
+        return min((each for each in found if each[0] >= 0), default=(0, None))[1]
 
     def close(self) -> None:
         self._scoring.cancel()
         self._generating.cancel()
+        self.record.counts = self.usage()._asdict()
+
+
+# Sends an answer. It raises only before it has sent anything, and otherwise leaves the error in the record.
+Write = Callable[[Generation, Send], Awaitable[None]]
+
+
+class _Stopwatch:
+    def __init__(self, metrics: Metrics, record: Record) -> None:
+        self.num_tokens = 0
+        self._metrics = metrics
+        self._record = record
+        self._latest: dict[int, float] = {}  # when each request's last token came
+
+    def count(self, pieces: list[tuple[int, Piece]]) -> None:
+        now = time.perf_counter()
+        if not self.num_tokens:
+            self._record.first_token = now
+            self._metrics.first_token.observe(now - self._record.arrival)
+        self.num_tokens += len(pieces)
+        for index, _ in pieces:
+            if index in self._latest:
+                self._metrics.between_tokens.observe(now - self._latest[index])
+            self._latest[index] = now
 
 
 class _Whole:

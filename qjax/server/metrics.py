@@ -18,10 +18,13 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(_EngineCollector(engine))
         self.requests = Counter(
-            "qjax_requests", "Requests for completions, by status. 499 is a disconnect.", ["status"], registry=registry
+            "qjax_requests", "POST requests, by status. 499 is a disconnect.", ["status"], registry=registry
         )
         self.first_token = Histogram(
             "qjax_time_to_first_token_seconds", "From a request's arrival.", buckets=_SECONDS, registry=registry
+        )
+        self.between_tokens = Histogram(
+            "qjax_time_between_tokens_seconds", "Within a completion.", buckets=_SECONDS, registry=registry
         )
         self.duration = Histogram(
             "qjax_request_duration_seconds", "From arrival to the last token.", buckets=_SECONDS, registry=registry

@@ -1,9 +1,11 @@
 """Runs the app under uvicorn: the socket and signals."""
 
+import asyncio
 import functools
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -11,9 +13,11 @@ import uvicorn
 from fastapi import FastAPI
 
 from qjax.server.connections import Connection, connection_limit
+from qjax.server.limits import Limits
 
 # Left to itself, the kernel would take megabytes for a client that reads nothing.
 _SEND_BUFFER_BYTES = 128 * 2**10
+_LAST_WORDS_SECONDS = 1.0
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -39,24 +43,38 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
-def make_server(app: FastAPI, stall_timeout: float) -> uvicorn.Server:
-    """Its `run([listener])` serves until SIGTERM or SIGINT, then finishes the requests that it has and returns."""
-    protocol: Any = functools.partial(Connection, patience=stall_timeout, max_connections=connection_limit())
-    # Without `timeout_graceful_shutdown`, a stop waits for every answer. With `proxy_headers`, a local client could
-    # claim any address.
+def make_server(app: FastAPI, limits: Limits) -> uvicorn.Server:
+    """Its `run([listener])` serves until SIGTERM or SIGINT, then drains the requests that it has and returns."""
+    protocol: Any = functools.partial(Connection, patience=limits.stall_timeout, max_connections=connection_limit())
+    # With `proxy_headers`, a local client could claim any address.
     config = uvicorn.Config(app, http=protocol, ws="none", lifespan="on", log_level="warning", proxy_headers=False)
-    return _Server(config)
+    return _Server(config, limits.drain_timeout, app.state.give_up)
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, drain_timeout: float, give_up: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._drain_timeout = drain_timeout
+        self._give_up = give_up
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self.started and sockets:
             print(f"Serving on {_url_of(sockets[0])}", file=sys.stderr, flush=True)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own limit would cancel tasks, and leave their clients no error."""
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._drain_timeout, self._give_up)
+        loop.call_later(self._drain_timeout + _LAST_WORDS_SECONDS, self._drop_connections)
+        await super().shutdown(sockets)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this never cancels tasks or raises the signal again, so every stop is a clean one."""
         if self.should_exit and sig == signal.SIGINT:
-            for connection in list(self.server_state.connections):
-                connection.loop.call_soon_threadsafe(connection.transport.abort)
+            self._drop_connections()
         self.should_exit = True
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.loop.call_soon_threadsafe(connection.transport.abort)

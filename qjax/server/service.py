@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import re
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,58 +11,63 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from qjax.llm import LLM
+import qjax
+from qjax.engine.engine import Engine
 from qjax.server import bodies
 from qjax.server.clients import Client, Clients
-from qjax.server.errors import ApiError, json_response, too_busy
-from qjax.server.generation import Generation
+from qjax.server.errors import TOO_LONG, ApiError, json_response, too_busy
+from qjax.server.fields import Ignore
+from qjax.server.generation import Generation, Write
 from qjax.server.lanes import Lanes
 from qjax.server.limits import Limits
 from qjax.server.metrics import Metrics
+from qjax.server.models import Models
 from qjax.server.parameters import Parameters
 from qjax.server.planning import Plan, Planner
+from qjax.server.records import Ignored, Record, record_of, refuse
 from qjax.server.worker import Worker
+from qjax.server.writing import JSON_HEADERS, Output, to_json
 
-_DISCONNECTED = 499
+# How an API asks for completions, and how a route that needs only the tokenizer answers. Threads run both.
+Read = Callable[[Mapping[str, Any], Ignore], tuple[Parameters, Write]]
+Query = Callable[[Mapping[str, Any], Ignore, Planner], dict[str, Any]]
+Handle = Callable[[Client, bytearray, Record, Send], Coroutine[Any, Any, None]]
 
 
-@dataclasses.dataclass(frozen=True)
 class Endpoint:
-    """One API's way to ask for completions, as a plain ASGI app.
+    """A route that takes a body, as a plain ASGI app."""
 
-    Attributes:
-        read: Translates a body.
-        write: Sends the answer under the model's name, and returns the status to count. It raises only before sending.
-    """
-
-    service: "Service"
-    read: Callable[[dict[str, Any]], Parameters]
-    write: Callable[[Generation, str, Send], Awaitable[int]]
+    def __init__(self, service: "Service", handle: Handle) -> None:
+        self._service = service
+        self._handle = handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = 500
+        service, request, record = self._service, Request(scope, receive), record_of(scope)
         try:
-            status = await self.service.complete(self, Request(scope, receive), send)
+            client = service.clients.admit(request)
+            async with service.bodies.receive(request) as data:
+                await _while_connected(self._handle(client, data, record, send), receive)
         except ClientDisconnect:
-            status = _DISCONNECTED
+            record.error = ApiError(499, "The connection closed before the answer ended.")
         except ApiError as error:
-            status = error.status
-            await error.response()(scope, receive, send)
-        finally:
-            self.service.metrics.requests.labels(status).inc()
+            await refuse(scope, error)(scope, receive, send)
+        except Exception:
+            service.metrics.requests.labels(500).inc()
+            raise
+        service.metrics.requests.labels(record.error.status if record.error else 200).inc()
 
 
 class Service:
-    def __init__(self, llm: LLM, model_name: str, limits: Limits, clients: Clients, chat_template: str | None) -> None:
-        self.metrics = Metrics(llm.engine)
-        self._engine = llm.engine
-        self._model_name = model_name
+    def __init__(self, engine: Engine, planner: Planner, models: Models, limits: Limits, clients: Clients) -> None:
+        self.metrics = Metrics(engine)
+        self.clients = clients
+        self.bodies = bodies.Bodies(limits.max_body_bytes, limits.stall_timeout)
+        self._engine = engine
+        self._planner = planner
+        self._models = models
         self._limits = limits
-        self._clients = clients
-        self._bodies = bodies.Bodies(limits.max_body_bytes, limits.stall_timeout)
         self._lanes = Lanes()
-        self._planner = Planner(llm, chat_template, limits.max_answer_entries)
-        self._created = int(time.time())
+        self._ignore = Ignored()
         self._num_sequences = 0
 
     @contextlib.asynccontextmanager
@@ -82,68 +85,63 @@ class Service:
         return json_response({"status": "ok"})
 
     async def report_metrics(self, request: Request) -> Response:
-        text = self.metrics.render(with_prompts=self._clients.is_welcome(request))
+        text = self.metrics.render(with_prompts=self.clients.is_welcome(request))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    async def version(self, request: Request) -> Response:
+        self.clients.admit(request)
+        return json_response({"version": qjax.__version__})
+
     async def list_models(self, request: Request) -> Response:
-        self._clients.admit(request)
-        return json_response({"object": "list", "data": [self._model(self._model_name)]})
+        self.clients.admit(request)
+        return json_response({"object": "list", "data": list(map(self._models.describe, self._models.names))})
 
     async def describe_model(self, request: Request, name: str) -> Response:
-        self._clients.admit(request)
-        return json_response(self._model(name))
+        self.clients.admit(request)
+        return json_response(self._models.describe(name))
 
-    async def complete(self, endpoint: Endpoint, request: Request, send: Send) -> int:
-        arrival, client = time.perf_counter(), self._clients.admit(request)
-        async with self._bodies.receive(request) as data:
-            return await _while_connected(self._answer(endpoint, client, data, arrival, send), request.receive)
-
-    async def _answer(self, endpoint: Endpoint, client: Client, data: bytearray, arrival: float, send: Send) -> int:
+    async def complete(self, read: Read, client: Client, data: bytearray, record: Record, send: Send) -> None:
         # Each of these parses the body anew. Parsed, it can take 25 times the memory, so only its bytes wait.
         def survey() -> tuple[int, bool]:
-            with self._parsed(data) as body:
-                parameters = endpoint.read(body)
+            with self._parsed(data) as (body, _):
+                parameters = read(body, self._ignore)[0]
                 return len(parameters.prompts) * parameters.n, parameters.has_schema
 
-        def prepare() -> Plan:
-            with self._parsed(data) as body:
-                return self._planner.plan(endpoint.read(body), self._clients.prefix_scope(client, body))
+        def prepare() -> tuple[Plan, Write]:
+            with self._parsed(data) as (body, model):
+                parameters, write = read(body, self._ignore)
+                return self._planner.plan(model, parameters, self.clients.prefix_scope(client, body)), write
 
-        sender = client.credential if self._clients.api_keys else None, client.address  # what it cannot make up
-        count, has_schema = await self._lanes.run(survey, sender, len(data))
+        count, has_schema = await self._lanes.run(survey, client.sender, len(data))
         with self._room_for(count):
-            plan = await self._lanes.run(prepare, sender, len(data), has_schema=has_schema)
-            with contextlib.closing(Generation(plan, self._worker, self.metrics, arrival)) as generation:
-                return await endpoint.write(generation, self._model_name, send)
+            plan, write = await self._lanes.run(prepare, client.sender, len(data), has_schema=has_schema)
+            with contextlib.closing(Generation(plan, self._worker, self.metrics, record)) as generation:
+                await write(generation, send)
+
+    async def query(self, answer: Query, client: Client, data: bytearray, record: Record, send: Send) -> None:
+        def work() -> str:
+            with self._parsed(data) as (body, _):
+                return to_json(answer(body, self._ignore, self._planner))
+
+        await Output(send, JSON_HEADERS).write([await self._lanes.run(work, client.sender, len(data))], is_last=True)
+
+    def give_up(self) -> None:
+        self._worker.give_up()
 
     @contextlib.contextmanager
-    def _parsed(self, data: bytearray) -> Iterator[dict[str, Any]]:
-        """The body. What the library refuses within the block becomes a 400."""
+    def _parsed(self, data: bytearray) -> Iterator[tuple[dict[str, Any], str]]:
+        """The body, and the model that it names. What the library refuses within the block becomes a 400."""
         body = bodies.parse(data)
         try:
-            if body.get("model") is not None:
-                self._model(body["model"])
-            yield body
+            yield body, self._models.resolve(body.get("model"))
         except RecursionError:
             raise ApiError(400, "The body is nested too deeply.") from None
         except ValueError as error:
             message = str(error)
             # The library's messages start with the name of what is wrong.
             subject = re.split(r"\W", message.removeprefix("The "), maxsplit=1)[0].lower()
-            code = "context_length_exceeded" if "but max_model_len=" in message else None
+            code = TOO_LONG if "but max_model_len=" in message else None
             raise ApiError(400, message, param=subject if subject in body else None, code=code) from None
-
-    def _model(self, name: object) -> dict[str, Any]:
-        if name != self._model_name:
-            message = f"There is no model {name!r:.200} here. This server has {self._model_name!r}."
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "qjax",
-            "max_model_len": self._engine.capacity.max_model_len,
-        }
 
     @contextlib.contextmanager
     def _room_for(self, count: int) -> Iterator[None]:
@@ -159,12 +157,12 @@ class Service:
             self._num_sequences -= count
 
 
-async def _while_connected(work: Coroutine[Any, Any, int], receive: Receive) -> int:
+async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     """Cancels `work` if the client leaves, which is all that there is to hear once its body has come."""
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
     leaving.add_done_callback(lambda _: working.cancel())
     try:
-        return await working
+        await working
     except asyncio.CancelledError:
         if leaving.done():
             raise ClientDisconnect from None

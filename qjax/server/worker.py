@@ -2,10 +2,11 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import queue
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from qjax.engine.engine import Engine
@@ -23,16 +24,22 @@ class News(NamedTuple):
     """What a step has brought a job. Each piece comes with the index of its request."""
 
     pieces: list[tuple[int, Piece]]
-    failure: str | None
+    failure: ApiError | None
     is_last: bool
 
 
 class Job:
     """Requests that are made and heard from together. Apart from `collect`, it belongs to the event loop."""
 
-    def __init__(self, requests: Sequence[Request], max_tokens: int | None = None) -> None:
-        """`max_tokens` is for all the requests together. It is checked as tokens arrive, however late they are read."""
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        max_tokens: int | None = None,
+        on_pieces: Callable[[list[tuple[int, Piece]]], None] | None = None,
+    ) -> None:
+        """`max_tokens` is for all the requests together. Tokens count, and reach `on_pieces`, before they are read."""
         self.requests = requests
+        self._on_pieces = on_pieces
         self._max_tokens = max_tokens
         self._num_tokens = 0
         self._collected = dict.fromkeys(range(len(requests)), 0)  # tokens so far, of each unfinished request
@@ -42,13 +49,14 @@ class Job:
         self._changed = asyncio.Event()
 
     async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """What has arrived since the last time, until every request has ended."""
+        """What has arrived since the last time, until every request has ended. After a long wait, that is nothing."""
         while not self._ended or self._unread:
-            # A backlog goes in parts, between which the loop serves others.
-            await (asyncio.sleep(0) if self._unread else self._changed.wait())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(limits.PING_SECONDS):
+                    # A backlog goes in parts, between which the loop serves others.
+                    await (asyncio.sleep(0) if self._unread else self._changed.wait())
             self._changed.clear()
-            if self._unread:
-                yield [self._unread.popleft() for _ in range(min(len(self._unread), _PIECES_AT_ONCE))]
+            yield [self._unread.popleft() for _ in range(min(len(self._unread), _PIECES_AT_ONCE))]
         if self._error is not None:
             raise self._error
 
@@ -57,7 +65,9 @@ class Job:
             return
         self._unread += news.pieces
         self._num_tokens += len(news.pieces)
-        self._error = self._excess() if news.failure is None else ApiError(500, news.failure)
+        if news.pieces and self._on_pieces is not None:
+            self._on_pieces(news.pieces)
+        self._error = news.failure or self._excess()
         self._ended = news.is_last or self._error is not None
         if self._error is not None:
             self.cancel()
@@ -78,7 +88,9 @@ class Job:
             if request.done:
                 failure = failure or request.failure
                 del self._collected[index]
-        return News(pieces, failure, is_last=failure is not None or not self._collected)
+        return News(
+            pieces, ApiError(500, failure) if failure else None, is_last=failure is not None or not self._collected
+        )
 
     def _excess(self) -> ApiError | None:
         if self._max_tokens is not None and self._num_tokens > self._max_tokens:
@@ -110,6 +122,10 @@ class Worker:
         self._inbox.put(job)
         return job.pieces()
 
+    def give_up(self) -> None:
+        """Ends the jobs that it has, at once. Called from the event loop."""
+        _deliver(self._failures(503, "The server is stopping, and its --drain-timeout has passed."))
+
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
@@ -123,8 +139,10 @@ class Worker:
             except Exception:
                 _logger.exception("The engine's thread gave up its requests.")
                 # The error may quote one client's request, so it is for the log alone.
-                news = News([], "The engine failed. The server's log says why.", is_last=True)
-                self._send([(job, news) for job in self._jobs])
+                self._send(self._failures(500, "The engine failed. The server's log says why."))
+
+    def _failures(self, status: int, message: str) -> list[tuple[Job, News]]:
+        return [(job, News([], ApiError(status, message), is_last=True)) for job in self._jobs]
 
     def _admit(self) -> bool:
         """Takes what is in the inbox, and waits for it if there is nothing else to do. False means stop."""

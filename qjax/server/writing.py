@@ -8,6 +8,13 @@ from typing import Any
 
 from starlette.types import Send
 
+JSON_HEADERS = {b"content-type": b"application/json"}
+EVENT_HEADERS = {
+    b"content-type": b"text/event-stream; charset=utf-8",
+    b"cache-control": b"no-cache",
+    b"x-accel-buffering": b"no",
+}
+
 _BLOCK_BYTES = 2**16
 _ITEMS_AT_ONCE = 64
 # Between blocks. A loop that never rests keeps the GIL from the engine's thread.
@@ -20,12 +27,16 @@ to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=
 def fragments(value: Any) -> Iterator[str]:
     """`to_json` in small steps, for dicts that hold long iterators."""
     if isinstance(value, dict):
-        yield from joined("{", (itertools.chain([f"{to_json(key)}:"], fragments(value[key])) for key in value), "}")
+        yield from joined("{", members(value), "}")
     elif isinstance(value, Iterator):
         batches = iter(lambda: list(itertools.islice(value, _ITEMS_AT_ONCE)), [])
         yield from joined("[", ([to_json(batch)[1:-1]] for batch in batches), "]")
     else:
         yield to_json(value)
+
+
+def members(value: Mapping[str, Any]) -> Iterator[Iterator[str]]:
+    return (itertools.chain([f"{to_json(key)}:"], fragments(value[key])) for key in value)
 
 
 def joined(opening: str, items: Iterable[Iterable[str]], closing: str) -> Iterator[str]:

@@ -100,6 +100,10 @@ def test_reasoning_and_escape_sequences_stay_out_of_a_terminals_answer(capsys, m
     assert tuple(capsys.readouterr()) == ("A[2J\n\n", "Hm\n\n")
 
 
+def test_the_version_is_printed(command):
+    assert command("--version") == (0, f"qjax {qjax.__version__}\n")
+
+
 def test_every_option_has_a_flag():
     load_options = set(inspect.signature(qjax.load).parameters)
     options = {*load_options, *GenerateOptions.__annotations__}
@@ -142,6 +146,10 @@ def test_serve_compiles_first_and_shows_it(served):
     assert served()[:2] == served("--warmup")[:2] == (["warmup", "run"], {"progress": True})
     found = served("--no-warmup", "--no-progress", "--no-enable-prefix-caching")[:2]
     assert found == (["run"], {"progress": False, "enable_prefix_caching": False})
+
+
+def test_serve_takes_the_templates_variables(served):
+    assert served("--chat-template-kwargs", '{"a": 1}')[2]["chat_template_kwargs"] == {"a": 1}
 
 
 def test_serve_reads_who_may_use_it(served, monkeypatch):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import qjax
 from qjax.server import running
 from qjax.server.app import create_app
+from qjax.server.clients import Clients
 from qjax.server.limits import Limits
 
 KEY = "open-sesame"
@@ -32,6 +34,20 @@ TEMPLATE = """\
 {{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}
 {% endfor %}<|assistant|>
 {{ opening }}"""
+# Like Qwen's, it shows all of a chat, and takes a system message only at the start.
+AGENT_TEMPLATE = """\
+{% for tool in tools or [] %}{{ tool | tojson }}
+{% endfor %}
+{% for m in messages %}
+{% if m.role == 'system' and not loop.first %}{{ raise_exception('A late system message: ' ~ m.content) }}{% endif %}
+[{{ m.role }}{{ m.tool_call_id }}]
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for call in m.tool_calls %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}[assistant]
+{% if enable_thinking is false %}<think></think>{% endif %}{{ opening }}{% endif %}"""
 
 
 @dataclasses.dataclass
@@ -39,11 +55,30 @@ class Server:
     process: subprocess.Popen | None = None
     log: Path | None = None
     port: int = 0
+    instance: object = None
     key = KEY
     template = TEMPLATE
+    agent_template = AGENT_TEMPLATE
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def anthropic(self, key=KEY):
+        import anthropic
+
+        http_client = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, http_client=http_client)
+
+    def events(self, path, body, **how):
+        status, text = self.fetch(path, body | {"stream": True}, **how)
+        assert status == 200, text
+        events = [(name, json.loads(data)) for name, data in re.findall("event: (.*)\ndata: (.*)\n\n", text)]
+        assert [name for name, _ in events] == [event["type"] for _, event in events]
+        return [event for _, event in events]
 
     def client(self, key=KEY):
-        url, http_client = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
+        url, http_client = f"{self.url}/v1", openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=http_client)
 
     def exchange(self, path, body=None, key=KEY, headers=None, method=None, source="127.0.0.1"):
@@ -140,9 +175,9 @@ def serve(llm, caplog):
 
         def serve(**settings):
             limits = Limits(**{name: settings.pop(name) for name in vars(Limits()) if name in settings})
-            app = create_app(llm, "a/tiny", limits, chat_template=TEMPLATE, **settings)
-            instance, listener = running.make_server(app, limits.stall_timeout), running.bind("127.0.0.1", 0)
-            server = Server(port=listener.getsockname()[1])
+            app = create_app(llm, "a/tiny", limits, **{"chat_template": TEMPLATE} | settings)
+            instance, listener = running.make_server(app, limits), running.bind("127.0.0.1", 0)
+            server = Server(port=listener.getsockname()[1], instance=instance)
             thread = threading.Thread(target=instance.run, args=([listener],), daemon=True)
             thread.start()
             stack.callback(thread.join)
@@ -152,3 +187,34 @@ def serve(llm, caplog):
 
         yield serve
     assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+
+
+@pytest.fixture
+def script(llm, monkeypatch):
+    """Puts words in the model's mouth: each request gets the next of `replies`, and adds its prompt to `prompts`."""
+    script, tokenizer = types.SimpleNamespace(replies=[], prompts=[], requests=[]), llm.tokenizer
+
+    def call(name, **arguments):
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+    def add(requests):
+        script.requests += requests
+        for request in requests:
+            script.prompts.append(tokenizer.decode(request.prompt_token_ids).removeprefix(" "))
+            reply = script.replies.pop(0) if script.replies else ""
+            if reply is None:  # It waits for ever.
+                return
+            for token_id in [*(3 + byte for byte in reply.encode()), tokenizer.eos_token_id]:
+                if not request.done:
+                    request.append(token_id)
+
+    script.call = call
+    monkeypatch.setattr(llm.engine, "add", add)
+    monkeypatch.setattr(llm._builder, "max_model_len", 8192)
+    return script
+
+
+@pytest.fixture
+def agent_server(serve, script, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return serve(chat_template=AGENT_TEMPLATE, clients=Clients(api_keys=[KEY]))

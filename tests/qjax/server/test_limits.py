@@ -88,6 +88,8 @@ def test_an_answer_that_could_be_too_large_is_refused_before_it_runs(serve):
         ("completions", echo | {"n": 5}),
         ("completions", echo | {"prompt": [[5] * 30] * 5, "stream": True}),
         ("completions", echo | {"logprobs": 4}),
+        ("completions", {**SHORT, "prompt": [5] * 30, "prompt_logprobs": 4}),
+        ("completions", {**SHORT, "prompt": [5] * 30, "return_token_ids": True, "n": 5}),
         ("completions", {**SHORT, "max_tokens": 3, "n": 2, "logprobs": 20}),
         ("chat/completions", {**CHAT, "n": 6, "logprobs": True, "top_logprobs": 20}),
     ]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import runpy
 import signal
 import sys
@@ -197,6 +198,73 @@ def test_a_final_message_is_continued(chat, complete, server, tokenizer):
         assert (out.choices[0].message.content, out.usage) == (expected.choices[0].text, expected.usage)
 
 
+def test_structured_outputs_hold_the_answer(chat):
+    def answer(**form):
+        return chat(messages=CHAT, extra_body={"structured_outputs": form}).choices[0].message.content
+
+    assert re.fullmatch("[0-9]{3}-x", answer(regex="[0-9]{3}-x"))
+    assert answer(choice=["left", "right"], json_object=False) in ("left", "right")
+    jsonschema.validate(json.loads(answer(json=json.dumps(SCHEMA))), SCHEMA)
+
+
+def test_a_required_call_is_to_an_allowed_tool(chat):
+    for tool in TOOLS:
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
+        message = chat(messages=CHAT, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False).choices[0].message
+        assert [call.function.name for call in message.tool_calls] == [tool["function"]["name"]]
+
+
+def test_token_ids_come_back_whole_and_streamed(chat, complete, server, tokenizer):
+    prompt_ids = tokenizer.apply_chat_template(CHAT, chat_template=server.template)["input_ids"]
+    options = {"extra_body": {"return_token_ids": True}, **SAMPLED}
+    (text,), out = complete(prompt=prompt_ids, **options).choices, chat(messages=CHAT, **options)
+    assert tokenizer.decode(prompt_ids + text.token_ids) == tokenizer.decode(prompt_ids) + text.text
+    assert text.prompt_token_ids == out.prompt_token_ids == prompt_ids and out.choices[0].token_ids == text.token_ids
+    chunks = list(chat(messages=CHAT, stream=True, **options))
+    parts = [chunk.choices[0] for chunk in complete(prompt=prompt_ids, stream=True, **options)]
+    for holders, choices in ((chunks, [chunk.choices[0] for chunk in chunks]), (parts, parts)):
+        assert [getattr(each, "prompt_token_ids", None) for each in holders] == [prompt_ids] + [None] * 11
+        assert [token_id for choice in choices for token_id in choice.token_ids] == text.token_ids
+
+
+@pytest.mark.slow
+def test_prompt_logprobs_are_the_references(chat, complete, reference):
+    token_ids, top_ids, top_logprobs = reference
+    (choice,) = complete(
+        prompt=token_ids, max_tokens=1, echo=True, logprobs=0, extra_body={"prompt_logprobs": 2}
+    ).choices
+    assert choice.prompt_logprobs[0] is None and {len(step) for step in choice.logprobs.top_logprobs[1:]} == {1}
+    for place, step in enumerate(choice.prompt_logprobs[1:]):
+        ranked = {each["rank"]: int(key) for key, each in step.items() if each["rank"]}
+        assert ranked == {1: top_ids[place, 0], 2: top_ids[place, 1]}
+        assert step[str(ranked[2])]["logprob"] == pytest.approx(top_logprobs[place, 1], abs=1e-3)
+        own = step[str(token_ids[place + 1])]
+        assert (own["logprob"], own["decoded_token"]) == (
+            choice.logprobs.token_logprobs[place + 1],
+            choice.logprobs.tokens[place + 1],
+        )
+    out = chat(messages=CHAT, max_tokens=1, extra_body={"prompt_logprobs": 0, "return_token_ids": True})
+    assert [int(key) for step in out.prompt_logprobs[1:] for key in step] == out.prompt_token_ids[1:]
+
+
+def test_tokens_are_the_tokenizers_even_past_the_context(server, tokenizer):
+    def post(path, **body):
+        return json.loads(server.fetch(path, body)[1])
+
+    for text in ("", "Zürich " * 100):
+        ids = tokenizer.encode(text)
+        expected = {"count": len(ids), "max_model_len": 256, "tokens": ids, "token_strs": None}
+        assert post("/tokenize", prompt=text, model=MODEL) == expected
+        assert post("/detokenize", tokens=ids) == {"prompt": tokenizer.decode(ids)}
+    found = post("/tokenize", prompt=PROMPT, add_special_tokens=False, return_token_strs=True)
+    assert found["token_strs"] == tokenizer.tokenize(PROMPT)
+    chat = tokenizer.apply_chat_template(CHAT * 20, tools=TOOLS, chat_template=server.template)["input_ids"]
+    assert post("/tokenize", messages=CHAT * 20, tools=TOOLS)["tokens"] == chat
+    assert "Token id 512" in post("/detokenize", tokens=[512])["error"]["message"]
+    assert "more than 256" in post("/tokenize", prompt="A" * 90_000)["error"]["message"]
+    assert json.loads(server.fetch("/version")[1]) == {"version": qjax.__version__}
+
+
 def test_continuous_usage_counts_each_choices_tokens(complete):
     options = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last = complete(prompt=[[5, 6], [7]], max_tokens=3, stream=True, stream_options=options)
@@ -220,7 +288,16 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("completions", {}, 400, "prompt is required"),
         ("completions", {"prompt": "A\ud800"}, 400, "lone surrogate"),
         ("completions", {"prompt": "A", "stop": "\ud800"}, 400, "lone surrogate"),
-        ("completions", {"prompt": "A", "\ud800": 1}, 400, "not supported"),
+        ("completions", {"prompt": "A", "temprature": 1}, 400, "Did you mean 'temperature'?"),
+        ("completions", {"prompt": "A", "maxTokens": 1}, 400, "Did you mean 'max_tokens'?"),
+        ("completions", {"prompt": "A", "straem": True}, 400, "Did you mean 'stream'?"),
+        ("completions", {"prompt": "A", "stream_options": {"include_usge": True}}, 400, "'include_usage'?"),
+        ("completions", {"prompt": "A", "guided_json": {"a": 1}}, 400, "Use structured_outputs"),
+        ("completions", {"prompt": "A", "structured_outputs": {"grammar": "a"}}, 400, "structured_outputs.grammar"),
+        ("completions", {"prompt": "A", "structured_outputs": {"regex": "a", "choice": ["a"]}}, 400, "with one of"),
+        ("completions", {"prompt": "A", "prompt_logprobs": 1, "stream": True}, 400, "cannot be streamed"),
+        ("completions", {"prompt": "A", "prompt_logprobs": 21}, 400, "prompt_logprobs must be at most 20"),
+        ("completions", {"prompt": "A", **dict.fromkeys(map(str, range(256)))}, 400, "257 fields"),
         ("completions", {"prompt": [[1], [512]]}, 400, "Token id 512"),
         ("completions", {"prompt": [1] * 256}, 400, "max_model_len=256"),
         ("completions", {"prompt": "A", "suffix": "B"}, 400, "suffix"),
@@ -245,11 +322,20 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("completions", b"[1]", 400, "JSON object"),
         ("completions", None, 405, "GET /v1/completions"),
         ("embeddings", {}, 404, "/v1/embeddings"),
+        ("responses", {}, 400, "input must be"),
+        ("responses", {"input": "A", "previous_response_id": "resp_1"}, 400, "stores nothing"),
+        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, 400, "got 'item_reference'"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "got 'input_image'"),
+        ("responses", {"input": "A", "tools": [{"type": "local_shell"}]}, 400, "got 'local_shell'"),
+        ("responses", {"input": "A", "include": ["message.output_text.logprobs"]}, 400, "log-probabilities"),
+        ("responses", {"input": "A", "background": True}, 400, "background"),
+        ("responses", {"input": "A", "max_output_tokens": 0}, 400, "max_output_tokens must be"),
+        ("chat/completions", {"messages": CHAT, "system": "A"}, 400, "'system' is not supported"),
         ("chat/completions", {"messages": CHAT * 257}, 400, "257 entries"),
         ("chat/completions", {"messages": []}, 400, "messages must be"),
         ("chat/completions", {"messages": [{"role": "user", "content": "\udfff"}]}, 400, "lone surrogate"),
         ("chat/completions", {"messages": CHAT, "chat_template": "A"}, 400, "chat_template"),
-        ("chat/completions", {"messages": CHAT, "reasoning_effort": "low"}, 400, "reasoning_effort"),
+        ("chat/completions", {"messages": CHAT, "reasoning_effort": 1}, 400, "reasoning_effort"),
         ("chat/completions", {"messages": CHAT, "echo": True}, 400, "echo"),
         ("chat/completions", {"messages": CHAT, "top_logprobs": 2}, 400, "needs logprobs"),
         ("chat/completions", {"messages": CHAT, "tool_choice": "required"}, 400, "tool_choice"),
@@ -272,6 +358,7 @@ def test_a_bad_request_gets_an_error_in_openais_shape(server, route, body, statu
 def test_no_value_of_any_parameter_is_a_fault_of_the_server(server):
     names = "model n stream stream_options max_tokens temperature top_k seed logit_bias stop stop_token_ids ignore_eos"
     names += " logprobs response_format add_special_tokens skip_special_tokens user cache_salt min_tokens"
+    names += " structured_outputs prompt_logprobs return_token_ids metadata regex choices"
     own = {
         "completions": ({"prompt": "A"}, "prompt echo best_of"),
         "chat/completions": (
@@ -352,3 +439,10 @@ def test_stalled_clients_are_dropped_and_sigterm_drains_until_interrupted(start_
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait() == 0
             assert dropped.recv(1) == b""
+
+
+def test_the_process_logs_each_request(server):
+    name = server.exchange("/v1/completions", {"prompt": [5, 6], "max_tokens": 3})[2]["x-request-id"]
+    counts = "prompt_tokens=2 reused_tokens=0 generated_tokens=3"
+    line = rf"^[-+0-9T:]+ INFO {name} 'POST /v1/completions' 200 {counts} first_token=[0-9.]+s total=[0-9.]+s$"
+    assert len(server.wait_until(lambda: re.findall(line, server.log.read_text(), re.MULTILINE))) == 1

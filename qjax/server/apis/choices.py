@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from qjax.engine.request import ScoringRequest
 from qjax.server.planning import Echo, Plan
 from qjax.server.spelling import Speller
-from qjax.text.outputs import Piece
+from qjax.text.outputs import CallPart, Piece
 
 Part = dict[str, Any]
 
@@ -30,15 +31,15 @@ class _ChatChoice:
         self._plan = plan
         self._index = index
         self._opening: Part = {"role": "assistant", "content": ""}
-        self._num_calls = 0
+        self._begun_calls: set[int] = set()
 
     def part(self, piece: Piece) -> Part | None:
         delta = self._opening | ({"content": piece.text} if piece.text else {}) | _reasoning(piece.reasoning)
         self._opening = {}
-        if piece.tool_calls:
-            delta["tool_calls"] = [{"index": i, **call} for i, call in enumerate(piece.tool_calls, self._num_calls)]
-            self._num_calls += len(piece.tool_calls)
-        return self._part(piece, delta=delta) if delta or piece.logprobs or piece.finish_reason else None
+        if piece.call_parts:
+            delta["tool_calls"] = list(map(self._call_delta, piece.call_parts))
+        has_news = delta or piece.logprobs or piece.finish_reason or self._plan.reporting.token_ids
+        return self._part(piece, delta=delta) if has_news else None
 
     def whole(self, piece: Piece) -> Part:
         message: Part = {"role": "assistant", "content": piece.text, "refusal": None, **_reasoning(piece.reasoning)}
@@ -46,11 +47,19 @@ class _ChatChoice:
             message |= {"content": piece.text or None, "tool_calls": piece.tool_calls}
         return self._part(piece, message=message)
 
+    def _call_delta(self, part: CallPart) -> Part:
+        """Clients join whatever comes again, so the id and the name come once."""
+        if part.index in self._begun_calls:
+            return {"index": part.index, "function": {"arguments": part.arguments}}
+        self._begun_calls.add(part.index)
+        function = {"name": part.name, "arguments": part.arguments}
+        return {"index": part.index, "id": part.id, "type": "function", "function": function}
+
     def _part(self, piece: Piece, **content: Part) -> Part:
         logprobs = None
         if piece.logprobs:
             logprobs = {"content": map(self._step, piece.token_ids, piece.logprobs), "refusal": None}
-        return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return {"index": self._index, **content, "logprobs": logprobs, **_ending(self._plan, piece)}
 
     def _step(self, token_id: int, logprobs: Mapping[int, float]) -> Part:
         likeliest = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[: self._plan.reporting.num_top]
@@ -64,8 +73,9 @@ class _ChatChoice:
 
 class _TextChoice:
     def __init__(self, plan: Plan, index: int) -> None:
-        self._speller = plan.speller
+        self._plan = plan
         self._index = index
+        self._has_begun = False
         self._echo = echo = plan.echoes[index // plan.n] if plan.echoes else None
         self._table = None
         if plan.speller is not None and plan.reporting.num_top is not None:
@@ -81,19 +91,20 @@ class _TextChoice:
             if echo is not None:
                 logprobs = {key: itertools.chain(column, logprobs[key]) for key, column in self._scores(echo).items()}
         text = piece.text if echo is None else echo.text + piece.text
-        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        prompt = {} if self._has_begun else about_prompt(self._plan, self._index)
+        self._has_begun = True
+        return {"index": self._index, "text": text, "logprobs": logprobs, **_ending(self._plan, piece), **prompt}
 
     whole = part
 
     def _scores(self, echo: Echo) -> Part:
-        assert self._speller is not None and echo.scoring is not None
-        token_ids = echo.scoring.prompt_token_ids
-        chosen, top_ids, top = echo.scoring.scores() if len(token_ids) > 1 else ((), (), ())
-        rows: Iterable[Any] = zip(token_ids[1:], chosen, top_ids, top, strict=True)
-        steps = (dict(zip(ids.tolist(), row.tolist(), strict=True)) | {i: float(own)} for i, own, ids, row in rows)
-        table = _TokenTable(self._speller, 0, skip_special_tokens=False, starts_text=True)
-        # Nothing predicts the first token.
-        return table.columns(token_ids, [None, *map(float, chosen)], itertools.chain([None], steps), echo.unwritten)
+        plan = self._plan
+        assert plan.speller is not None and plan.reporting.num_top is not None
+        scoring = plan.scorings[self._index // plan.n]
+        token_ids = scoring.prompt_token_ids
+        chosen = [None, *(map(float, scoring.scores()[0]) if len(token_ids) > 1 else ())]
+        table = _TokenTable(plan.speller, 0, skip_special_tokens=False, starts_text=True)
+        return table.columns(token_ids, chosen, _prompt_steps(scoring, plan.reporting.num_top), echo.unwritten)
 
 
 class _TokenTable:
@@ -129,6 +140,38 @@ class _TokenTable:
         for index, token_id in enumerate(token_ids):
             yield self._offset
             self._offset += len(self._text.push(token_id)) if index >= unwritten else 0
+
+
+def about_prompt(plan: Plan, index: int) -> Part:
+    """vLLM's fields for the prompt of a choice, if they were asked for."""
+    part: Part = {"prompt_token_ids": plan.requests[index].prompt_token_ids} if plan.reporting.token_ids else {}
+    if (num_top := plan.reporting.num_prompt_top) is None or (speller := plan.speller) is None:
+        return part
+
+    def ranked(step: Mapping[int, float]) -> Part:
+        return {
+            str(token_id): {
+                "logprob": max(logprob, _LOWEST_LOGPROB),
+                "rank": rank if rank <= num_top else None,
+                "decoded_token": speller.spell(token_id)[0],
+            }
+            for rank, (token_id, logprob) in enumerate(step.items(), 1)
+        }
+
+    steps = _prompt_steps(plan.scorings[index // plan.n], num_top)
+    return part | {"prompt_logprobs": (None if step is None else ranked(step) for step in steps)}
+
+
+def _prompt_steps(scoring: ScoringRequest, num_top: int) -> Iterator[dict[int, float] | None]:
+    """At each place, the likeliest tokens in order, and the one that is there. Nothing predicts the first."""
+    yield None
+    if len(scoring.prompt_token_ids) > 1:
+        for token_id, own, ids, top in zip(scoring.prompt_token_ids[1:], *scoring.scores(), strict=True):
+            yield dict(zip(ids[:num_top].tolist(), top[:num_top].tolist(), strict=True)) | {token_id: float(own)}
+
+
+def _ending(plan: Plan, piece: Piece) -> Part:
+    return {"finish_reason": piece.finish_reason} | ({"token_ids": piece.token_ids} if plan.reporting.token_ids else {})
 
 
 def _reasoning(text: str) -> Part:

@@ -1,0 +1,26 @@
+"""Agents send system messages at any point, and several of a role in a row. Many templates refuse such a chat."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Messages = list[dict[str, Any]]
+
+
+def foldings(messages: Messages) -> Iterator[Messages]:
+    """The chat itself, then forms of it in which more and more messages have joined the one before. None loses text."""
+    yield messages
+    for followers_of_a_tool in (("system",), ("system", "user")):
+        joins = {"system": ("system",), "user": ("system", "user"), "tool": followers_of_a_tool}
+        if (folded := _fold(messages, joins)) != messages:
+            yield folded
+
+
+def _fold(messages: Messages, joins: dict[str, tuple[str, ...]]) -> Messages:
+    groups: list[Messages] = []
+    for message in messages:
+        role = "system" if message["role"] == "developer" else message["role"]
+        if groups and role in joins.get(groups[-1][0]["role"], ()):
+            groups[-1].append(message)
+        else:
+            groups.append([message | {"role": "user" if groups and role == "system" else role}])
+    return [group[0] | {"content": "\n\n".join(each["content"] for each in group)} for group in groups]
