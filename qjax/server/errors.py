@@ -41,7 +41,9 @@ class ApiError(Exception):
         # It has no codes. Its clients shorten a conversation when they see these words.
         message = f"prompt is too long: {self}" if self.code == TOO_LONG else str(self)
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        # Its tool runner asks for a thread unbidden, and goes on without one only after this code.
+        details = {"details": {"error_code": "thread_unsupported_request"}} if self.param == "thread" else {}
+        return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 def too_busy(reason: str) -> ApiError:

@@ -20,8 +20,8 @@ _WITHOUT_EFFECT = {
 _REFUSED: dict[str, Any] = {
     # OpenAI's and Anthropic's
     **dict.fromkeys(("suffix", "audio", "functions", "moderation", "background", "container", "compaction")),
-    **dict.fromkeys(("previous_response_id", "conversation", "thread", "resumption")),
-    **{"modalities": ["text"], "function_call": "none", "best_of": 1},
+    **dict.fromkeys(("previous_response_id", "conversation", "thread")),
+    **{"modalities": ["text"], "function_call": "none", "best_of": 1, "resumption": {"type": "disabled"}},
     # Those of one route, on another
     **dict.fromkeys(("prompt", "messages", "input", "instructions", "system", "tools", "echo", "response_format")),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "stop", "stop_sequences")),
@@ -41,7 +41,7 @@ _REFUSED: dict[str, Any] = {
 # Other servers' own, though each is a letter from one of ours.
 _LOOKALIKES = ("speed", "mode", "models")
 _ADVICE = {
-    **dict.fromkeys(("previous_response_id", "conversation"), " This server stores nothing: send all of the input."),
+    **dict.fromkeys(("previous_response_id", "conversation", "thread"), " This server stores nothing: send it all."),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), " Use structured_outputs."),
 }
 

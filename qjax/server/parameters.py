@@ -15,16 +15,16 @@ from qjax.server.fields import Ignore
 from qjax.text import prompts
 from qjax.text.messages import read_tools
 
+_FORMS = ("response_format", "regex", "choices")
+_OPTIONS = {*GenerateOptions.__annotations__, *_FORMS} - {"adapter"}  # `model` chooses that.
 # Each API has its own words for the rest of the library's options, or none.
-_ANY_ROUTE = GenerateOptions.__annotations__.keys() - {"max_tokens", "stop", "logprobs", "response_format"}
+_ANY_ROUTE = _OPTIONS - {"max_tokens", "stop", "logprobs", "response_format"}
 _ANY_ROUTE |= {*SCOPE_FIELDS, "model", "stream", "structured_outputs"}
-_COMPLETIONS = {*_ANY_ROUTE, *GenerateOptions.__annotations__, "max_completion_tokens", "n", "best_of"}
+_COMPLETIONS = {*_ANY_ROUTE, *_OPTIONS, "max_completion_tokens", "n", "best_of"}
 _COMPLETIONS |= {"stream_options", "prompt_logprobs", "return_token_ids"}
 ANY_CHAT = {*_ANY_ROUTE, "chat_template_kwargs", "add_generation_prompt", "reasoning_effort"}
 CHAT = {*_COMPLETIONS, *ANY_CHAT, "messages", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs"}
 TEXT = {*_COMPLETIONS, "prompt", "echo"}
-
-_FORMS = ("response_format", "regex", "choices")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ def read_parameters(
         raise fields.unsupported("best_of", " It may only equal n.")
     echo = checks.flag("echo", body.get("echo", False))
     max_tokens = _read_max_tokens(body, minimum=0 if echo else 1)
-    options: dict[str, Any] = {name: body[name] for name in GenerateOptions.__annotations__ if name in body} | {
+    options: dict[str, Any] = {name: body[name] for name in _OPTIONS if name in body} | {
         "max_tokens": 1 if max_tokens == 0 else max_tokens,
         "logprobs": _read_logprobs(body, is_chat),
         "logit_bias": _read_logit_bias(body.get("logit_bias", {})),

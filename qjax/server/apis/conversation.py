@@ -64,6 +64,12 @@ def type_or_self(value: Any) -> Any:
     return value.get("type", value) if isinstance(value, Mapping) else value
 
 
+def is_hosted(tool: Mapping[str, Any], own_types: tuple[str, ...]) -> bool:
+    """Whether only a service could run it. One with a name and a schema is the client's, under a misspelt type."""
+    is_function = "name" in tool and ("parameters" in tool or "input_schema" in tool)
+    return tool["type"].isidentifier() and not (is_function or tool["type"].startswith(own_types))
+
+
 def function_tool(name: str, description: Any, parameters: Any, strict: Any) -> dict[str, Any]:
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}

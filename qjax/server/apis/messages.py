@@ -5,7 +5,7 @@ from typing import Any
 
 from qjax import checks
 from qjax.server import fields
-from qjax.server.apis.conversation import Conversation, entries, function_tool, texts_of, type_or_self
+from qjax.server.apis.conversation import Conversation, entries, function_tool, is_hosted, texts_of, type_or_self
 from qjax.server.apis.messages_answer import send_message
 from qjax.server.fields import Ignore
 from qjax.server.generation import Write
@@ -83,7 +83,7 @@ def _read_tools(tools: Any, ignore: Ignore) -> list[dict[str, Any]]:
         match tool:
             case {"name": str(name), "input_schema": schema} if tool.get("type") in (None, "custom"):
                 functions.append(function_tool(name, tool.get("description"), schema, tool.get("strict")))
-            case {"type": str(kind)} if not kind.startswith(("custom", *_BUILT_IN)):
+            case {"type": str(kind)} if is_hosted(tool, ("custom", *_BUILT_IN)):
                 ignore(f"tools of type {kind}")
             case _:
                 raise checks.refusal(place, "a tool with a name and an input_schema", type_or_self(tool))

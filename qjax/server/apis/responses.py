@@ -7,7 +7,7 @@ from typing import Any
 
 from qjax import checks
 from qjax.server import fields, limits
-from qjax.server.apis.conversation import Conversation, entries, function_tool, texts_of, type_or_self
+from qjax.server.apis.conversation import Conversation, entries, function_tool, is_hosted, texts_of, type_or_self
 from qjax.server.apis.responses_answer import Callee, send_response
 from qjax.server.fields import Ignore
 from qjax.server.generation import Write
@@ -19,7 +19,7 @@ _TEXT = {"refusal": "refusal"} | dict.fromkeys(
     ("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text"
 )
 # The client runs these, but only OpenAI's models know their parameters.
-_BUILT_IN = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
+_BUILT_IN = ("local_shell", "shell", "apply_patch", "computer")
 # What a response repeats of its request, and the defaults.
 _ECHOED = {
     **dict.fromkeys(("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "top_p")),
@@ -66,7 +66,7 @@ class _Tools:
                     if len(own) > limits.MAX_NAME_LENGTH:  # Each of its tools repeats it.
                         raise checks.refusal(f"{place}.name", f"at most {limits.MAX_NAME_LENGTH} characters", own)
                     self.add(f"{place}.tools", members, own)
-                case {"type": str(kind)} if kind not in ("function", "custom", "namespace", *_BUILT_IN):
+                case {"type": str(kind)} if is_hosted(tool, ("function", "custom", "namespace", *_BUILT_IN)):
                     self._ignore(f"tools of type {kind}")
                 case _:
                     raise checks.refusal(place, "a function, custom tool or namespace with a name", type_or_self(tool))

@@ -195,7 +195,7 @@ def script(llm, monkeypatch):
     script, tokenizer = types.SimpleNamespace(replies=[], prompts=[], requests=[]), llm.tokenizer
 
     def call(name, **arguments):
-        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
     def add(requests):
         script.requests += requests
@@ -205,8 +205,11 @@ def script(llm, monkeypatch):
             if reply is None:  # It waits for ever.
                 return
             for token_id in [*(3 + byte for byte in reply.encode()), tokenizer.eos_token_id]:
-                if not request.done:
-                    request.append(token_id)
+                if request.done:
+                    break
+                if request.constraint:  # It raises if a client's settings would not let a model write this.
+                    request.constraint.advance(token_id)
+                request.append(token_id)
 
     script.call = call
     monkeypatch.setattr(llm.engine, "add", add)

@@ -1,6 +1,8 @@
 """Real agent libraries, at their defaults, through a whole tool loop with a scripted model."""
 
 import asyncio
+import os
+import socket
 
 import pytest
 
@@ -15,6 +17,25 @@ def rain(city: str) -> str:
 
 
 @pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """Such libraries can send traces and look up prices. Nothing may leave this machine."""
+    look_up, others = socket.getaddrinfo, []
+
+    def guarded(host, *arguments, **keywords):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            others.append(host)
+            raise OSError(f"{host} is not the server.")
+        return look_up(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    yield
+    assert not others
+
+
+@pytest.fixture(autouse=True)
 def loop(script):
     """Scripts a call and an answer, and checks that all of the first turn came back in the second."""
     call = script.call("rain", city="Oslo")
@@ -25,8 +46,7 @@ def loop(script):
     assert second.startswith(f"{first}<think>Hm.</think>Looking.{call}") and "9 mm in Oslo" in second
 
 
-def test_the_agents_sdk(agent_server, monkeypatch, stream):
-    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+def test_the_agents_sdk(agent_server, stream):
     import agents
     import openai
 

@@ -20,8 +20,8 @@ def post(server, path=PATH, **body):
     return json.loads(server.fetch(path, {"messages": CHAT, **body})[1])
 
 
-def text(words, **more):
-    return {"type": "text", "text": words, **more}
+def text(words):
+    return {"type": "text", "text": words}
 
 
 def test_it_answers_and_counts_as_a_chat_does(server):
@@ -32,7 +32,7 @@ def test_it_answers_and_counts_as_a_chat_does(server):
     assert (out["content"], out["stop_reason"]) == ([text(chat["choices"][0]["message"]["content"])], "max_tokens")
     assert count == {"input_tokens": chat["usage"]["prompt_tokens"]}
     used = [out["usage"][f"{name}_tokens"] for name in ("input", "cache_read_input", "output")]
-    assert used == [count["input_tokens"] - 64, 64, 12]
+    assert used == [count["input_tokens"] - 128, 128, 12]
     assert (
         post(server, system="A" * 200, max_tokens=999, ignore_eos=True)["stop_reason"]
         == "model_context_window_exceeded"
@@ -66,52 +66,6 @@ def test_a_last_message_of_the_assistants_is_continued(agent_server, script):
     script.replies = [" wet."]
     assert post(agent_server, messages=[*CHAT, {"role": "assistant", "content": "It is"}])["content"] == [text(" wet.")]
     assert script.prompts[0].endswith("[assistant]\nIt is")
-
-
-def test_a_session_in_the_shape_of_claude_codes(agent_server, script, caplog):
-    cached = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
-    body = {
-        "model": MODEL,
-        "max_tokens": 32000,
-        "messages": [{"role": "user", "content": [text("<system-reminder>"), text("Weather?", **cached)]}],
-        "tools": [TOOLS[0] | {"defer_loading": True, **cached}, {"type": "web_search_20250305", "name": "web_search"}],
-        "metadata": {"user_id": '{"session_id": "1"}'},
-        "thinking": {"type": "adaptive"},
-        "output_config": {"effort": "high"},
-        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-    }
-    headers = {"x-api-key": agent_server.key, "anthropic-version": "2023-06-01", "anthropic-beta": "a-1,b-2"}
-
-    def turn(stamp):
-        system = [text(f"x-anthropic-billing-header: cc_version=2; cch={stamp};"), text("You write code.", **cached)]
-        return agent_server.events(f"{PATH}?beta=true", body | {"system": system}, key=None, headers=headers)
-
-    script.replies = [f"<think>Hm.</think>{script.call('rain', city='Oslo')}", "Unknown."]
-    events = turn("a")
-    kinds = [event["type"] for event in events if event["type"] != "content_block_delta"]
-    assert kinds == [
-        "message_start",
-        *["content_block_start", "content_block_stop"] * 2,
-        "message_delta",
-        "message_stop",
-    ]
-    assert events[-2]["delta"]["stop_reason"] == "tool_use"
-    thought, call = (event["content_block"] for event in events if "content_block" in event)
-    call["input"] = json.loads("".join(event.get("delta", {}).get("partial_json", "") for event in events))
-    result = {"type": "tool_result", "tool_use_id": call["id"], "content": [text("No data")], "is_error": True}
-    body["messages"] += [
-        {"role": "assistant", "content": [thought | {"thinking": "Hm."}, call]},
-        {"role": "user", "content": [result]},
-        {"role": "system", "content": [text("9 tokens left", **cached)]},
-    ]
-    assert turn("b")[-2]["delta"]["stop_reason"] == "end_turn"
-    first, second = script.prompts
-    assert "[system]\nYou write code." in first and "<system-reminder>\nWeather?" in first
-    assert second.startswith(f"{first}<think>Hm.</think>{script.call('rain', city='Oslo')}")
-    assert f"[tool{call['id']}]\nError:\nNo data\n\n9 tokens left" in second
-    assert caplog.messages == [
-        f"Ignoring {name!r} in requests." for name in ("context_management", "tools of type web_search_20250305")
-    ]
 
 
 @pytest.mark.parametrize(

@@ -98,51 +98,10 @@ def test_the_openai_package_runs_a_tool_loop(agent_server, script, stream):
     assert script.prompts[1].replace("</s> ", "</s>").endswith(f"[user]\nWeather?</s>\n{turn}[assistant]\n")
 
 
-def test_a_session_in_the_shape_of_codexs(agent_server, script, caplog):
-    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: PATCH"}
-    body = {
-        "model": MODEL,
-        "instructions": "You write code.",
-        "input": [said("developer", "Sandboxed.", "No network."), said("user", "<cwd>"), said("user", "Fix it.")],
-        "tools": [
-            {**TOOLS[0], "description": "Says how wet it is."},
-            {"type": "custom", "name": "apply_patch", "description": "Edits files.", "format": grammar},
-            {"type": "namespace", "name": "mcp__sky__", "description": "The sky.", "tools": TOOLS[:1]},
-            {"type": "web_search", "external_web_access": False},
-            {"type": "image_generation", "output_format": "png"},
-        ],
-        "tool_choice": "auto",
-        "parallel_tool_calls": False,
-        "reasoning": {"effort": "medium", "summary": "auto"},
-        "store": False,
-        "include": ["reasoning.encrypted_content"],
-        "prompt_cache_key": "a-session",
-        "text": {"verbosity": "low"},
-        "client_metadata": {"x-codex-installation-id": "1"},
-    }
-    calls = [script.call("apply_patch", input=PATCH), script.call("mcp__sky__rain", city="Oslo")]
-    script.replies = [f"<think>Hm.</think>{calls[0]}", calls[1], "Done."]
-
-    def turn(*items):
-        body["input"] += items
-        events = agent_server.events(PATH, body)
-        assert events[-1]["type"] == "response.completed"
-        body["input"] += [event["item"] for event in events if event["type"] == "response.output_item.done"]
-        return body["input"][-1], "".join(event["delta"] for event in events if "call_input.delta" in event["type"])
-
-    patch, streamed = turn()
-    assert (patch["type"], patch["name"], patch["input"], streamed) == ("custom_tool_call", "apply_patch", PATCH, PATCH)
-    rain, _ = turn({"type": "custom_tool_call_output", "call_id": patch["call_id"], "output": "Patched."})
-    assert (rain["type"], rain["namespace"], rain["name"]) == ("function_call", "mcp__sky__", "rain")
-    output = {"type": "function_call_output", "call_id": rain["call_id"], "output": said("", "9 mm")["content"]}
-    assert turn(output, said("developer", "Network is on."))[0]["content"][0]["text"] == "Done."
-
-    expected = ["start: PATCH", "[system]\nYou write code.\n\nSandboxed.\nNo network.", "<cwd>\n\nFix it.", "Hm."]
-    expected += [json.dumps(PATCH, ensure_ascii=False), "Patched.", calls[1], "9 mm\n\nNetwork is on."]
-    places = list(map(script.prompts[2].index, expected))
-    assert places == sorted(places) and script.prompts[2].startswith(script.prompts[1])
-    ignored = [f"Ignoring 'tools of type {kind}' in requests." for kind in ("web_search", "image_generation")]
-    assert caplog.messages == ignored
+def test_a_custom_tools_text_is_unescaped_as_it_arrives(agent_server, script):
+    script.replies = [f"<tool_call>{json.dumps({'name': 'edit', 'arguments': {'input': PATCH}})}</tool_call>"]
+    events = checked_events(agent_server, {"input": "A", "tools": [{"type": "custom", "name": "edit"}]})
+    assert [event["delta"] for event in events if "delta" in event] == list(PATCH)
 
 
 def test_messages_stay_apart_where_the_template_takes_them(serve, script):

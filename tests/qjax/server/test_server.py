@@ -327,6 +327,7 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, 400, "got 'item_reference'"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "got 'input_image'"),
         ("responses", {"input": "A", "tools": [{"type": "local_shell"}]}, 400, "got 'local_shell'"),
+        ("responses", {"input": "A", "tools": [{"type": "funtion", "name": "f", "parameters": {}}]}, 400, "'funtion'"),
         ("responses", {"input": "A", "include": ["message.output_text.logprobs"]}, 400, "log-probabilities"),
         ("responses", {"input": "A", "background": True}, 400, "background"),
         ("responses", {"input": "A", "max_output_tokens": 0}, 400, "max_output_tokens must be"),
