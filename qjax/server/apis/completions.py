@@ -28,7 +28,7 @@ def read_text(body: Mapping[str, Any], ignore: Ignore) -> tuple[Parameters, Writ
 async def _send_answer(generation: Generation, send: Send) -> None:
     plan = generation.plan
     is_chat, stream = plan.chat is not None, plan.reporting.stream
-    envelope = {
+    envelope: dict[str, Any] = {
         "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{generation.record.id}",
         "object": ("chat.completion.chunk" if stream else "chat.completion") if is_chat else "text_completion",
         "created": int(time.time()),

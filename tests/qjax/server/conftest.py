@@ -173,9 +173,9 @@ def serve(llm, caplog):
     """Starts a server in this process, with the keywords of `create_app` and of `Limits`."""
     with contextlib.ExitStack() as stack:
 
-        def serve(**settings):
+        def serve(name="a/tiny", **settings):
             limits = Limits(**{name: settings.pop(name) for name in vars(Limits()) if name in settings})
-            app = create_app(llm, "a/tiny", limits, **{"chat_template": TEMPLATE} | settings)
+            app = create_app(llm, name, limits, **{"chat_template": TEMPLATE} | settings)
             instance, listener = running.make_server(app, limits), running.bind("127.0.0.1", 0)
             server = Server(port=listener.getsockname()[1], instance=instance)
             thread = threading.Thread(target=instance.run, args=([listener],), daemon=True)
@@ -192,7 +192,7 @@ def serve(llm, caplog):
 @pytest.fixture
 def script(llm, monkeypatch):
     """Puts words in the model's mouth: each request gets the next of `replies`, and adds its prompt to `prompts`."""
-    script, tokenizer = types.SimpleNamespace(replies=[], prompts=[], requests=[]), llm.tokenizer
+    script, tokenizer = types.SimpleNamespace(replies=[], prompts=[], requests=[], ends=True), llm.tokenizer
 
     def call(name, **arguments):
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
@@ -204,7 +204,7 @@ def script(llm, monkeypatch):
             reply = script.replies.pop(0) if script.replies else ""
             if reply is None:  # It waits for ever.
                 return
-            for token_id in [*(3 + byte for byte in reply.encode()), tokenizer.eos_token_id]:
+            for token_id in [*(3 + byte for byte in reply.encode()), *[tokenizer.eos_token_id] * script.ends]:
                 if request.done:
                     break
                 if request.constraint:  # It raises if a client's settings would not let a model write this.

@@ -2,13 +2,21 @@
 
 import asyncio
 import os
+import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])]
+from tests.qjax.server.conftest import AGENT_TEMPLATE
+
+pytestmark = pytest.mark.slow
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 MODEL = "a/tiny"
+PAGE = (Path(__file__).parents[3] / "docs" / "clients.md").read_text()
+TOOL, *PROGRAMS = re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL)
 
 
 def rain(city: str) -> str:
@@ -46,6 +54,7 @@ def loop(script):
     assert second.startswith(f"{first}<think>Hm.</think>Looking.{call}") and "9 mm in Oslo" in second
 
 
+@both_ways
 def test_the_agents_sdk(agent_server, stream):
     import agents
     import openai
@@ -66,6 +75,7 @@ def test_the_agents_sdk(agent_server, stream):
 
 
 @pytest.mark.parametrize("api", ["responses", "chat", "messages"])
+@both_ways
 def test_pydantic_ai(agent_server, api, stream):
     from pydantic_ai import Agent
     from pydantic_ai.models.anthropic import AnthropicModel
@@ -90,6 +100,7 @@ def test_pydantic_ai(agent_server, api, stream):
     assert asyncio.run(run()).output == "Wet."
 
 
+@both_ways
 def test_anthropics_tool_runner(agent_server, stream):
     import anthropic
 
@@ -105,6 +116,7 @@ def test_anthropics_tool_runner(agent_server, stream):
         assert [block.text for block in runner.until_done().content] == ["Wet."]
 
 
+@both_ways
 def test_openais_chat_completions(agent_server, stream):
     tools = [{"type": "function", "function": {"name": "rain", "description": rain.__doc__}}]
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
@@ -119,3 +131,13 @@ def test_openais_chat_completions(agent_server, stream):
         messages.append(ask())
         messages.append({"role": "tool", "tool_call_id": messages[-1].tool_calls[0].id, "content": rain("Oslo")})
         assert ask().content == "Wet."
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: re.search(r"from (\w+)", program)[1])
+def test_the_docs_lines_connect_each_client(serve, monkeypatch, program):
+    server, printed = serve("qwen", chat_template=AGENT_TEMPLATE), []
+    for name, value in re.findall(r"\b(\w+_(?:BASE_URL|API_KEY))=(\S+)", PAGE):
+        monkeypatch.setenv(name, value.replace(":8000", f":{server.port}"))
+    with ThreadPoolExecutor(1) as thread:  # `run_sync` leaves its event loop set in its thread.
+        thread.submit(exec, TOOL + program, {"print": printed.append}).result()
+    assert printed == ["Wet."]

@@ -26,13 +26,7 @@ def schema(**properties):
 
 
 def function(name, **properties):
-    return {
-        "type": "function",
-        "name": name,
-        "description": "Does.",
-        "strict": False,
-        "parameters": schema(**properties),
-    }
+    return {"type": "function", "name": name, "description": "", "strict": False, "parameters": schema(**properties)}
 
 
 def said(role, *texts):
@@ -151,7 +145,7 @@ def test_a_session_of_claude_codes(agent_server, script, caplog):
 
 
 def long_sessions():
-    """Each has two calls in a turn, notes from the agent between turns, and a second question. Its texts are T1 to T8."""
+    """Two calls in a turn, notes from the agent between turns, and a second question. The texts are T1 to T8."""
     codex, claude, city = codex_request(), claude_code_request(), {"city": "Oslo"}
     ids, call = ("call_1", "call_2"), {"name": "rain", "namespace": "mcp__sky__", "arguments": json.dumps(city)}
     codex["input"] += [
@@ -175,19 +169,17 @@ def long_sessions():
 
 @pytest.mark.exhaustive
 def test_every_public_template_that_takes_tools_shows_all_of_a_session(llm, script, shared):
-    tried, failures = 0, {}
-    for path in sorted((shared / "public-templates").rglob("*.jinja")):
+    tried = 0
+    for path in (shared / "public-templates").rglob("*.jinja"):
         planner = Planner(llm, path.read_text(), {}, 0)
         try:
             planner.render(responses.read({"input": "A", "tools": [function("f", a={"type": "string"})]}, print)[0])
         except ValueError:
             continue
         tried += 1
-        for index, parameters in enumerate(long_sessions()):
-            try:
-                (request,) = planner.plan("a/tiny", parameters, None).requests
-                prompt = llm.tokenizer.decode(request.prompt_token_ids)
-                assert all(each in prompt for each in ("You write code.", *(f"T{i}" for i in range(1, 9))))
-            except (ValueError, AssertionError) as error:
-                failures[path.name, index] = str(error)[:200]
-    assert tried >= 29 and not failures, "\n".join(map(str, failures.items()))
+        # To gpt-oss, the text beside a call is reasoning, which it drops once the turn has its answer.
+        texts = ["You write code.", *(f"T{i}" for i in range(1 + ("oss" in path.name), 9))]
+        for parameters in long_sessions():
+            prompt = llm.tokenizer.decode(planner.plan("a/tiny", parameters, None).requests[0].prompt_token_ids)
+            assert [each for each in texts if each not in prompt] == [], path.name
+    assert tried >= 29

@@ -232,3 +232,21 @@ def test_a_waiting_stream_is_pinged_and_a_drain_ends_it_with_an_error(serve, scr
         server.instance.should_exit = True
         rest = lines.read()
     assert ending in rest and b"--drain-timeout" in rest
+
+
+@pytest.mark.parametrize(
+    ("path", "tool", "fragment"),
+    [
+        ("/v1/chat/completions", {"function": {"name": "edit"}}, r'"arguments":(".*?")}}]'),
+        ("/v1/responses", {"type": "function", "name": "edit"}, r'arguments.delta".*"delta":(".*")'),
+        ("/v1/messages", {"name": "edit", "input_schema": {}}, r'"partial_json":(".*")'),
+    ],
+    ids=["chat", "responses", "messages"],
+)
+def test_a_calls_arguments_arrive_before_it_ends(agent_server, script, path, tool, fragment):
+    script.replies, script.ends, arguments = [script.call("edit", text="A long edit").partition('"}')[0]], False, ""
+    body = {key: value for key, value in APIS[path].items() if "max" not in key} | {"tools": [tool], "stream": True}
+    with agent_server.post_without_reading(body, path=path) as client, client.makefile() as lines:
+        while "A long edit" not in arguments:
+            arguments += "".join(map(json.loads, re.findall(fragment, next(lines))))
+        assert json.loads(f'{arguments}"}}') == {"text": "A long edit"} and not script.requests[0].done
