@@ -7,7 +7,7 @@ from pallas_kernels.arrays.basics import AnyArray, ceil_div, namespace, pad_to, 
 from pallas_kernels.arrays.bit_planes import Planes, pack_planes, plane_fields, unpack_planes
 from pallas_kernels.arrays.grid import Grid, grid_shape, product
 from pallas_kernels.arrays.quantized_array import Encoding, QuantizedArray
-from pallas_kernels.arrays.quantizers import InputQuantizer, RowCut, quantize
+from pallas_kernels.arrays.quantizers import InputQuantizer, RowCut, quantize, round_weights, to_codes
 from pallas_kernels.arrays.rearrange import (
     can_concatenate,
     concatenate_columns,
@@ -17,7 +17,7 @@ from pallas_kernels.arrays.rearrange import (
     take_rows,
 )
 from pallas_kernels.arrays.scheme import NumberType, Scheme
-from pallas_kernels.arrays.stacks import Stacking, each_expert, quantize_each, stackable, view_rows
+from pallas_kernels.arrays.stacks import Stacking, each_expert, quantize_each, restacked, stackable, view_rows
 from pallas_kernels.arrays.sums import Norm, Sum
 from pallas_kernels.attention.api import AttentionChoice, attend, attend_texts, explain_attention, paged_attention
 from pallas_kernels.attention.heads import Heads, Rotation
@@ -92,12 +92,15 @@ __all__ = [
     "quantize",
     "quantize_each",
     "quantized_matmul",
+    "restacked",
     "round_up",
+    "round_weights",
     "route_experts",
     "slice_columns",
     "slice_rows",
     "stackable",
     "take_rows",
+    "to_codes",
     "unpack_planes",
     "view_rows",
     "w8a8_block_fp8_matmul",

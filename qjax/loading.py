@@ -3,11 +3,12 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import glob
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -26,6 +27,7 @@ from checkpoints_convert import (
     resolve,
 )
 from qjax import checks
+from qjax.calibration import calibrate, read_texts
 from qjax.compiling import persistent_compiles
 from qjax.engine.adapters import Adapters
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
@@ -34,8 +36,10 @@ from qjax.llm import LLM
 from qjax.model.mesh import outside_any_mesh
 from qjax.sampling.options import refuse_unknown
 from qjax.text.progress import progress_bar
+from qjax.text.prompts import Prompt
 from qjax.weights import ModelOptions, build_model, outline_model
 from qjax.weights.adapters import with_stored_adapter
+from qjax.weights.recipes import Quantization, Recipe
 from qjax.weights.saving import with_saved_options
 
 if TYPE_CHECKING:
@@ -50,6 +54,7 @@ NVIDIA_DEVICES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 class _EngineOptions:
     """The options of `load` that do not describe the model."""
 
+    calibration: Any = None
     quantization_param_path: Source | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -64,6 +69,7 @@ class _EngineOptions:
     compile_ahead: bool = True
 
     def __post_init__(self) -> None:
+        self.calibration = None if self.calibration is None else read_texts(self.calibration)
         if not isinstance(self.quantization_param_path, str | os.PathLike | None):
             raise checks.refusal("quantization_param_path", "a path", self.quantization_param_path)
         self.max_model_len = checks.optional_integer("max_model_len", self.max_model_len, minimum=2)
@@ -84,7 +90,8 @@ def load(
     revision: str | None = None,
     tokenizer: "Source | PreTrainedTokenizerBase | None" = None,
     dtype: DTypeLike = "auto",
-    quantization: str | None = None,
+    quantization: Quantization = None,
+    calibration: Source | Sequence[Prompt] | None = None,
     kv_cache_dtype: str = "auto",
     quantization_param_path: Source | None = None,
     max_model_len: int | None = None,
@@ -109,7 +116,10 @@ def load(
         revision: A branch, tag or commit on the Hub.
         tokenizer: Another source to take the tokenizer from, or a `transformers` tokenizer.
         dtype: Of the activations: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU.
-        quantization: Quantizes a float checkpoint as it loads, such as "w4a16" or "ptpc_fp8".
+        quantization: Quantizes a float checkpoint as it loads: a name such as "w4a16" or "ptpc_fp8", a `Scheme`, or a
+            mapping from layer patterns to those or None, such as {"*": "w5a16-g64", "lm_head": "w8a16"}.
+        calibration: A text file, or a list of texts or of token ids. With them, `quantization` rounds by GPTQ, and
+            static inputs and an fp8 cache get their scales.
         kv_cache_dtype: "model", "fp8" ("fp8_e4m3") or "fp8_e5m2". "auto" is fp8 if the checkpoint has cache scales.
         quantization_param_path: A kv_cache_scales.json, for an fp8 cache.
         max_model_len: The most tokens in a prompt and its completion. By default the model's own, or what fits.
@@ -193,6 +203,8 @@ def _checked_options(options: dict[str, Any]) -> tuple[ModelOptions, _EngineOpti
         raise ValueError(
             "quantization_param_path gives the scales of an fp8 cache, but kv_cache_dtype is 'model'. Leave one out."
         )
+    if engine.calibration is None and Recipe.of(model.quantization).is_static:
+        raise ValueError("This quantization has static input scales, which need calibration= to measure them.")
     return model, engine
 
 
@@ -225,6 +237,11 @@ def _build(
 
     wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
+    if options.calibration is not None:
+        get_tokenizer = functools.cache(get_tokenizer)
+        with persistent_compiles():
+            checkpoint = calibrate(checkpoint, model_options, options.calibration, get_tokenizer(), options.progress)
+        model_options = dataclasses.replace(model_options, quantization=None)
     ahead = options.compile_ahead and not options.enforce_eager and not model_options.target.is_cpu
     with contextlib.ExitStack() as loading:
         is_plain = adapter is None and model_options.adapter is None

@@ -17,13 +17,15 @@ from pallas_kernels.arrays.scheme import Scheme
 
 # A block of zeros gets the scale of this magnitude, so that nothing is divided by zero.
 SMALLEST_RANGE = 1e-10
+# A search tries the scales that put a block's largest value so many codes past the end of their range.
+OVERSHOOTS = (0, -0.4, -0.2, 0.2, 0.4, 0.6, 0.8, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 6)
 
 
 class Rounded(NamedTuple):
     """`x = (codes - zero_point) * scale`, with one scale and zero point for each block."""
 
     codes: Shaped[Array, "M K"]
-    scale: Float32[Array, "row_blocks column_blocks"]
+    scale: Float[Array, "row_blocks column_blocks"]
     zero_point: Float32[Array, "row_blocks column_blocks"] | None
 
     def values(self, group_size: int) -> Float32[Array, "M K"]:
@@ -35,6 +37,10 @@ class Rounded(NamedTuple):
         # Without the barrier, XLA drops a narrowing that is undone at once.
         codes = jax.lax.optimization_barrier(self.codes).astype(jnp.float32)
         return (codes if self.zero_point is None else codes - spread(self.zero_point)) * spread(self.scale)
+
+    def packed(self, scheme: Scheme) -> QuantizedArray:
+        zero_point = None if self.zero_point is None else self.zero_point.astype(jnp.int8)
+        return QuantizedArray.from_codes(self.codes, self.scale, scheme, zero_point)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,10 +150,7 @@ def round_blocks(
     adjust: Callable[[Array, Array], Array] = lambda scale, peak: scale,
 ) -> Rounded:
     """Round to nearest, with scales that fit each block's range to the codes' as compressed-tensors does."""
-    shape = (x.shape[0], x.shape[1])
-    rows, columns = grid_shape(shape, block)
-    blocks = pad_to(x.astype(jnp.float32), (rows * block[0], columns * block[1]))
-    blocks = blocks.reshape(rows, block[0], columns, block[1])
+    blocks = _in_blocks(x.astype(jnp.float32), block)
 
     def peak(values: Float32[Array, "R r C c"]) -> Float32[Array, "R 1 C 1"]:
         local = values.max((1, 3), keepdims=True, initial=0)
@@ -162,8 +165,46 @@ def round_blocks(
         below_zero = peak(-blocks)
         scale = jnp.maximum(peak(blocks) + below_zero, SMALLEST_RANGE) / (high - low)
         zero_point = jnp.clip(jnp.round(low + below_zero / scale), low, high)
-    codes = to_codes(blocks, scale, zero_point, scheme).reshape(rows * block[0], -1)[: shape[0], : shape[1]]
+    codes = _out_of_blocks(to_codes(blocks, scale, zero_point, scheme), x.shape)
     return Rounded(codes, scale[:, 0, :, 0], None if zero_point is None else zero_point[:, 0, :, 0])
+
+
+def _in_blocks(x: Shaped[Array, "M K"], block: tuple[int, int]) -> Shaped[Array, "R r C c"]:
+    rows, columns = grid_shape((x.shape[0], x.shape[1]), block)
+    return pad_to(x, (rows * block[0], columns * block[1])).reshape(rows, block[0], columns, block[1])
+
+
+def _out_of_blocks(blocks: Shaped[Array, "R r C c"], shape: tuple[int, ...]) -> Shaped[Array, "M K"]:
+    return blocks.reshape(len(blocks) * blocks.shape[1], -1)[: shape[0], : shape[1]]
+
+
+def round_weights(
+    w: Float[Array, "N K"], scheme: Scheme, search: bool, importance: Float32[Array, " K"] | None = None
+) -> Rounded:
+    """As `quantize` does. A search sums the errors' fourth powers, or their squares by each column's `importance`."""
+    block = scheme.block((w.shape[0], w.shape[1]))
+    widest = round_blocks(w, scheme, block)
+    if not search or scheme.type == "float":
+        return widest
+    blocks, (low, high) = _in_blocks(w, block), scheme.code_range
+    zero_point = None if widest.zero_point is None else widest.zero_point[:, None, :, None]
+    dtype = w.dtype if w.dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
+    shrunk = widest.scale / (1 + 2 * jnp.array(OVERSHOOTS)[:, None, None] / (high - low))
+    # Each is tried as it will be stored. Without the barrier, XLA drops a narrowing that is undone at once.
+    limits = jnp.finfo(dtype)
+    tried = jax.lax.optimization_barrier(jnp.clip(shrunk, limits.smallest_subnormal, limits.max).astype(dtype))
+
+    def codes_under(scale: Float[Array, "R C"]) -> Shaped[Array, "R r C c"]:
+        return to_codes(blocks, scale[:, None, :, None].astype(jnp.float32), zero_point, scheme)
+
+    def error(scale: Float[Array, "R C"]) -> Float32[Array, "R C"]:
+        steps = codes_under(scale).astype(jnp.float32) - (0 if zero_point is None else zero_point)
+        squares = jnp.square(steps * scale[:, None, :, None] - blocks)
+        # Plain squares would clip the large weights, which matter most, and gain a model nothing.
+        return (squares * (squares if importance is None else _in_blocks(importance[None], (1, block[1])))).sum((1, 3))
+
+    scale = jnp.take_along_axis(tried, jax.lax.map(error, tried).argmin(0)[None], axis=0)[0]
+    return Rounded(_out_of_blocks(codes_under(scale), w.shape), scale, widest.zero_point)
 
 
 @jax.custom_jvp
@@ -180,12 +221,14 @@ def _(primals: tuple, tangents: tuple) -> tuple:
     )
 
 
-@functools.partial(jax.jit, static_argnames="scheme")
-def quantize(w: Float[AnyArray, "N K"], scheme: Scheme) -> QuantizedArray:
-    """Round a float matrix `[out, in]` to the nearest codes of `scheme`, with float32 scales. It has no gradient."""
+@functools.partial(jax.jit, static_argnames=("scheme", "search"))
+def quantize(w: Float[AnyArray, "N K"], scheme: Scheme, *, search: bool = True) -> QuantizedArray:
+    """Round a float matrix `[out, in]` to the nearest codes of `scheme`. It has no gradient.
+
+    Args:
+        search: Each block of integers takes, of several scales, the one with the least error, in the type of `w`.
+            Otherwise, and for float codes, a float32 scale fits the block's largest value.
+    """
     if w.ndim != 2 or 0 in w.shape:
         raise ValueError(f"quantize takes a matrix [out, in] with at least one entry, not one of shape {w.shape}")
-    codes, scale, zero_point = round_blocks(
-        refusing_gradients(jnp.asarray(w)), scheme, scheme.block((w.shape[0], w.shape[1]))
-    )
-    return QuantizedArray.from_codes(codes, scale, scheme, None if zero_point is None else zero_point.astype(jnp.int8))
+    return round_weights(refusing_gradients(jnp.asarray(w)), scheme, search).packed(scheme)

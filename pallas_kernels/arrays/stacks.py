@@ -99,8 +99,16 @@ def stackable(expert: Any) -> Any:
     return expert.map_grids(lambda g: g.refine(expert.shape, (math.gcd(g.block[0], expert.shape[0]), g.block[1])))
 
 
-@functools.partial(jax.jit, static_argnames=("count", "scheme"))
-def quantize_each(stack: Float[Array, "stacked K"], count: int, scheme: Scheme) -> QuantizedArray:
+def restacked(experts: QuantizedArray) -> QuantizedArray:
+    """The stack of `stackable` experts that a map has made, with an axis of experts in front of each leaf."""
+    shape = len(experts.planes[0]) * experts.shape[0], experts.shape[1]
+    return dataclasses.replace(jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[2]), experts), shape=shape)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "scheme", "search"))
+def quantize_each(
+    stack: Float[Array, "stacked K"], count: int, scheme: Scheme, *, search: bool = True
+) -> QuantizedArray:
     """Round a float stack as if each of its `count` experts were a matrix of its own."""
-    experts = lax.map(lambda expert: stackable(quantize(expert, scheme)), stack.reshape(count, -1, stack.shape[1]))
-    return dataclasses.replace(jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[2]), experts), shape=stack.shape)
+    experts = stack.reshape(count, -1, stack.shape[1])
+    return restacked(lax.map(lambda expert: stackable(quantize(expert, scheme, search=search)), experts))

@@ -1,7 +1,7 @@
 """Sending tokens through their experts, the grouped matmul that does it, and the choice of what runs that."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,11 +27,12 @@ from pallas_kernels.target import Target
 
 
 class Experts(NamedTuple):
-    """A float or prepared stack, how it is stacked, and how its input is rounded."""
+    """A float or prepared stack, how it is stacked, and how its input is rounded. Calibration may `watch` it."""
 
     weight: Stack
     stacking: Stacking
     inputs: InputQuantizer | None
+    watch: Callable[[Float[Array, "rows K"], Dispatch], None] | None = None
 
 
 def route_experts(
@@ -48,6 +49,8 @@ def route_experts(
     dispatch = Dispatch.of(jnp.where((chosen >= 0) & (chosen < count), chosen, IDLE), count)
 
     def through(rows: Float[Array, "rows K"], each: Experts) -> Float[Array, "rows N"]:
+        if each.watch is not None:
+            each.watch(rows, dispatch)
         return grouped_matmul(rows, each.weight, dispatch.tile_experts, each.stacking, each.inputs, target=target)
 
     rows = dispatch.spread(x)

@@ -13,7 +13,7 @@ from qjax.cli.text_input import read_text
 
 TextFile = Annotated[str, Argument(help="A UTF-8 text of any length. By default, or with -, standard input.")]
 Window = Annotated[int | None, Option(min=2, help="The most tokens in context at once. By default, all that fit.")]
-_OF_A_SIDE = ("revision", "adapter", "dtype", "quantization", "kv_cache_dtype")
+_OF_A_SIDE = ("revision", "adapter", "dtype", "quantization", "calibration", "kv_cache_dtype")
 
 
 @with_groups

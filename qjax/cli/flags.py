@@ -24,7 +24,14 @@ class Load(Group):
     max_lora_rank: Annotated[int | None, Option(help="The largest rank of a named adapter.")] = None
     dtype: Annotated[str | None, Option(help="Of the activations: auto, bfloat16, float16 or float32.")] = None
     quantization: Annotated[
-        str | None, Option(help="Quantize a float checkpoint: w4a16, w8a16, w8a8, fp8, ptpc_fp8 or fp8_block.")
+        str | None,
+        Option(
+            help="Quantize a float checkpoint: a name such as w4a16, w5a16-g64, w8a8, fp8, ptpc_fp8 or fp8_block, "
+            'or layer patterns as JSON: \'{"*": "w4a16", "lm_head": "w8a16"}\'.'
+        ),
+    ] = None
+    calibration: Annotated[
+        str | None, Option(help="A text file, for GPTQ, static input scales and an fp8 cache's scales.")
     ] = None
     kv_cache_dtype: Annotated[str | None, Option(help="auto, model, fp8 (fp8_e4m3) or fp8_e5m2.")] = None
     quantization_param_path: Annotated[str | None, Option(help="A kv_cache_scales.json.")] = None
@@ -44,14 +51,18 @@ class Load(Group):
     progress: Annotated[bool | None, Option(help="By default, shown in a terminal, and always by serve.")] = None
 
     def given(self) -> dict[str, Any]:
-        ignores_defaults = (self.generation_config or "").lower() == "none"
-        return super().given() | ({"generation_config": None} if ignores_defaults else {})
+        options = super().given()
+        if (self.generation_config or "").lower() == "none":
+            options["generation_config"] = None
+        if self.quantization is not None and "{" in self.quantization:
+            options["quantization"] = _parse_object("quantization", self.quantization)
+        return options
 
 
 # Those that only a server has use for.
 FOR_SERVING = ("max_num_seqs", "max_loras", "max_lora_rank")
 # Those that say what a saved model holds.
-STORED = ("revision", "tokenizer", "dtype", "quantization", "kv_cache_dtype", "quantization_param_path")
+STORED = ("revision", "tokenizer", "dtype", "quantization", "calibration", "kv_cache_dtype", "quantization_param_path")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+from qjax.text.files import decode
+
 
 def read_text(file: str) -> str:
-    """UTF-8 whatever the locale, without a byte order mark, and with Unix line ends. "-" is standard input."""
+    """The file "-" is standard input."""
     name = "standard input" if file == "-" else file
     if file == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("Give the text, name a file that has it, or pipe it to standard input.")
@@ -14,10 +16,3 @@ def read_text(file: str) -> str:
     if not text:
         raise ValueError(f"There is no text in {name}.")
     return text
-
-
-def decode(data: bytes, name: str) -> str:
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text: {error.reason} at byte {error.start}.") from None

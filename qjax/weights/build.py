@@ -1,7 +1,7 @@
 """Assembling a decoder from a checkpoint."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -58,8 +58,15 @@ def _decoder(load: WeightLoader) -> Decoder:
             explain_attention(load.dtype, load.cache_dtype, mixer.head_size, mixer.soft_cap, load.target)
         else:
             explain_delta(load.dtype, mixer.key_size, mixer.value_size, load.target)
+    model = build_ends(load, (build_block(load, index) for index in range(len(load.config.layers))))
+    model.origins = load.origins(model)
+    return model
+
+
+def build_ends(load: WeightLoader, layers: Iterable[Block]) -> Decoder:
+    """The embeddings and the head, around any `layers`."""
     # The largest tensors come first, while there is most room to rearrange them.
-    model = Decoder(
+    return Decoder(
         load.config,
         load.dtype,
         target=load.target,
@@ -70,14 +77,13 @@ def _decoder(load: WeightLoader) -> Decoder:
         embed_positions=load.table("embed_positions") if "embed_positions" in load else None,
         project_in=load.column_parallel("project_in") if "project_in" in load else None,
         project_out=load.column_parallel("project_out") if "project_out" in load else None,
-        layers=[_block(load.within(index), layer) for index, layer in enumerate(load.config.layers)],
+        layers=list(layers),
         final_norm=load.norm("final_norm") if "final_norm" in load else None,
     )
-    model.origins = load.origins(model)
-    return model
 
 
-def _block(load: WeightLoader, layer: spec.LayerSpec) -> Block:
+def build_block(load: WeightLoader, index: int) -> Block:
+    load, layer = load.within(index), load.config.layers[index]
     mixer_norm, mixer = load.norm("mixer_norm"), _MODULES[type(layer.mixer)](load, layer.mixer)
     mlp_norm, mlp = load.norm("mlp_norm"), _MODULES[type(layer.mlp)](load, layer.mlp)
     return Block(mixer_norm, mixer, mlp_norm, mlp, pre_norm=layer.norms.before)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from checkpoints_convert import Checkpoint, spec
 from qjax.model.state import Pool, declaration, pools_of
-from qjax.weights.options import QUANTIZATIONS, ModelOptions
+from qjax.weights.options import ModelOptions
 
 FLOAT_SOURCES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
 
@@ -12,12 +12,13 @@ FLOAT_SOURCES = ("float32", "float16", "bfloat16", "F32", "F16", "BF16")
 def weight_bytes(checkpoint: Checkpoint, options: ModelOptions) -> int:
     """At least this much. Kernels pad weights, and a tensor of no known size counts for nothing."""
     dtype, total = options.activation_dtype(checkpoint.config.dtype), 0
+    roundings = options.roundings(checkpoint.config)
     for tensor in spec.tensors(checkpoint.config):
         stored = checkpoint.tensors[tensor.name]
         nbytes = stored.nbytes or 0
         if stored.source in FLOAT_SOURCES:
-            stored_bits, quantization = 32 if stored.source.endswith("32") else 16, options.quantization_of(tensor)
-            bits = QUANTIZATIONS[quantization][0].bits if quantization else min(stored_bits, jnp.finfo(dtype).bits)
+            stored_bits, rounding = 32 if stored.source.endswith("32") else 16, roundings.get(tensor.name)
+            bits = rounding.weights.bits if rounding else min(stored_bits, jnp.finfo(dtype).bits)
             nbytes = nbytes * bits // stored_bits
         if bias := checkpoint.tensors.get(f"{tensor.path}.bias"):
             nbytes += bias.nbytes or 0

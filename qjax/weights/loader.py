@@ -24,19 +24,18 @@ from pallas_kernels import (
     explain_experts,
     explain_linear,
     namespace,
-    quantize,
-    quantize_each,
 )
 from qjax.model.decoder import Decoder
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
 from qjax.model.mlps.experts import StackedLinear
-from qjax.model.origins import Origin, places_in
+from qjax.model.origins import Origin, Place, places_in
 from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.model.sharding import MODEL_AXIS, Order, Shard
 from qjax.model.state import declaration, pools_of
-from qjax.weights.options import QUANTIZATIONS, ModelOptions
+from qjax.weights.options import ModelOptions
 from qjax.weights.read_ahead import Outlines, ReadAhead
+from qjax.weights.recipes import floats
 
 Holder = TypeVar("Holder")
 
@@ -120,6 +119,7 @@ class WeightLoader:
         self._tensors = {(each.layer, each.role): each for each in (*spec.tensors(self.config), self.config.head)}
         if self.config.tie_word_embeddings:
             del self._tensors[None, "embed_tokens"]
+        self._roundings = self.options.roundings(self.config)
         self._origins: dict[spec.Tensor, Origin] = {}
         self._holders: dict[spec.Tensor, object] = {}
 
@@ -139,9 +139,13 @@ class WeightLoader:
         assert self.layer is not None
         return {"declared": (declared := self._declared[self.layer]), "pool": self._pools.index(declared.pool.kind)}
 
+    def places(self, module: object) -> dict[spec.Tensor, Place]:
+        """Where in it each tensor that has been loaded lies."""
+        places = dict(places_in(module))
+        return {tensor: places[id(holder)] for tensor, holder in self._holders.items() if id(holder) in places}
+
     def origins(self, model: Decoder) -> tuple[Origin, ...]:
-        places = dict(places_in(model))
-        held = {tensor: places[id(holder)] for tensor, holder in self._holders.items() if id(holder) in places}
+        held = self.places(model)
         if lost := [tensor.path for tensor in self._tensors.values() if tensor not in held]:
             raise UnsupportedError(f"qjax has no place for {some_of(lost)} in a model of this kind")
         return tuple(dataclasses.replace(self._origins[each], place=held[each]) for each in self._tensors.values())
@@ -260,21 +264,12 @@ class WeightLoader:
         key, bias = self.config.weight_name(tensor), f"{tensor.path}.bias"
         weight, stored = self.reader.take(key), self.checkpoint.tensors[key]
         inputs, source = self.checkpoint.input_schemes.get(tensor.path), stored.source
-        if (quantization := self.options.quantization_of(tensor)) is None:
+        if (rounding := self._roundings.get(key)) is None:
             weight = weight if tensor.kind in ("norm", "parameter") else self._narrowed(weight, key)
-        elif isinstance(weight, QuantizedArray):
-            raise ValueError(
-                f"quantization={quantization!r} needs a float checkpoint, but {key} is already {source}. "
-                "Leave the option out to run the checkpoint as it is."
-            )
         else:
-            weight_scheme, input_scheme = QUANTIZATIONS[quantization]
             with self._off_the_mesh():
-                if tensor.kind == "experts":
-                    weight = self.reader.place(quantize_each(weight, tensor.experts, weight_scheme))
-                else:
-                    weight = self.reader.place(quantize(weight, weight_scheme))
-            inputs, source = InputQuantizer.of(input_scheme), quantization
+                weight = self.reader.place(rounding.nearest(floats(weight, key, source), tensor))
+            inputs, source = InputQuantizer.of(rounding.inputs), rounding.name
         self._origins[tensor] = Origin.of(tensor, weight, stored, source)
         return Projection(weight, self.reader.take(bias) if bias in self.checkpoint.tensors else None, inputs)
 

@@ -10,26 +10,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from checkpoints_convert import spec
-from pallas_kernels import Scheme, Target
+from pallas_kernels import Target
 from qjax.model.sharding import DATA_AXIS, MODEL_AXIS
+from qjax.weights.recipes import Quantization, Recipe, Rounding
 
 DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
 FP8_CACHES = {"fp8_e4m3": jnp.float8_e4m3fn, "fp8": jnp.float8_e4m3fn, "fp8_e5m2": jnp.float8_e5m2}
-# What `quantization=` does to a linear layer: the weights' scheme, and the inputs'.
-QUANTIZATIONS = {
-    "ptpc_fp8": (Scheme(8, "float", "channel"), Scheme(8, "float", "token", dynamic=True)),
-    "fp8": (Scheme(8, "float", "tensor"), Scheme(8, "float", "token", dynamic=True)),
-    "fp8_block": (Scheme(8, "float", "block", block_size=(128, 128)), Scheme(8, "float", "group", 128, dynamic=True)),
-    "w8a8": (Scheme(8, "int", "channel"), Scheme(8, "int", "token", dynamic=True)),
-    "w8a16": (Scheme(8, "int", "channel"), None),
-    "w4a16": (Scheme(4, "int", "group", group_size=128), None),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     dtype: Any = "auto"
-    quantization: str | None = None
+    quantization: Quantization | Recipe = None
     kv_cache_dtype: str = "auto"
     backend: str | Target = "auto"
     attention_backend: str = "auto"
@@ -41,7 +33,7 @@ class ModelOptions:
         if isinstance(self.dtype, type | np.dtype):
             object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
         self._check("dtype", ("auto", *DTYPES))
-        self._check("quantization", (None, *QUANTIZATIONS))
+        object.__setattr__(self, "quantization", Recipe.of(self.quantization))
         self._check("kv_cache_dtype", ("auto", "model", *FP8_CACHES))
         if isinstance(size := self.tensor_parallel_size, bool) or not isinstance(size, int | np.integer) or size < 1:
             raise ValueError(f"tensor_parallel_size must be a positive integer; got {self.tensor_parallel_size!r}")
@@ -54,9 +46,9 @@ class ModelOptions:
             raise ValueError(f"adapter must be a folder or a Hub id; got {self.adapter!r}")
         self.target.why_no_kernel()  # "pallas" is refused before anything is downloaded
 
-    def _check(self, name: str, allowed: Collection[str | None]) -> None:
+    def _check(self, name: str, allowed: Collection[str]) -> None:
         value = getattr(self, name)
-        if not isinstance(value, str | None) or value not in allowed:
+        if not isinstance(value, str) or value not in allowed:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
 
     @property
@@ -68,9 +60,9 @@ class ModelOptions:
         """The devices among which the weights are shared."""
         return self.tensor_parallel_size if self.mesh is None else self.mesh.shape.get(MODEL_AXIS, 1)
 
-    def quantization_of(self, tensor: spec.Tensor) -> str | None:
-        """Not the head, nor a router, in which a small error changes the experts."""
-        return self.quantization if tensor.kind in ("linear", "experts") and not tensor.delicate else None
+    def roundings(self, config: spec.ModelConfig) -> dict[str, Rounding]:
+        """By the name of each weight that `quantization` covers."""
+        return Recipe.of(self.quantization).roundings(config)
 
     def activation_dtype(self, checkpoint_dtype: str | None) -> np.dtype:
         if self.dtype != "auto":

@@ -19,7 +19,7 @@ from qjax.model.mixers.rotary import Rotary
 from qjax.summary import step_weight_bytes, summarize
 from qjax.transforms.stepping import batch_of_rows, state_of_rows
 from qjax.weights import ModelOptions, build_model, outline_model
-from qjax.weights.options import QUANTIZATIONS
+from qjax.weights.recipes import QUANTIZATIONS
 from tests.families import tiny_models as tiny
 from tests.families.formats import input_scale
 from tests.families.tiny_models import Case

@@ -82,10 +82,35 @@ def test_quantize_rounds_to_the_nearest_step(scheme):
     rows, columns = scheme.block(w.shape)
     peaks = np.maximum.reduceat(np.maximum.reduceat(abs(w), range(0, 20, rows)), range(0, 300, columns), axis=1)
     step = spread(peaks, (rows, columns), w.shape) / (2 ** (scheme.bits - 1) - 0.5)
-    got = np.asarray(quantize(w, scheme).dequantize())
+    got = np.asarray(quantize(w, scheme, search=False).dequantize())
     assert (abs(got - w) <= step * 0.50001).all()
     codes = got[step > 0] / step[step > 0]
     np.testing.assert_allclose(codes, codes.round(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [(Scheme(4, "int", "group", 128), BF16), (Scheme(3, "int", "group", 64, symmetric=False), np.float16)],
+    ids=str,
+)
+def test_a_search_finds_nearly_the_best_scale_and_rounds_by_it_as_stored(scheme, dtype):
+    w = np.random.default_rng(0).standard_t(5, size=(20, 300)).astype(dtype)
+    w[:2, :128] = 0
+    packed, plain = quantize(w, scheme), quantize(w, scheme, search=False)
+    assert packed.scale[0].values.dtype == dtype
+    w, block = w.astype(np.float32), scheme.block(w.shape)
+    zero_point = 0 if scheme.symmetric else spread(np.asarray(plain.zero_point.values), block, w.shape)
+
+    def rounded(scale):
+        step = spread(np.asarray(scale, np.float32), block, w.shape)
+        return (np.clip((w / step).round() + zero_point, *scheme.code_range) - zero_point) * step
+
+    def errors(scale):
+        return np.add.reduceat((rounded(scale) - w) ** 4, range(0, 300, block[1]), axis=1)
+
+    np.testing.assert_array_equal(packed.dequantize(), rounded(packed.scale[0].values))
+    best = np.min([errors(plain.scale[0].values * factor) for factor in np.linspace(0.5, 1.2, 141)], axis=0)
+    assert errors(packed.scale[0].values).sum() < 1.1 * best.sum() < errors(plain.scale[0].values).sum()
 
 
 def test_asymmetric_quantization_spans_the_range():
