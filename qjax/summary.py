@@ -243,6 +243,11 @@ def _traits(config: ModelConfig) -> list[str]:
         if isinstance(mixer, spec.Delta):
             heads = f"{mixer.value_heads} heads ({mixer.key_heads} key) of {mixer.key_size}x{mixer.value_size}"
             lines.append(f"delta net: {heads}, in place of attention in {count} of the layers")
+    for mixer in dict.fromkeys(config.attention.values()):
+        if isinstance(mixer, spec.Latent):
+            lines.append(f"latent attention: {mixer.latent} of each cached row are the value too")
+    if borrowers := sum(mixer.lender is not None for mixer in config.attention.values()):
+        lines.append(f"keys and values: {borrowers} of the layers see those of an earlier one")
     windows = Counter(mixer.window for mixer in config.attention.values())
     return lines + [f"window: {size} tokens in {count} of the layers" for size, count in windows.items() if size]
 

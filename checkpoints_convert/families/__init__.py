@@ -1,13 +1,27 @@
 """A file for each family of models: its keys in `config.json` and GGUF, its tensors' names, and its quirks."""
 
-from checkpoints_convert.families import gemma, gemma3, llama, mistral, opt, phi, qwen, qwen3_5, qwen_moe
+from checkpoints_convert.families import (
+    deepseek,
+    gemma,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral,
+    mistral3,
+    opt,
+    phi,
+    qwen,
+    qwen3_5,
+    qwen_moe,
+)
 from checkpoints_convert.families.common import gguf, hf
 from checkpoints_convert.families.common.family import Architecture, Family
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
 from checkpoints_convert.spec import ModelConfig
 
-_FILES = (llama, mistral, qwen, qwen_moe, qwen3_5, gemma, gemma3, phi, opt)
+_FILES = (llama, mistral, mistral3, qwen, qwen_moe, qwen3_5, gemma, gemma3, gemma4, gpt_oss, deepseek, phi, opt)
 FAMILIES: dict[str, Family] = {each.model_type: each for file in _FILES for each in file.FAMILIES}
 ARCHITECTURES: dict[str, Architecture] = {each.name: each for file in _FILES for each in file.ARCHITECTURES}
 

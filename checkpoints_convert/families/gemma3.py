@@ -3,7 +3,7 @@
 import dataclasses
 
 from checkpoints_convert.families.common import gguf, hf, hf_rope, rope
-from checkpoints_convert.families.common.family import Architecture, Family, changed
+from checkpoints_convert.families.common.family import VISION, Architecture, Family, changed, wrapped
 from checkpoints_convert.families.gemma import LATER_DEFAULTS, later_gemma, later_gguf
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
@@ -46,7 +46,7 @@ def _text(settings: Settings) -> ModelConfig:
 def _multimodal(settings: Settings) -> ModelConfig:
     # The model around it would not apply the cap.
     settings.section("text_config").refuse_changed({"final_logit_softcapping": None})
-    return hf.read_inner(_TEXT, settings)
+    return hf.read_inner([_TEXT], settings)
 
 
 def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
@@ -91,21 +91,10 @@ _TEXT = Family(
     {**LATER_DEFAULTS, "max_position_embeddings": 131072, "final_logit_softcapping": None, "vocab_size": 262208}
     | {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8},
 )
-# What is skipped is the image encoder, and what brings its output to the text model's width.
 FAMILIES = (
     _TEXT,
-    Family(
-        "gemma3",
-        "Gemma3ForConditionalGeneration",
-        _multimodal,
-        {},
-        prefixes=(
-            ("model.", "language_model.model."),
-            ("model.", "model.language_model."),
-            ("lm_head", "language_model.lm_head"),
-        ),
-        skipped=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
-        adapter_prefix=_adapter_prefix,
+    wrapped(_TEXT, "gemma3", "Gemma3ForConditionalGeneration", _multimodal)._replace(
+        skipped=VISION, adapter_prefix=_adapter_prefix
     ),
 )
 _KEYS = (gguf.PATTERN, "final_logit_softcapping", "rope.freq_base_swa")

@@ -1,13 +1,11 @@
 """Llama 2 and 3. To GGUF, Mistral and Mixtral are Llamas too."""
 
-import numpy as np
-
 from checkpoints_convert.families.common import gguf, hf
-from checkpoints_convert.families.common.family import Architecture, Family, Order, changed
+from checkpoints_convert.families.common.family import Architecture, Family, changed
 from checkpoints_convert.families.mistral import MIXTRAL_NAMES
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
-from checkpoints_convert.spec import Attention, ModelConfig, Tensor
+from checkpoints_convert.spec import ModelConfig
 
 
 def _read(settings: Settings) -> ModelConfig:
@@ -22,12 +20,5 @@ def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
     return changed(config, mlp=gguf.experts(settings, config.intermediate_size, normalizes=True)).named(MIXTRAL_NAMES)
 
 
-def _halves_from_pairs(tensor: Tensor, mixer: Attention) -> Order:
-    """llama.cpp rotates adjacent rows of a head together. Hugging Face pairs a head's first half with its second."""
-    if tensor.role not in ("q", "k"):
-        return None
-    return np.arange(tensor.shape[0]).reshape(-1, mixer.head_size // 2, 2).swapaxes(1, 2).ravel()
-
-
 FAMILIES = (Family("llama", "LlamaForCausalLM", _read, {"max_position_embeddings": 2048}),)
-ARCHITECTURES = (Architecture("llama", _read_gguf, gguf.EXPERT_KEYS, order=_halves_from_pairs),)
+ARCHITECTURES = (Architecture("llama", _read_gguf, gguf.EXPERT_KEYS, order=gguf.halves_from_pairs),)

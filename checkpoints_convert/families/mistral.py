@@ -23,8 +23,9 @@ def _mixtral(settings: Settings) -> ModelConfig:
 
 
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+MISTRAL = Family("mistral", "MistralForCausalLM", _mistral, {**_DEFAULTS, "sliding_window": 4096})
 FAMILIES = (
-    Family("mistral", "MistralForCausalLM", _mistral, {**_DEFAULTS, "sliding_window": 4096}),
+    MISTRAL,
     Family(
         "mixtral",
         "MixtralForCausalLM",

@@ -1,6 +1,5 @@
 """Qwen3.5 and its successors, dense or with experts, alone or inside their multimodal models."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,13 @@ import numpy as np
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families.common import gguf, hf
 from checkpoints_convert.families.common.family import Architecture, Family, Order, changed
-from checkpoints_convert.families.common.hf_rope import read_rope
+from checkpoints_convert.families.common.hf_rope import read_rope, without
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
 from checkpoints_convert.spec import Delta, Dense, ModelConfig, Tensor
 
 _KINDS = ("linear_attention", "full_attention")
-_RECURRENT, _INTERVAL, _DRAFTING = "attention.recurrent_layers", "full_attention_interval", "nextn_predict_layers"
+_RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 
 
 def _hybrid(config: ModelConfig, delta: Delta, settings: Settings, recurrent: Sequence[bool] | None) -> ModelConfig:
@@ -32,9 +31,7 @@ def _dense(settings: Settings) -> ModelConfig:
     for key in ("output_gate_type", "hidden_act"):
         settings.choice(key, ("silu", "swish"), "silu")
     # Sections of a head turn by an image's rows and columns, which for text are all the position.
-    keys = [key for key in ("rope_parameters", "rope_scaling") if settings.get(key)]
-    flat = {**settings.values, **{key: {**settings.section(key).values, "mrope_section": None} for key in keys}}
-    rope = read_rope(dataclasses.replace(settings, values=flat), hf.attention(settings).head_size, partial=True)
+    rope = read_rope(without(settings, "mrope_section"), hf.attention(settings).head_size, partial=True)
     config = changed(hf.llama(settings, rope), mixer=hf.biases(settings), norms={"adds_one": True})
     sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     delta = Delta(*(settings.count(f"linear_{size}") for size in sizes))
@@ -49,12 +46,9 @@ def _sparse(settings: Settings) -> ModelConfig:
 
 
 def _dense_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
-    """Its norms are stored with the 1 already added. The last blocks may be for drafting tokens, and are skipped."""
-    config, drafting = gguf.llama(settings, pool, partial_rope=True), settings.get(_DRAFTING)
-    blocks = len(config.layers)
-    if (count := blocks - (settings.count(_DRAFTING) if drafting else 0)) < 1:
-        raise settings.invalid(_DRAFTING, f"less than block_count, {blocks}")
-    pool.skip(rf"blk\.({'|'.join(map(str, range(count, blocks)))})\..*")
+    """Its norms are stored with the 1 already added."""
+    config = gguf.without_drafting(settings, pool, gguf.llama(settings, pool, partial_rope=True))
+    count, blocks = len(config.layers), settings.count("block_count")
     key_heads, heads, width = (settings.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "inner_size"))
     if width % heads:
         raise settings.invalid("ssm.inner_size", f"a multiple of ssm.time_step_rank, {heads}")
@@ -64,7 +58,7 @@ def _dense_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
         return isinstance(value, list) and len(value) in (count, blocks) and all(each in (0, 1) for each in value)
 
     recurrent = settings.checked(_RECURRENT, are_flags, "a list with true or false for each block", None)
-    return _hybrid(dataclasses.replace(config, layers=config.layers[:count]), delta, settings, recurrent)
+    return _hybrid(config, delta, settings, recurrent)
 
 
 def _sparse_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
@@ -102,7 +96,7 @@ def _families(model_type: str, name: str, read: Any, defaults: dict[str, Any]) -
     return text, text._replace(
         model_type=model_type,
         torch_class=f"{name}ForConditionalGeneration",
-        read=functools.partial(hf.read_inner, text),
+        read=functools.partial(hf.read_inner, [text]),
         defaults={},
         adapter_prefix=lambda config: "model.language_model.",
     )
@@ -110,7 +104,7 @@ def _families(model_type: str, name: str, read: Any, defaults: dict[str, Any]) -
 
 def _architecture(name: str, read: Any, *keys: str) -> Architecture:
     sizes = (f"ssm.{key}" for key in ("conv_kernel", "group_count", "inner_size", "state_size", "time_step_rank"))
-    keys = (*keys, *sizes, _RECURRENT, _INTERVAL, _DRAFTING, "rope.dimension_sections")
+    keys = (*keys, *sizes, _RECURRENT, _INTERVAL, gguf.DRAFTING, "rope.dimension_sections")
     names, decoders = {"mlp_norm": "post_attention_norm"}, {"delta.log_rate": _log_of_rate}
     return Architecture(name, read, keys, names, order=by_key_head, decoders=decoders)
 

@@ -16,6 +16,7 @@ from jaxtyping import Float32
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 from checkpoints_convert.families import FAMILIES
+from checkpoints_convert.families.common.family import NOTHING
 from checkpoints_convert.files import pytorch_files, safetensors_files
 from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.replacing import replace_pair
@@ -61,9 +62,11 @@ class StoredAdapter:
     def fitted_to(self, config: ModelConfig) -> dict[str, LowRank]:
         """The changes by unfused paths, once they are found to suit the model."""
         layers, fitted = _as_held_by_transformers(config), {}
-        if unknown := self.changes.keys() - layers.keys():
+        spare = FAMILIES[config.model_type].spare(config) if config.model_type in FAMILIES else NOTHING
+        changes = {path: each for path, each in self.changes.items() if not re.fullmatch(spare, f"{path}.weight")}
+        if unknown := changes.keys() - layers.keys():
             raise CheckpointError(f"{self.label} adapts layers that this model does not have: {some_of(unknown)}")
-        for path, change in self.changes.items():
+        for path, change in changes.items():
             heights = [part.shape[0] for part in layers[path]]
             found, expected = (len(change.b), change.a.shape[1]), (sum(heights), layers[path][0].shape[1])
             if found != expected:

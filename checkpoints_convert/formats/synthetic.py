@@ -43,7 +43,8 @@ _RECIPES = {
     ),
 }
 _GGUF_MIXES = {"q4_k_m": "Q4_K", "iq4_xs": "IQ4_XS", "q8_0": "Q8_0"}
-FORMATS = ("bf16", *_RECIPES, *_GGUF_MIXES)
+# As in gpt-oss, "mxfp4" packs only the experts.
+FORMATS = ("bf16", *_RECIPES, *_GGUF_MIXES, "mxfp4")
 
 # What llama.cpp stores in place of a type whose blocks of 256 do not divide the row.
 _NARROW_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
@@ -62,12 +63,14 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
     """Weights have mean 0 and variance about 1 / width, so activations keep their size. Routers choose evenly."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}; got {format!r}")
+    if format == "mxfp4" and not config.num_experts:
+        raise ValueError("format 'mxfp4' packs only experts, and this model has none")
     stored, input_schemes = {}, {}
     for seed, tensor in enumerate(tensors(config)):
         path = tensor.path
         is_packed = tensor.layer is not None and tensor.kind != "router" and not tensor.delicate
         recipe = _RECIPES.get(format) if is_packed else None
-        is_routed = tensor.kind == "embedding" and config.num_experts and not config.tie_word_embeddings
+        is_routed = tensor.role == "embed_tokens" and config.num_experts and not config.tie_word_embeddings
         gain = _ROUTED_EMBEDDING_SIZE * math.sqrt(tensor.shape[-1]) if is_routed else 1.0
         if tensor.kind == "norm":
             weight = _constant(tensor.shape, 0 if config.norms_of(tensor).adds_one else 1)
@@ -78,6 +81,8 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
             weight = _made(kind, functools.partial(_random_quantized, seed, tensor.shape, kind, gain))
             if tensor.layer is not None and tensor.cut.axis == "columns":
                 weight = with_columns(weight, by_key_head(tensor, config.layers[tensor.layer].mixer))
+        elif format == "mxfp4" and tensor.kind == "experts":
+            weight = _made(format, functools.partial(_random_quantized, seed, tensor.shape, "MXFP4"))
         elif recipe is not None:
             weight = _made(format, functools.partial(_random_quantized, seed, tensor.shape, recipe))
             if recipe.inputs is not None:
@@ -93,9 +98,9 @@ def random_checkpoint(config: ModelConfig, format: str) -> Checkpoint:
 def gguf_type(main: str, tensor: Tensor, config: ModelConfig) -> str:
     """The type that `llama-quantize` picks for a matrix. For IQ4_XS, that is with an importance matrix."""
     kind, layers = main, config.num_hidden_layers
-    is_values, is_down = tensor.role in ("v", "delta.qkv"), tensor.role.endswith("down")
+    is_values, is_down = tensor.role in ("v", "delta.qkv"), tensor.role.split(".")[-1] == "down"
     if tensor.layer is None:
-        if main != "Q8_0" and (tensor.kind == "head" or config.tie_word_embeddings):
+        if main != "Q8_0" and (tensor.kind == "head" or (tensor.kind == "embedding" and config.tie_word_embeddings)):
             kind = "Q6_K"
     elif main != "Q8_0" and config.num_experts == 8 and tensor.role in ("k", "v", "o"):  # Mixtral
         kind = "Q5_K" if tensor.role == "o" else "Q8_0"

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.arrays.basics import mapped_as, pad_to, round_up
 from pallas_kernels.attention import cudnn, gathering, reference
-from pallas_kernels.attention.heads import Heads
+from pallas_kernels.attention.heads import Heads, Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVFormat, KVPages, write_tokens
 from pallas_kernels.attention.places import STRIP, Places, Texts
 from pallas_kernels.attention.scoring import Scoring
@@ -40,21 +40,23 @@ class AttentionChoice(NamedTuple):
 
 
 def explain_attention(
-    dtype: DTypeLike, cache_dtype: DTypeLike, head_size: int, soft_cap: float | None, target: Target
+    dtype: DTypeLike, stored: KVFormat, head_size: int, soft_cap: float | None, target: Target, *, sinks: bool = False
 ) -> AttentionChoice:
     asked = target.backend if target.attention_backend == "auto" else target.attention_backend
-    no_cudnn = cudnn.obstacle(dtype, head_size, soft_cap, target)
+    unusual = "sinks" if sinks else "latent cache" if stored.latent else None
+    no_cudnn = cudnn.obstacle(dtype, head_size, soft_cap, target) or (unusual and f"cuDNN attention has no {unusual}")
     if asked == "cudnn":
         if no_cudnn:
             raise ValueError(f"attention_backend='cudnn' cannot run: {no_cudnn}. Use 'auto' or 'xla'.")
         note = "Decode attention is not on its kernel: cuDNN was asked for."
         return AttentionChoice(asked, asked, asked, (note,), gathering.WIDTHS)
     sizes = f"the attention kernel takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
-    types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {jnp.dtype(cache_dtype).name}"
+    types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {stored.dtype.name}"
     no_kernel = dataclasses.replace(target, backend=asked).why_no_kernel(
         dtype_obstacle(dtype),
+        unusual and f"the attention kernel has no {unusual}",
         None if head_size in KERNEL_HEAD_SIZES else sizes,
-        None if jnp.dtype(cache_dtype).itemsize == 1 or jnp.dtype(cache_dtype) == dtype else types,
+        None if stored.dtype.itemsize == 1 or stored.dtype == dtype else types,
     )
     texts = "xla" if no_cudnn or target.attention_backend == "xla" else "cudnn"
     notes = [f"Decode attention is not on its kernel: {no_kernel}."] if no_kernel else []
@@ -101,14 +103,15 @@ def paged_attention(
 
 
 def attend_texts(
-    heads: Heads, stored: KVFormat, texts: Texts, scoring: Scoring, target: Target
+    heads: Heads, stored: KVFormat, texts: Texts, scoring: Scoring, target: Target, lender: Heads | None = None
 ) -> Float[Array, "B T heads D"]:
-    """Attention with no cache. It sees keys and values as a cache would store them."""
+    """Attention with no cache. It sees keys and values, its own or its `lender`'s, as a cache would store them."""
     q, k, v = heads.value()
-    k, v = stored.as_stored(k, v, heads.dtype)
-    choice = explain_attention(q.dtype, stored.dtype, heads.size, scoring.soft_cap, target)
-    attend = cudnn.attend_texts if choice.texts == "cudnn" else reference.attend_texts
-    return attend(q, k, v, texts, scoring.over(q.shape[1]))
+    k, v = stored.as_stored(*((k, v) if lender is None else lender.value()[1:]), heads.dtype)
+    choice = explain_attention(q.dtype, stored, heads.size, scoring.soft_cap, target, sinks=heads.sinks is not None)
+    if choice.texts == "cudnn":
+        return cudnn.attend_texts(q, k, v, texts, scoring.over(q.shape[1]))
+    return reference.attend_texts(q, k, v, texts, scoring.over(q.shape[1]), heads.sinks)
 
 
 def attend(
@@ -118,12 +121,13 @@ def attend(
 
     def in_turn(heads: Heads, pages: KVPages, places: Places) -> tuple[Array, KVPages]:
         q, k, v = heads.value()
-        pages = write_tokens(pages, k, v, places)
-        return read_pages(q, pages, places, scoring, target), pages
+        pages = write_tokens(pages, k, v, places) if heads.kv_heads else pages
+        return read_pages(q, pages, places, scoring, target, heads.sinks), pages
 
-    choice = explain_attention(heads.dtype, pages.format.dtype, heads.size, scoring.soft_cap, target)
+    has_sinks = heads.sinks is not None
+    choice = explain_attention(heads.dtype, pages.format, heads.size, scoring.soft_cap, target, sinks=has_sinks)
     is_partly_rotated = heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size
-    if choice.single != "pallas" or places.positions.shape[1] > 1 or is_partly_rotated:
+    if choice.single != "pallas" or places.positions.shape[1] > 1 or is_partly_rotated or not heads.kv_heads:
         return in_turn(heads, pages, places)
     from pallas_kernels.attention.sm90.decode import decode_step
 
@@ -132,17 +136,22 @@ def attend(
 
 
 def read_pages(
-    q: Float[Array, "B T heads D"], pages: KVPages, places: Places, scoring: Scoring, target: Target
+    q: Float[Array, "B T heads D"],
+    pages: KVPages,
+    places: Places,
+    scoring: Scoring,
+    target: Target,
+    sinks: Sinks = None,
 ) -> Float[Array, "B T heads D"]:
     """Attention to pages that already hold the queries' own tokens. Padding gives zeros."""
-    choice = explain_attention(q.dtype, pages.format.dtype, q.shape[3], scoring.soft_cap, target)
+    choice = explain_attention(q.dtype, pages.format, q.shape[3], scoring.soft_cap, target, sinks=sinks is not None)
     scoring, (batch, tokens, *head) = scoring.over(places.table.shape[1] * PAGE_SIZE), q.shape
     if places.strips is not None:
-        return _mixed(q[0], pages, places, choice, scoring, target)[None]
+        return _mixed(q[0], pages, places, choice, scoring, target, sinks)[None]
     table, positions = places.table, places.positions
     if choice.chunks != "pallas":
         backend = choice.single if tokens == 1 else choice.chunks
-        return gathering.attend(backend, q, pages, table, positions, scoring, target)
+        return gathering.attend(backend, q, pages, table, positions, scoring, target, sinks)
     from pallas_kernels.attention.sm90 import chunk, decode
 
     if tokens <= MOST_DECODE_TOKENS:  # each is a sequence of its own, which ends at that token
@@ -163,6 +172,7 @@ def _mixed(
     choice: AttentionChoice,
     scoring: Scoring,
     target: Target,
+    sinks: Sinks,
 ) -> Float[Array, "T heads D"]:
     """Chunks and single tokens each take their own way, in which the others are padding."""
     assert places.strips is not None
@@ -175,10 +185,10 @@ def _mixed(
         out = chunk.chunk_attention(q, pages, chunks, scoring, extent, target)
     else:
         rows = q.reshape(-1, STRIP, *q.shape[1:]), pages, table[strips], chunks.positions.reshape(-1, STRIP)
-        out = gathering.attend(choice.chunks, *rows, scoring, target).reshape(q.shape)
+        out = gathering.attend(choice.chunks, *rows, scoring, target, sinks).reshape(*q.shape[:2], -1)
     if not (most := places.most_singles):
         return out
     singles = Places(jnp.where(is_chunk, -1, places.positions[0])[:most, None], table[:most])
-    from_singles = read_pages(q[:most, None], pages, singles, scoring, target)[:, 0]
+    from_singles = read_pages(q[:most, None], pages, singles, scoring, target, sinks)[:, 0]
     out = jax.lax.optimization_barrier(out)  # or XLA fails as it tries to fuse the update with the kernel
     return out.at[:most].set(jnp.where(is_chunk[:most, None, None], out[:most], from_singles))

@@ -1,4 +1,4 @@
-"""Attention through cuDNN's fused kernels. The functions are those of `reference`."""
+"""Attention through cuDNN's fused kernels. The functions are those of `reference`, without sinks."""
 
 import jax
 import jax.numpy as jnp

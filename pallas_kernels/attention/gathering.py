@@ -1,6 +1,7 @@
 """Paged attention with no kernel. Pages are gathered, but only as many as the longest sequence needs at run time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.arrays.basics import ceil_div, pad_to
 from pallas_kernels.attention import cudnn, reference
+from pallas_kernels.attention.heads import Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.target import Target
@@ -28,6 +30,7 @@ def attend(
     positions: Int32[Array, "B T"],
     scoring: Scoring,
     target: Target,
+    sinks: Sinks = None,
 ) -> Float[Array, "B T heads D"]:
     """Row b's queries stand at consecutive `positions[b]` of the pages in `table[b]`. A negative one is padding."""
     if scoring.window is not None:
@@ -36,8 +39,9 @@ def attend(
         entries = first + jnp.arange(scoring.most_pages(table.shape[1], positions.shape[1]))
         table, positions = jnp.take_along_axis(table, entries, axis=1, mode="clip"), positions - first * PAGE_SIZE
     if target.is_cpu:
-        return _in_blocks(q, pages, table, positions, scoring)
-    return _at_one_width(cudnn if backend == "cudnn" else reference, q, pages, table, positions, scoring)
+        return _in_blocks(q, pages, table, positions, scoring, sinks)
+    library = cudnn.attend_cached if backend == "cudnn" else functools.partial(reference.attend_cached, sinks=sinks)
+    return _at_one_width(library, q, pages, table, positions, scoring)
 
 
 def _in_blocks(
@@ -46,10 +50,11 @@ def _in_blocks(
     table: Int32[Array, "B W"],
     positions: Int32[Array, "B T"],
     scoring: Scoring,
+    sinks: Sinks,
 ) -> Float[Array, "B T heads D"]:
     """A loop over blocks of pages, whose one body compiles quickly."""
     if table.shape[1] <= BLOCK_PAGES:
-        return _gathered(reference, q, pages, table, positions, scoring)
+        return reference.attend_cached(q, *_gather(pages, table, positions, q.dtype), positions, scoring, sinks)
     blocks = pad_to(table, (ceil_div(table.shape[1], BLOCK_PAGES) * BLOCK_PAGES,)).reshape(len(q), -1, BLOCK_PAGES)
     positions, keys = jnp.minimum(positions, table.shape[1] * PAGE_SIZE - 1), BLOCK_PAGES * PAGE_SIZE
 
@@ -59,11 +64,11 @@ def _in_blocks(
 
     nothing = reference.Share.nothing(jax.eval_shape(share, 0))
     whole = lax.fori_loop(0, positions.max() // keys + 1, lambda block, sofar: sofar.joined(share(block)), nothing)
-    return whole.mean().astype(q.dtype)
+    return whole.mean(sinks).astype(q.dtype)
 
 
 def _at_one_width(
-    library: Any,
+    attend_cached: Callable[..., Array],
     q: Float[Array, "B T heads D"],
     pages: KVPages,
     table: Int32[Array, "B W"],
@@ -84,26 +89,15 @@ def _at_one_width(
             return pad_to(rows, (groups * size, *rows.shape[1:]), fill).reshape(groups, size, *rows.shape[1:])
 
         def of_group(_: None, own: tuple[Array, Array, Array]) -> tuple[None, Array]:
-            return None, _gathered(library, own[0], pages, own[1], own[2], scoring)
+            return None, attend_cached(own[0], *_gather(pages, own[1], own[2], q.dtype), own[2], scoring)
 
         rows = grouped(q), grouped(table[:, :width]), grouped(positions, -1)
         out = lax.scan(of_group, None, rows, unroll=groups <= MOST_UNROLLED_GROUPS)[1]
-        return out.reshape(-1, *q.shape[1:])[: len(q)]
+        return out.reshape(-1, *out.shape[2:])[: len(q)]
 
     needed = positions.max() // PAGE_SIZE + 1
     choice = sum((needed > width).astype(jnp.int32) for width in widths[:-1])
     return lax.switch(choice, [functools.partial(through, width) for width in widths])
-
-
-def _gathered(
-    library: Any,
-    q: Float[Array, "B T heads D"],
-    pages: KVPages,
-    table: Int32[Array, "B W"],
-    positions: Int32[Array, "B T"],
-    scoring: Scoring,
-) -> Float[Array, "B T heads D"]:
-    return library.attend_cached(q, *_gather(pages, table, positions, q.dtype), positions, scoring)
 
 
 def _gather(

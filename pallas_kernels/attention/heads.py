@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.arrays.basics import sum_terms
 from pallas_kernels.arrays.sums import Norm
 
+Sinks = Float[Array, " heads"] | None
+
 
 class Rotation(NamedTuple):
     """Of a head's first 2n elements, element i pairs with element i + n. The first n sines are negated."""
@@ -24,7 +26,10 @@ class Rotation(NamedTuple):
 class Heads:
     """The sum of `terms`, rounded to `dtype`: `query_heads` queries, then `kv_heads` keys and as many values.
 
+    A latent cache takes no values. With no keys either, the queries attend to those of another layer.
+
     Attributes:
+        sinks: For each query head, one more score in its softmax, which has no value.
         norms: RMS norms of each query and of each key.
         rotation: Turns the queries and keys, after any norm.
     """
@@ -35,6 +40,7 @@ class Heads:
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     rotation: Rotation | None = None
     norms: tuple[Norm, Norm] | None = None
+    sinks: Sinks = None
 
     @property
     def size(self) -> int:
@@ -57,5 +63,5 @@ def _rotated(x: Float[Array, "B T heads D"], by: Rotation) -> Float32[Array, "B 
     size = by.cosines.shape[-1]
     if size < x.shape[-1]:
         return jnp.concatenate([_rotated(x[..., :size], by), x[..., size:].astype(jnp.float32)], axis=-1)
-    partners = x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)
+    partners = x.reshape(*x.shape[:-1], 2, size // 2)[..., ::-1, :].reshape(x.shape)
     return x * by.cosines + partners * by.sines

@@ -24,10 +24,15 @@ def pages_for(num_tokens: int) -> int:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVFormat:
-    """How one layer's keys and values are stored: divided by their head's scale, then rounded to `dtype`."""
+    """How one layer's keys and values are stored: divided by their head's scale, then rounded to `dtype`.
+
+    Attributes:
+        latent: A key's last elements, so many, are also its value. Only the key is stored, under the keys' scale.
+    """
 
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     scales: Float32[Array, "heads 2"] | None = None  # for keys, then values
+    latent: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def bits_dtype(self) -> np.dtype:
@@ -37,9 +42,9 @@ class KVFormat:
     def encode(
         self, keys: Float[Array, "*B heads D"], values: Float[Array, "*B heads D"]
     ) -> UInt[Array, "*B heads 2D"]:
-        both = jnp.concatenate([keys, values], -1).astype(jnp.float32)
+        both = (keys if self.latent else jnp.concatenate([keys, values], -1)).astype(jnp.float32)
         if self.scales is not None:
-            both /= jnp.repeat(self.scales, keys.shape[-1], axis=1)
+            both /= self._along_rows(self.scales, both.shape[-1])
         if self.dtype.itemsize == 1:
             largest = float(jnp.finfo(self.dtype).max)
             both = jnp.clip(both, -largest, largest)  # a cast to fp8 does not saturate
@@ -50,7 +55,9 @@ class KVFormat:
     ) -> tuple[Float[Array, "*B heads D"], Float[Array, "*B heads D"]]:
         both = lax.bitcast_convert_type(rows, self.dtype).astype(jnp.float32)
         if self.scales is not None:
-            both *= jnp.repeat(self.scales, rows.shape[-1] // 2, axis=1)
+            both *= self._along_rows(self.scales, rows.shape[-1])
+        if self.latent:
+            return both.astype(dtype), both[..., -self.latent :].astype(dtype)
         keys, values = jnp.split(both.astype(dtype), 2, axis=-1)
         return keys, values
 
@@ -58,6 +65,7 @@ class KVFormat:
         self, keys: Float[Array, "*B heads D"], values: Float[Array, "*B heads D"], dtype: DTypeLike
     ) -> tuple[Float[Array, "*B heads D"], Float[Array, "*B heads D"]]:
         """Keys and values as they would come back from the cache. Gradients pass straight through."""
+        values = keys[..., -self.latent :] if self.latent else values
         if self.dtype == dtype and self.scales is None:
             return keys.astype(dtype), values.astype(dtype)
 
@@ -66,6 +74,9 @@ class KVFormat:
             return stored.decode(lax.optimization_barrier(stored.encode(*both)), dtype)
 
         return straight_through(round_trip, (keys, values), self)
+
+    def _along_rows(self, scales: Float32[Array, "heads 2"], width: int) -> Float32[Array, "heads #width"]:
+        return scales[:, :1] if self.latent else jnp.repeat(scales, width // 2, axis=1)
 
 
 @jax.tree_util.register_dataclass
@@ -90,7 +101,8 @@ class KVPages:
 
     @property
     def head_size(self) -> int:
-        return self.rows.shape[3] // 2
+        """Of a key."""
+        return self.rows.shape[3] // (1 if self.format.latent else 2)
 
 
 def init_kv_pages(

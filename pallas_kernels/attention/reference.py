@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.arrays.basics import ceil_div, pad_to
+from pallas_kernels.attention.heads import Sinks
 from pallas_kernels.attention.places import Texts
 from pallas_kernels.attention.scoring import Scoring
 
@@ -33,7 +34,11 @@ class Share(NamedTuple):
         own, others = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
         return Share(self.values * own + other.values * others, self.weight * own + other.weight * others, peak)
 
-    def mean(self) -> Float32[Array, "B T heads D"]:
+    def mean(self, sinks: Sinks = None) -> Float32[Array, "B T heads D"]:
+        if sinks is not None:
+            scores = sinks.astype(jnp.float32)[:, None]
+            peak = lax.stop_gradient(scores)
+            return self.joined(Share(jnp.zeros_like(peak), jnp.exp(scores - peak), peak)).mean()
         return self.values / jnp.maximum(self.weight, 0.5)  # the peak weighs 1, so this only lifts an empty share
 
 
@@ -68,12 +73,13 @@ def attend_cached(
     v: Float[Array, "B S kv_heads D"],
     queries: Int32[Array, "B T"],
     scoring: Scoring,
+    sinks: Sinks = None,
     texts: Texts | None = None,
 ) -> Float[Array, "B T heads D"]:
     """A query that sees no key gives zeros."""
 
     def attend_some(q: Float[Array, "B some heads D"], queries: Int32[Array, "B some"]) -> Array:
-        return attend_share(q, k, v, queries, scoring, texts).mean().astype(q.dtype)
+        return attend_share(q, k, v, queries, scoring, texts).mean(sinks).astype(q.dtype)
 
     return by_chunks(attend_some, q, queries, max(1, MOST_SCORES_AT_ONCE // (len(q) * q.shape[2] * k.shape[1])))
 
@@ -84,8 +90,9 @@ def attend_texts(
     v: Float[Array, "B T kv_heads D"],
     texts: Texts,
     scoring: Scoring,
+    sinks: Sinks = None,
 ) -> Float[Array, "B T heads D"]:
-    return attend_cached(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scoring, texts)
+    return attend_cached(q, k, v, jnp.broadcast_to(jnp.arange(q.shape[1]), q.shape[:2]), scoring, sinks, texts)
 
 
 def by_chunks(
@@ -104,4 +111,4 @@ def by_chunks(
     places = pad_to(positions, (count * chunk,)).reshape(batch, count, chunk)
     # A gradient works out each chunk's scores again, or it would hold them all.
     out = lax.map(jax.checkpoint(lambda each: attend_some(*each)), (queries.swapaxes(0, 1), places.swapaxes(0, 1)))
-    return out.swapaxes(0, 1).reshape(batch, -1, heads, size)[:, :tokens]
+    return out.swapaxes(0, 1).reshape(batch, count * chunk, heads, -1)[:, :tokens]

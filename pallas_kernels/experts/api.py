@@ -13,8 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.quantizers import InputQuantizer
-from pallas_kernels.arrays.stacks import Stacking
-from pallas_kernels.arrays.sums import Sum
+from pallas_kernels.arrays.stacks import Stacking, TileExperts
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import IDLE, Dispatch
@@ -32,6 +31,7 @@ class Experts(NamedTuple):
     weight: Stack
     stacking: Stacking
     inputs: InputQuantizer | None
+    bias: Float[Array, " stacked"] | None = None
     watch: Callable[[Float[Array, "rows K"], Dispatch], None] | None = None
 
 
@@ -41,7 +41,7 @@ def route_experts(
     weights: Float32[Array, "M k"],
     expand: Sequence[Experts],
     contract: Experts,
-    activation: str,
+    gate: Callable[[Float[Array, "rows 2N"]], Float[Array, "rows N"]],
     target: Target,
 ) -> Float32[Array, "M K"]:
     """Each token's weighted sum of the gated MLPs that it has chosen. A choice outside the stacks costs nothing."""
@@ -51,11 +51,14 @@ def route_experts(
     def through(rows: Float[Array, "rows K"], each: Experts) -> Float[Array, "rows N"]:
         if each.watch is not None:
             each.watch(rows, dispatch)
-        return grouped_matmul(rows, each.weight, dispatch.tile_experts, each.stacking, each.inputs, target=target)
+        y = grouped_matmul(rows, each.weight, dispatch.tile_experts, each.stacking, each.inputs, target=target)
+        if each.bias is None:
+            return y
+        return y + TileExperts(dispatch.tile_experts, each.stacking).for_each_row(each.bias, len(y)).astype(jnp.float32)
 
     rows = dispatch.spread(x)
-    inner = Sum.of(jnp.concatenate([through(rows, each) for each in expand], axis=-1))
-    return dispatch.combine(through(inner.activated(activation, gated=True).value(), contract), weights)
+    inner = gate(jnp.concatenate([through(rows, each) for each in expand], axis=-1)).astype(x.dtype)
+    return dispatch.combine(through(inner, contract), weights)
 
 
 def explain_experts(w: Stack, rows_each: int, dtype: DTypeLike, target: Target) -> str | None:

@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels import Norm, Sum
 from qjax.model.batch import Batch
+from qjax.model.layer_inputs import InputGate
 from qjax.model.mixers.attention import Attention
 from qjax.model.mixers.delta import Delta
+from qjax.model.mixers.latent import Latent
 from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.experts import Mixture
 from qjax.model.state import LayerState
@@ -20,19 +22,35 @@ class Block(nnx.Module):
 
     Attributes:
         pre_norm: False puts each norm after its residual sum, not before its part.
+        scale: Multiplies the whole stream at the end.
     """
 
     def __init__(
-        self, mixer_norm: Norm, mixer: Attention | Delta, mlp_norm: Norm, mlp: Dense | Mixture, *, pre_norm: bool
+        self,
+        mixer_norm: Norm,
+        mixer: Attention | Latent | Delta,
+        mlp_norm: Norm,
+        mlp: Dense | Mixture,
+        *,
+        pre_norm: bool,
+        input_gate: InputGate | None,
+        scale: Float[Array, " 1"] | None,
     ) -> None:
         self.mixer_norm = nnx.data(mixer_norm)
         self.mixer = mixer
         self.mlp_norm = nnx.data(mlp_norm)
         self.mlp = mlp
         self.pre_norm = pre_norm
+        self.input_gate = nnx.data(input_gate)
+        self.scale = nnx.data(scale)
 
     def __call__(
-        self, x: Sum, batch: Batch, state: LayerState | None, wanted: Int32[Array, " R"] | None = None
+        self,
+        x: Sum,
+        batch: Batch,
+        state: LayerState | None,
+        wanted: Int32[Array, " R"] | None = None,
+        own_input: Sum | None = None,
     ) -> tuple[Sum, LayerState | None]:
         """If only some tokens are `wanted`, the others go no further than the mixer's state."""
         with jax.named_scope("mixer"):
@@ -43,7 +61,11 @@ class Block(nnx.Module):
                 x, mixed = x.take(wanted), mixed.take(wanted)
             x = self._after(self.mixer.contract(mixed, onto=x), self.mixer_norm)
         with jax.named_scope("mlp"):
-            return self._after(self.mlp(self._before(x, self.mlp_norm)), self.mlp_norm), state
+            x = self._after(self.mlp(self._before(x, self.mlp_norm)), self.mlp_norm)
+        if self.input_gate is not None:
+            assert own_input is not None
+            x = self.input_gate(x, own_input if wanted is None else own_input.take(wanted))
+        return x if self.scale is None else Sum.of(x.total() * self.scale, x.dtype), state
 
     def _before(self, x: Sum, norm: Norm) -> Sum:
         return x.normed(norm) if self.pre_norm else x

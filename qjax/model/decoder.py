@@ -14,13 +14,14 @@ from pallas_kernels import Norm, Sum, Target
 from qjax.model.batch import Batch
 from qjax.model.block import Block
 from qjax.model.embeddings import look_up
+from qjax.model.layer_inputs import LayerInputs
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, on_each_device, state_spec
-from qjax.model.mixers.attention import Attention
+from qjax.model.mixers.attention import Attending
 from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, Projections
 from qjax.model.sharding import MODEL_AXIS
-from qjax.model.state import Pool, State, pools_of
+from qjax.model.state import Borrowed, LayerState, Pool, State, pools_of
 
 # Layers that are alike are then traced and lowered once.
 _run_block = jax.jit(Block.__call__)
@@ -45,6 +46,8 @@ class Decoder(nnx.Module):
         axis_name: str | None,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
+        layer_embeddings: Weight | None,
+        layer_inputs: LayerInputs | None,
         project_in: ColumnParallel | None,
         layers: Sequence[Block],
         final_norm: Norm | None,
@@ -59,6 +62,8 @@ class Decoder(nnx.Module):
         self.num_tokens = config.vocab_size  # the ids that may be generated; a table is often padded with more
         self.embed_tokens = nnx.data(embed_tokens)  # None if tied to the head
         self.embed_positions = nnx.data(embed_positions)
+        self.layer_embeddings = nnx.data(layer_embeddings)
+        self.layer_inputs = nnx.data(layer_inputs)
         self.layers = nnx.List(layers)
         self.final_norm = nnx.data(final_norm)
         self.project_in = nnx.data(project_in)
@@ -99,11 +104,13 @@ class Decoder(nnx.Module):
     def step(self, batch: Batch, state: State) -> tuple[Float32[Array, "R vocab"], State]:
         """Caches the batch's tokens, and gives the logits after those that it wants."""
         x, wanted, blocks, states = self._embed(batch), batch.wanted, list(self.layers), []
-        x = x.typed_like(jax.eval_shape(_run_block, blocks[0], x, batch, state[0])[0])
+        inputs = self.own_inputs(x, batch)
+        x = x.typed_like(jax.eval_shape(_run_block, blocks[0], x, batch, state[0], None, inputs[0])[0])
         tokens = batch.token_ids.size
         drops_early = wanted is not None and tokens > _FEW_TOKENS and len(wanted) <= tokens * _FEW_WANTED_SHARE
-        for block, own in zip(blocks, state, strict=True):
-            x, own = _run_block(block, x, batch, own, wanted if drops_early and block is blocks[-1] else None)
+        for block, own, own_input in zip(blocks, state, inputs, strict=True):
+            only = wanted if drops_early and block is blocks[-1] else None
+            x, own = _run_block(block, x, batch, state_seen(block, own, states), only, own_input)
             states.append(own)
         logits = self.logits(x if wanted is None or drops_early else x.take(wanted))
         return logits.reshape(-1, logits.shape[-1]), tuple(states)
@@ -113,11 +120,20 @@ class Decoder(nnx.Module):
 
         With `remat`, a backward pass keeps only each layer's input, and works the rest out again.
         """
-        outputs = [self._embed(batch).total()]
-        for block in self.layers:
-            x, _ = (_rerun_block if remat else _run_block)(block, Sum.of(outputs[-1], self.dtype), batch, None)
+        x, run = self._embed(batch), _rerun_block if remat else _run_block
+        outputs, lent = [x.total()], []
+        for block, own_input in zip(self.layers, self.own_inputs(x, batch), strict=True):
+            x, own = run(block, Sum.of(outputs[-1], self.dtype), batch, state_seen(block, None, lent), None, own_input)
             outputs.append(x.total())
+            lent.append(own)
         return outputs
+
+    def own_inputs(self, embedded: Sum, batch: Batch) -> list[Sum | None]:
+        """What each layer is given beside the stream."""
+        if self.layer_inputs is None or self.layer_embeddings is None:
+            return [None] * len(self.layers)
+        rows = look_up(self.layer_embeddings, batch.token_ids, self.config.vocab_size, self.axis_name)
+        return [Sum.of(each, self.dtype) for each in jnp.unstack(self.layer_inputs(embedded, rows), axis=2)]
 
     @jax.named_scope("head")
     def logits(self, x: Sum) -> Float32[Array, "*tokens vocab"]:
@@ -135,9 +151,9 @@ class Decoder(nnx.Module):
         return pools_of([block.mixer.declared for block in self.layers])
 
     @property
-    def attention(self) -> dict[int, Attention]:
-        """The mixers of the layers that have keys and values, by their numbers."""
-        return {index: block.mixer for index, block in enumerate(self.layers) if isinstance(block.mixer, Attention)}
+    def attention(self) -> dict[int, Attending]:
+        """The mixers of the layers that see keys and values, by their numbers."""
+        return {index: block.mixer for index, block in enumerate(self.layers) if isinstance(block.mixer, Attending)}
 
     def state_types(self, pages: Sequence[int], groups: int = 1) -> State:
         """For so many `pages` of each pool. On a mesh, each device has its own heads."""
@@ -226,6 +242,12 @@ class Decoder(nnx.Module):
 
 
 _of_texts = jax.jit(Batch.of_texts)
+
+
+def state_seen(block: Block, own: LayerState, earlier: Sequence[LayerState]) -> LayerState:
+    """A layer's own state, or its lender's among those that the `earlier` layers have given in this pass."""
+    declared = block.mixer.declared
+    return earlier[declared.lender] if isinstance(declared, Borrowed) else own
 
 
 def known_values(array: object) -> np.ndarray | None:

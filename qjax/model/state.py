@@ -53,6 +53,21 @@ class Pages:
 
 
 @dataclasses.dataclass(frozen=True)
+class Borrowed:
+    """It keeps nothing, and reads the pages of the layer `lender`."""
+
+    lender: int
+    window: int | None
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.window, 0)
+
+    def type(self, groups: int, pages: int, devices: int = 1) -> tuple[()]:
+        return ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Slots:
     """One device keeps float32 arrays of these shapes for a whole sequence."""
 
@@ -67,15 +82,22 @@ class Slots:
         return tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
 
 
-def declaration(mixer: spec.Attention | spec.Delta, devices: int, cache_dtype: np.dtype) -> Pages | Slots:
+Declared = Pages | Borrowed | Slots
+
+
+def declaration(mixer: spec.Attention | spec.Latent | spec.Delta, devices: int, cache_dtype: np.dtype) -> Declared:
     """On each of the `devices` that share the mixer."""
+    if isinstance(mixer, spec.Latent):
+        return Pages(1, mixer.head_size, cache_dtype, None)
+    if isinstance(mixer, spec.Attention) and mixer.lender is not None:
+        return Borrowed(mixer.lender, mixer.window)
     if isinstance(mixer, spec.Attention):
         return Pages(max(1, mixer.kv_heads // devices), 2 * mixer.head_size, cache_dtype, mixer.window)
     tail = mixer.taps - 1, sum(mixer.channels) // devices
     return Slots((tail, (mixer.value_heads // devices, mixer.key_size, mixer.value_size)))
 
 
-def pools_of(layers: Sequence[Pages | Slots]) -> tuple[Pool, ...]:
+def pools_of(layers: Sequence[Declared]) -> tuple[Pool, ...]:
     pools = [each.pool for each in layers]
     return tuple(
         kind._replace(page_bytes=sum(each.page_bytes for each in pools if each.kind == kind))

@@ -111,7 +111,8 @@ def batch_of_rows(
 ) -> Batch:
     """The first `counts` tokens of each row follow the `starts` that it has cached. The last of them is wanted."""
     (rows, width), index = token_ids.shape, jnp.arange(token_ids.shape[1])
-    pages = {block.mixer.pool: jax.tree.leaves(own)[0].shape[1] for block, own in zip(model.layers, state, strict=True)}
+    held = zip(model.layers, state, strict=True)
+    pages = {block.mixer.pool: leaf.shape[1] for block, own in held for leaf in jax.tree.leaves(own)}
     tables = {count: jnp.arange(rows * count, dtype=jnp.int32).reshape(rows, -1) for count in {*pages.values()}}
     positions = jnp.where(index < counts[:, None], starts[:, None] + index, -1)
     wanted = None if width == 1 else jnp.arange(rows) * width + jnp.maximum(counts - 1, 0)

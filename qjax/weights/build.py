@@ -9,15 +9,17 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from checkpoints_convert import Checkpoint, read_adapter, spec
-from pallas_kernels import KVFormat, Scoring, default_device, explain_attention, explain_delta
+from pallas_kernels import KVFormat, default_device, explain_attention, explain_delta
 from qjax.model.block import Block
 from qjax.model.decoder import Decoder
+from qjax.model.layer_inputs import InputGate, LayerInputs
 from qjax.model.mesh import Devices, TracedDevices, choose_mesh, model_specs
 from qjax.model.mixers.attention import Attention
 from qjax.model.mixers.delta import Delta
+from qjax.model.mixers.latent import Latent
 from qjax.model.mixers.rotary import Rotary
 from qjax.model.mlps.dense import Dense
-from qjax.model.mlps.experts import Mixture
+from qjax.model.mlps.experts import Mixture, NormedMixture
 from qjax.weights.adapters import with_stored_adapter
 from qjax.weights.loader import WeightLoader
 from qjax.weights.options import ModelOptions
@@ -54,10 +56,11 @@ def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
 def _decoder(load: WeightLoader) -> Decoder:
     # Raises if a backend that was asked for cannot run, before any weight is read.
     for mixer in {layer.mixer for layer in load.config.layers}:
-        if isinstance(mixer, spec.Attention):
-            explain_attention(load.dtype, load.cache_dtype, mixer.head_size, mixer.soft_cap, load.target)
-        else:
+        if isinstance(mixer, spec.Delta):
             explain_delta(load.dtype, mixer.key_size, mixer.value_size, load.target)
+        else:
+            stored = _kv_format(load, mixer)
+            explain_attention(load.dtype, stored, mixer.head_size, mixer.soft_cap, load.target, sinks=mixer.sinks)
     model = build_ends(load, (build_block(load, index) for index in range(len(load.config.layers))))
     model.origins = load.origins(model)
     return model
@@ -75,6 +78,8 @@ def build_ends(load: WeightLoader, layers: Iterable[Block]) -> Decoder:
         lm_head=load.column_parallel("lm_head"),
         embed_tokens=load.table("embed_tokens") if "embed_tokens" in load else None,
         embed_positions=load.table("embed_positions") if "embed_positions" in load else None,
+        layer_embeddings=load.table("layer_embeddings") if "layer_embeddings" in load else None,
+        layer_inputs=_layer_inputs(load, size) if (size := load.config.layer_input_size) else None,
         project_in=load.column_parallel("project_in") if "project_in" in load else None,
         project_out=load.column_parallel("project_out") if "project_out" in load else None,
         layers=list(layers),
@@ -86,24 +91,56 @@ def build_block(load: WeightLoader, index: int) -> Block:
     load, layer = load.within(index), load.config.layers[index]
     mixer_norm, mixer = load.norm("mixer_norm"), _MODULES[type(layer.mixer)](load, layer.mixer)
     mlp_norm, mlp = load.norm("mlp_norm"), _MODULES[type(layer.mlp)](load, layer.mlp)
-    return Block(mixer_norm, mixer, mlp_norm, mlp, pre_norm=layer.norms.before)
+    scale, input_gate = load.table("layer_scale") if layer.scaled else None, None
+    if "input.gate" in load:
+        gate, out = load.column_parallel("input.gate"), load.column_parallel("input.out")
+        input_gate = InputGate(gate, out, load.norm("input.out_norm"), layer.mlp.activation)
+    return Block(mixer_norm, mixer, mlp_norm, mlp, pre_norm=layer.norms.before, input_gate=input_gate, scale=scale)
+
+
+def _layer_inputs(load: WeightLoader, size: int) -> LayerInputs:
+    return LayerInputs(load.column_parallel("layer_projection"), load.norm("layer_projection_norm"), size)
+
+
+def _attending(load: WeightLoader, part: spec.Attention | spec.Latent, *expand: str) -> dict[str, Any]:
+    """Those of the roles in `expand` that the layer has are its first projections."""
+    stored, scales, rope, context = load.checkpoint.kv_scales, None, part.rope, load.config.max_position_embeddings
+    if stored is not None and load.cache_dtype.itemsize == 1:
+        layer, cut = load.layer if part.lender is None else part.lender, spec.Cut("rows", part.kv_heads, repeats=True)
+        whole = np.stack([stored.k[layer], stored.v[layer]], -1)[: part.kv_heads].astype(np.float32)
+        scales = load.devices.each(lambda shard: shard.under(cut).rows(whole))
+    return {
+        "part": part,
+        "expand": load.column_parallel(*(role for role in expand if role in load)),
+        "contract": load.row_parallel("o", load.norm("mixer_out_norm") if "mixer_out_norm" in load else None),
+        "lends": any(each.lender == load.layer for each in load.config.attention.values()),
+        "rotary": None if rope is None else Rotary(rope.for_context(context), rope.magnitude),
+        "kv_format": _kv_format(load, part, scales),
+        "target": load.target,
+        **load.state(),
+    }
+
+
+def _kv_format(load: WeightLoader, part: spec.Attention | spec.Latent, scales: Any = None) -> KVFormat:
+    return KVFormat(load.cache_dtype, scales, part.latent if isinstance(part, spec.Latent) else None)
 
 
 def _attention(load: WeightLoader, part: spec.Attention) -> Attention:
-    stored, scales, rope, context = load.checkpoint.kv_scales, None, part.rope, load.config.max_position_embeddings
-    if stored is not None and load.cache_dtype.itemsize == 1:
-        whole = np.stack([stored.k[load.layer], stored.v[load.layer]], -1)[: part.kv_heads].astype(np.float32)
-        scales = load.devices.each(lambda shard: shard.under(load["k"].cut).rows(whole))
     return Attention(
-        load.column_parallel("q", "k", "v"),
-        load.row_parallel("o", load.norm("mixer_out_norm") if "mixer_out_norm" in load else None),
-        norms=(load.norm("q_norm"), load.norm("k_norm")) if part.qk_norm else None,
-        gated=part.gated,
-        rotary=None if rope is None else Rotary(rope.for_context(context), rope.magnitude),
-        scoring=Scoring.of(part.head_size, part.scale, part.window, part.soft_cap),
-        kv_format=KVFormat(load.cache_dtype, scales),
-        target=load.target,
-        **load.state(),
+        **_attending(load, part, "q", "k", "v"),
+        norms=tuple(load.norm(role) for role in ("q_norm", "k_norm") if role in load),
+        sinks=load.table("sinks") if part.sinks else None,
+        eps=load.config.norms_of(load["q"]).eps,
+    )
+
+
+def _latent(load: WeightLoader, part: spec.Latent) -> Latent:
+    return Latent(
+        **_attending(load, part, "q", "latent.q_down", "latent.kv_down"),
+        q_norm=load.norm("latent.q_norm", spec.LATENT_NORM_EPS) if part.query_latent else None,
+        q_up=load.column_parallel("latent.q_up") if part.query_latent else None,
+        kv_norm=load.norm("latent.kv_norm", spec.LATENT_NORM_EPS),
+        kv_up=[load.head_parallel(role) for role in ("latent.kv_up", "latent.k_up", "latent.v_up") if role in load],
     )
 
 
@@ -130,22 +167,24 @@ def _dense(load: WeightLoader, part: spec.Dense, prefix: str = "") -> Dense:
 
 
 def _mixture(load: WeightLoader, part: spec.Experts) -> Mixture:
-    return Mixture(
-        load.column_parallel("router"),
-        load.stacks("experts.gate", "experts.up"),
-        load.stacks("experts.down")[0],
-        per_token=part.per_token,
-        normalizes=part.normalizes,
-        activation=part.activation,
-        shared_gate=None if part.shared is None else load.column_parallel("shared_gate"),
-        shared=None if part.shared is None else _dense(load, part.shared, "shared."),
-        axis_name=load.devices.first.axis_name,
-        target=load.target,
-    )
+    router, expand = load.column_parallel("router"), load.stacks("experts.gate", "experts.up")
+    parts = part, router, expand, load.stacks("experts.down")[0]
+    shared: dict[str, Any] = {
+        "choice_bias": load.table("choice_bias") if part.groups else None,
+        "shared_gate": load.column_parallel("shared_gate") if "shared_gate" in load else None,
+        "shared": None if part.shared is None else _dense(load, part.shared, "shared."),
+        "axis_name": load.devices.first.axis_name,
+        "target": load.target,
+    }
+    if not part.own_norms or "mlp_out_norm" not in load:
+        return Mixture(*parts, **shared)
+    norms = [load.norm(f"{of}_norm") for of in ("router", "experts", "experts_out", "shared_out", "mlp_out")]
+    return NormedMixture(*parts, norms=norms, expert_scales=load.table("expert_scales"), **shared)
 
 
 _MODULES: dict[type, Callable[[WeightLoader, Any], Any]] = {
     spec.Attention: _attention,
+    spec.Latent: _latent,
     spec.Delta: _delta,
     spec.Dense: _dense,
     spec.Experts: _mixture,

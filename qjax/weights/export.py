@@ -28,7 +28,7 @@ def unfused_tensors(model: Decoder) -> dict[str, StoredTensor]:
         holder = origin.holder(model)
         read = functools.partial(_weight, holder, origin)
         tensors[model.config.weight_name(origin.tensor)] = StoredTensor(origin.source, read, origin.sparsity)
-        if (bias := _bias(holder, origin.index)) is not None:
+        if (bias := _bias(holder, origin)) is not None:
             tensors[f"{origin.tensor.path}.bias"] = StoredTensor(bias.dtype.name, functools.partial(on_host, bias))
     return tensors
 
@@ -70,13 +70,16 @@ def _weight(holder: Any, origin: Origin) -> Any:
     if isinstance(holder, RowParallel):
         return _from_columns(holder, origin.blocks)
     if origin.tensor.kind == "experts":
-        return _from_stack(holder, origin.index, origin.tensor.shape[0], origin.blocks)
+        return _from_stack(holder, origin, "weight")
     return on_host(holder.weight) if origin.tensor.kind == "norm" else _whole_table(holder, origin.tensor)
 
 
-def _bias(holder: Any, index: int) -> Any:
+def _bias(holder: Any, origin: Origin) -> Any:
+    if origin.tensor.kind == "experts":
+        return _from_stack(holder, origin, "bias") if origin.tensor.biased else None
     if not isinstance(holder, ColumnParallel):
         return getattr(holder, "bias", None)
+    index = origin.index
     return None if _described(_matmul_of(holder, index)[0]).bias is None else _from_rows(holder, index, "bias", ())
 
 
@@ -137,11 +140,11 @@ def _from_columns(module: RowParallel, blocks: Sequence[tuple[int, int]]) -> Wei
     return _coarsened(dataclasses.replace(concatenate_columns(parts), column_order=None if is_plain else order), blocks)
 
 
-def _from_stack(stack: StackedLinear, part: int, height: int, blocks: Sequence[tuple[int, int]]) -> Any:
-    stacking = _described(stack).stacking
+def _from_stack(stack: StackedLinear, origin: Origin, field: str) -> Any:
+    stacking, part = _described(stack).stacking, origin.index
     size = stacking.experts * stacking.rows
-    runs = [_take(weight, np.arange(part * size, (part + 1) * size)) for weight in _parts(stack, "weight")]
-    return _coarsened(_take(_stacked(runs), np.arange(height)), blocks)
+    runs = [_take(weight, np.arange(part * size, (part + 1) * size)) for weight in _parts(stack, field)]
+    return _coarsened(_take(_stacked(runs), np.arange(origin.tensor.shape[0])), origin.blocks)
 
 
 def _whole_table(table: Weight, tensor: spec.Tensor) -> Any:

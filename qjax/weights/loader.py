@@ -26,6 +26,7 @@ from pallas_kernels import (
     namespace,
 )
 from qjax.model.decoder import Decoder
+from qjax.model.head_parallel import HeadParallel
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
 from qjax.model.mlps.experts import StackedLinear
@@ -71,19 +72,21 @@ def _by_value(inputs: InputQuantizer | None) -> tuple | None:
 
 def _fuse(parts: Sequence[Projection], target: Target, dtype: np.dtype) -> QuantizedLinear:
     """Joined and laid out in one program, since compiling these is much of the time that a load takes."""
-    bias = None if parts[0].bias is None else jnp.concatenate([part.bias for part in parts])
-    return QuantizedLinear(_joined(parts), bias=bias, inputs=parts[0].inputs, backend=target, dtype=dtype)
+    weight, bias = _joined(parts)
+    return QuantizedLinear(weight, bias=bias, inputs=parts[0].inputs, backend=target, dtype=dtype)
 
 
 def _fuse_stacks(
     parts: Sequence[Projection], target: Target, names: tuple[str, ...], stacking: Stacking, dtype: np.dtype
 ) -> StackedLinear:
-    return StackedLinear(names, _joined(parts), stacking, parts[0].inputs, target, dtype)
+    return StackedLinear(names, *_joined(parts), stacking, parts[0].inputs, target, dtype)
 
 
-def _joined(parts: Sequence[Projection]) -> Weight:
+def _joined(parts: Sequence[Projection]) -> tuple[Weight, Any]:
+    """The weight and the bias."""
     weights: Sequence[Any] = [part.weight for part in parts]
-    return concatenate_rows(weights) if isinstance(weights[0], QuantizedArray) else jnp.concatenate(weights)
+    bias = None if parts[0].bias is None else jnp.concatenate([part.bias for part in parts])
+    return concatenate_rows(weights) if isinstance(weights[0], QuantizedArray) else jnp.concatenate(weights), bias
 
 
 def _fusable_runs(wholes: Mapping[str, Projection]) -> list[list[str]]:
@@ -150,8 +153,9 @@ class WeightLoader:
             raise UnsupportedError(f"qjax has no place for {some_of(lost)} in a model of this kind")
         return tuple(dataclasses.replace(self._origins[each], place=held[each]) for each in self._tensors.values())
 
-    def norm(self, role: str) -> Norm:
+    def norm(self, role: str, eps: float | None = None) -> Norm:
         norms = self.config.norms_of(self[role])
+        norms = dataclasses.replace(norms, eps=eps or norms.eps)
         weight, bias = self.devices.whole(self._take(role)[:2])
         return self._holds([role], Norm(weight, bias, eps=norms.eps, centred=norms.centred, adds_one=norms.adds_one))
 
@@ -162,6 +166,17 @@ class WeightLoader:
 
     def column_parallel(self, *roles: str) -> ColumnParallel:
         return self._by_rows({role: self._take(role) for role in roles})
+
+    def head_parallel(self, role: str) -> HeadParallel:
+        """Its input is never the one that the checkpoint's producer rounded, so it is not rounded."""
+        weight, bias, _ = self._take(role)
+        if bias is not None and not isinstance(bias, jax.core.Tracer) and bias.any():  # some writers store zeros
+            raise UnsupportedError(f"{self[role].path} has a bias, which latent attention has no place for")
+        plain = copy.copy(self)
+        plain.target = dataclasses.replace(self.target, backend="xla")
+        module = plain._by_rows({role: Projection(weight, None, None)}, kind=HeadParallel)
+        self._note(role, no_kernel="latent attention multiplies it a head at a time")
+        return module
 
     def row_parallel(self, role: str, norm: Norm | None) -> RowParallel:
         whole = self._take(role)
@@ -187,7 +202,9 @@ class WeightLoader:
         order = whole.weight.column_order if isinstance(whole.weight, QuantizedArray) else None
         return None if order is None or self.devices.first.count == 1 else np.asarray(order)
 
-    def _by_rows(self, wholes: Mapping[str, Projection], order: Order | None = None) -> ColumnParallel:
+    def _by_rows(
+        self, wholes: Mapping[str, Projection], order: Order | None = None, kind: type = ColumnParallel
+    ) -> Any:
         def part(role: str, shard: Shard) -> Projection:
             return wholes[role].rows(self._shard(role, shard), order)
 
@@ -197,7 +214,7 @@ class WeightLoader:
         shapes = {role: (whole.weight.shape[0], whole.weight.shape[1]) for role, whole in wholes.items()}
         parts = [self._linear({role: functools.partial(part, role) for role in run}) for run in _fusable_runs(wholes)]
         own_rows = self.devices.each(rows) if self.devices.first.count > 1 else None
-        return self._holds(wholes, ColumnParallel(shapes, parts, own_rows))
+        return self._holds(wholes, kind(shapes, parts, own_rows))
 
     def _by_columns(self, role: str, whole: Projection, norm: Norm | None, gathers: bool) -> RowParallel:
         (height, width), order, count = whole.weight.shape, self._act_order(whole), self.devices.first.count
@@ -243,8 +260,12 @@ class WeightLoader:
 
         def cut(shard: Shard) -> list[Projection]:
             return [
-                Projection(shard.experts(weight, count), None, jax.tree.map(shard.rows, inputs))
-                for weight, _, inputs in wholes.values()
+                Projection(
+                    shard.experts(weight, count),
+                    None if bias is None else shard.experts(bias, count),
+                    jax.tree.map(shard.rows, inputs),
+                )
+                for weight, bias, inputs in wholes.values()
             ]
 
         settings = self.target, tuple(wholes), stacking, self.dtype

@@ -45,6 +45,11 @@ for model in (Qwen2MoeModel, Qwen3_5MoeTextModel, Qwen3_5TextModel):
 Qwen3_5TextModel._SHARED_INPUT_MERGES = ()  # which the llama.cpp that gives the references cannot read
 convert_hf_to_gguf.main()
 """
+ADAPTED = {
+    "qwen3_5": ".*language_model.*proj.*",
+    "gemma4-odd": r".*(layers\.[12]\..*(proj|projection|gate)|model_projection)",
+    "deepseek": ".*self_attn.*proj.*",
+}
 ROPES = [
     {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
     {"rope_type": "yarn", "factor": 32.0, "beta_fast": 16, "beta_slow": 2, "truncate": False},
@@ -105,7 +110,9 @@ def save(name, ids, logprobs, float32_noise, bfloat16_noise, **more):
 def from_transformers(name, case, scratch):
     """Noise in float32 is what comes of shaking each value by 1e-5 before it is rounded."""
     ids, (_, meant) = tiny_models.token_ids(), tiny_models.stored_and_meant(case)
-    folder = tiny_models.write_folder(scratch / name, case.config, meant)
+    folder = tiny_models.write_folder(
+        scratch / name, case.config, tiny_models.stack_experts(meant) if case.stacked else meant
+    )
 
     def run(dtype=torch.float32, shake=0.0):
         with rounding_inputs(case, meant, shake):
@@ -115,11 +122,11 @@ def from_transformers(name, case, scratch):
     save(name, ids, exact, max(gap(exact, run(shake=1e-5)) for _ in range(4)), gap(exact, run(torch.bfloat16)))
 
 
-def from_peft(name, scratch):
-    """An adapter on every linear layer of the text model, with the gradient of the mean log-probability."""
+def from_peft(name, targets, scratch):
+    """An adapter, with the gradient of the mean log-probability."""
     ids, folder = torch.tensor(tiny_models.token_ids()), DATA / f"{name}-lora"
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=1, lora_alpha=0.5, target_modules=r".*language_model.*proj.*", init_lora_weights=False)
+    config = peft.LoraConfig(r=1, lora_alpha=0.5, target_modules=targets, init_lora_weights=False)
     model = peft.get_peft_model(load(scratch / name, torch.float32), config)
     model.peft_config["default"].base_model_name_or_path = None
     model.save_pretrained(folder, save_embedding_layers=False)
@@ -128,7 +135,7 @@ def from_peft(name, scratch):
     settings.write_text(settings.read_text().replace(str(scratch), "."))
     logprobs = model(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
     logprobs.mean().backward()
-    factors = {key.partition("language_model.")[2]: each for key, each in model.named_parameters() if "lora_A" in key}
+    factors = {re.sub(r"^.*model\.", "", key): each for key, each in model.named_parameters() if "lora_A" in key}
     gradients = {key.partition(".lora_A")[0]: each.grad for key, each in factors.items()}
     np.savez(folder / "expected.npz", logprobs=logprobs.detach(), **gradients)
 
@@ -194,8 +201,9 @@ def main(source, *only):
         for name, case in tiny_models.CASES.items():
             if name in only or not only:
                 from_transformers(name, case, Path(scratch))
-        if "qwen3_5" in only or not only:
-            from_peft("qwen3_5", Path(scratch))
+        for name, targets in ADAPTED.items():
+            if name in only or not only:
+                from_peft(name, targets, Path(scratch))
         for name, (config, file_type) in tiny_models.GGUF_CASES.items():
             if name in only or not only:
                 from_llama_cpp(name, config, file_type, Path(scratch), source)

@@ -34,6 +34,12 @@ CONFIGS = {
     "qwen3_5_text": tiny.QWEN3_5,
     "qwen3_5_moe_text": tiny.QWEN3_5_MOE,
     "qwen3_5_moe": tiny.with_vision(tiny.QWEN3_5_MOE),
+    "gemma4": tiny.multimodal("gemma4", "Gemma4", tiny.GEMMA4 | tiny.GEMMA4_EXPERTS | tiny.ONE_LAYER),
+    "gemma4_unified": tiny.multimodal("gemma4_unified", "Gemma4Unified", tiny.GEMMA4_UNIFIED | tiny.ONE_LAYER),
+    "mistral3": tiny.multimodal("mistral3", "Mistral3", tiny.MISTRAL | tiny.ONE_LAYER),
+    "kimi_k25": tiny.multimodal("kimi_k25", "KimiK25", tiny.DEEPSEEK | tiny.ONE_LAYER | {"model_type": "kimi_k2"}),
+    "glm4_moe_lite": tiny.without(tiny.GLM, "mlp_layer_types"),
+    "gemma4_text": tiny.GEMMA4,
 }
 COLUMNS = {
     "Float": ["float"],
@@ -74,7 +80,7 @@ def documented():
 
 def test_the_table_lists_every_family():
     def listed(column):
-        return {name for row in documented() for name in re.findall(r"`(\w+)`", row[column])}
+        return {name for row in documented() for name in re.findall(r"`([\w-]+)`", row[column])}
 
     assert listed("`model_type`") == set(FAMILIES)
     assert listed("GGUF") == set(ARCHITECTURES)

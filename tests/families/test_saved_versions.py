@@ -13,6 +13,7 @@ import pytest
 import checkpoints_convert
 import qjax
 from checkpoints_convert import CheckpointError, UnsupportedError, load_checkpoint, spec
+from checkpoints_convert.families.common.family import changed
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.formats.saved.config import read_config, write_config
 from qjax.model import Decoder
@@ -32,10 +33,11 @@ OPT = tiny.OPT | {"enable_bias": True, "do_layer_norm_before": False, "word_embe
 SPECS = {
     **{
         name: checkpoints_convert.read_config(tiny.CASES[name].config)
-        for name in ("gemma3", "qwen2-moe", "qwen2-yarn-window", "qwen3_5")
+        for name in ("gemma3", "qwen2-moe", "qwen2-yarn-window", "qwen3_5", "gemma4-odd", "gpt-oss", "ministral3")
     },
     "gelu-experts": checkpoints_convert.read_config(tiny.MIXTRAL | {"hidden_act": "gelu"}),
     "opt": checkpoints_convert.read_config(OPT),
+    "glm": changed(checkpoints_convert.read_config(tiny.GLM), mixer={"split": True}),
 }
 
 
@@ -111,8 +113,8 @@ def test_specs_come_back_from_json(name):
         (3, "config layers", [1], CheckpointError, "of the manifest's layers"),
         (3, "config layers", [], CheckpointError, "of the manifest's layers"),
         (3, "names router", "gate", CheckpointError, "lists no tensor model.layers.0.gate"),
-        (3, "layers 0 mixer kind", "Latent", UnsupportedError, "Latent"),
-        (3, "layers 0 mixer sinks", True, UnsupportedError, "sinks"),
+        (3, "layers 0 mixer kind", "Mamba", UnsupportedError, "Mamba"),
+        (3, "layers 0 mixer alibi", True, UnsupportedError, "alibi"),
         (3, "layers 0 mlp activation", "swiglu", UnsupportedError, "swiglu"),
     ],
 )

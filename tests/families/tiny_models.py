@@ -1,6 +1,7 @@
 """A tiny model of each family, with seeded weights under the names of its published files. It uses nothing of qjax."""
 
 import json
+import re
 import zlib
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.families import newer_shapes
 from tests.families.formats import FORMATS
 
 VOCABULARY, TOKENS = 384, 150
@@ -95,6 +97,45 @@ QWEN3_5_ODD = QWEN3_5_MOE | {
     **{"linear_num_value_heads": 6, "linear_key_head_dim": 24, "linear_value_head_dim": 16},
     "rope_parameters": QWEN3_5["rope_parameters"] | YARN["rope_scaling"] | {"partial_rotary_factor": 0.5},
 }
+GEMMA4 = without(family("gemma4_text", "Gemma4", head_dim=32, global_head_dim=64, sliding_window=24), "rope_theta") | {
+    **{"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 9.0},
+    **{"attention_k_eq_v": True, "num_key_value_heads": 2, "num_global_key_value_heads": 1},
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32}
+# What no published model has: every part at once, with biases, and other rotations.
+GEMMA4_ODD = GEMMA4 | {
+    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "attention_bias": True},
+    **{"num_kv_shared_layers": 2, "use_double_wide_mlp": True, **GEMMA4_EXPERTS},
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.4, "factor": 2.0, "rope_theta": 5e3},
+        "sliding_attention": {"rope_type": "linear", "factor": 3.0, "rope_theta": 300.0},
+    },
+}
+GEMMA4_UNIFIED = without(GEMMA4, "hidden_size_per_layer_input", "vocab_size_per_layer_input") | {
+    "model_type": "gemma4_unified_text",
+    "pad_token_id": 0,
+}
+GPT_OSS = family("gpt_oss", "GptOss", head_dim=32, sliding_window=24, intermediate_size=32, attention_bias=True) | {
+    **{"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "swiglu_alpha": 1.2}
+}
+MINISTRAL3 = without(family("ministral3", "Ministral3", head_dim=32, sliding_window=70), "rope_theta") | {
+    "rope_parameters": YARN["rope_scaling"] | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
+}
+DEEPSEEK = family("deepseek_v3", "DeepseekV3", num_key_value_heads=2, first_k_dense_replace=0, n_shared_experts=1) | {
+    **{"q_lora_rank": None, "kv_lora_rank": 64, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 48},
+    **{"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 32},
+    "rope_scaling": YARN["rope_scaling"] | {"mscale": 0.5, "mscale_all_dim": 2.0},
+}
+GLM = without(DEEPSEEK, "rope_scaling", "first_k_dense_replace") | {
+    **{"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "q_lora_rank": 32},
+    **{"mlp_layer_types": ["sparse", "dense"], "rope_interleave": False, "attention_bias": True},
+    **{"norm_topk_prob": False, "n_shared_experts": 2},
+}
+
+
+def multimodal(model_type, name, text):
+    keys = {"model_type": model_type, "architectures": [f"{name}ForConditionalGeneration"]}
+    return keys | {"text_config": without(text, "architectures")}
 
 
 def with_vision(text, **keys):
@@ -136,6 +177,12 @@ CASES = {
     ),
     "qwen3_5": Case(with_vision(QWEN3_5)),
     "qwen3_5-moe-odd-w4a16": Case(QWEN3_5_ODD, "w4a16"),
+    "gemma4-odd": Case(GEMMA4_ODD, stacked=True),
+    "gemma4-unified-w4a16": Case(multimodal("gemma4_unified", "Gemma4Unified", GEMMA4_UNIFIED), "w4a16"),
+    "gpt-oss": Case(GPT_OSS, stacked=True),
+    "ministral3": Case(MINISTRAL3),
+    "deepseek": Case(DEEPSEEK),
+    "glm-w4a16": Case(GLM, "w4a16"),
 }
 
 # For llama.cpp's converter, each with the type that it is then quantized to. These avoid what a GGUF file cannot say.
@@ -175,6 +222,8 @@ def weight_shapes(config):
     kind, width, size = config["model_type"], config["hidden_size"], config.get("intermediate_size")
     if kind == "opt":
         return opt_shapes(config)
+    if kind.startswith(tuple(newer_shapes.LAYERS)):
+        return newer_shapes.weight_shapes(config)
     head = config.get("head_dim", 256 if "gemma" in kind else width // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
 
@@ -245,15 +294,15 @@ def seeded_weights(config):
         if name.endswith("A_log"):  # from heads that remember a whole prompt to heads that forget at once
             return np.linspace(-6, 2, len(noise)) + 0.3 * noise
         if len(shape) != 2:
-            adds_one = text["model_type"].startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
-            return 0.3 * noise + ("norm" in name and not adds_one)
+            adds_one = re.match("gemma(?!4)|qwen3_5", text["model_type"]) and "linear_attn" not in name
+            return 0.3 * noise + (("norm" in name and not adds_one) or "scal" in name)
         return noise * (1.5 if "proj" in name or "experts" in name else 2) / shape[1] ** 0.5
 
     return {name: draw(name, shape).astype(ml_dtypes.bfloat16) for name, shape in weight_shapes(text).items()}
 
 
 def is_quantized(name):
-    ends = ("_proj", ".w1", ".w2", ".w3", ".fc1", ".fc2", ".in_proj_qkv", ".in_proj_z")
+    ends = ("_proj", ".w1", ".w2", ".w3", ".fc1", ".fc2", ".in_proj_qkv", ".in_proj_z", "_with_mqa")
     return name.endswith(tuple(f"{end}.weight" for end in ends))
 
 
@@ -269,7 +318,9 @@ def stored_and_meant(case):
 
 
 def stack_experts(tensors):
-    """As transformers 5 holds them in memory."""
+    """As transformers 5 holds them in memory. Only gpt-oss's have biases."""
+    if any(".experts.0.down_proj.bias" in name for name in tensors):
+        return newer_shapes.interleave_experts(tensors)
     stacked = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     for name in (name for name in tensors if ".experts.0.down_proj." in name):
         prefix, leaf = name.split(".0.down_proj.weight")
@@ -286,6 +337,8 @@ def write_folder(folder, config, tensors):
     if config.get("model_type") in ("qwen3_5", "qwen3_5_moe"):
         tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in tensors.items()}
         tensors |= dict.fromkeys(("model.visual.merger.norm.weight", "mtp.norm.weight"), np.ones(8, np.float32))
+    elif config.get("model_type", "").startswith("gemma4") and "text_config" in config:
+        tensors = {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in tensors.items()}
     elif "text_config" in config:
         tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
         tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = np.ones(8, np.float32)

@@ -14,17 +14,28 @@ from checkpoints_convert.spec import MOST_LAYERS, LayerSpec, ModelConfig, Tensor
 Spellings = tuple[tuple[str, str], ...]
 Order = Int[np.ndarray, " size"] | None
 NOTHING = "(?!)"
+# An image encoder, and what brings its output to the text model's width.
+VISION = r"(model\.)?(vision_tower|multi_modal_projector|mm_projector)\..*"
 
 GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "final_norm": "output_norm",
     "lm_head": "output",
+    "layer_embeddings": "per_layer_token_embd",
+    "layer_projection": "per_layer_model_proj",
+    "layer_projection_norm": "per_layer_proj_norm",
     "mixer_norm": "attn_norm",
     "mixer_out_norm": "post_attention_norm",
     "mlp_norm": "ffn_norm",
     "mlp_out_norm": "post_ffw_norm",
     **{role: f"attn_{role}" for role in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
     "o": "attn_output",
+    "sinks": "attn_sinks.weight",
+    "latent.q_down": "attn_q_a",
+    "latent.q_norm": "attn_q_a_norm",
+    "latent.kv_down": "attn_kv_a_mqa",
+    "latent.kv_norm": "attn_kv_a_norm",
+    **{f"latent.{role}_up": f"attn_{role}_b" for role in ("q", "kv", "k", "v")},
     "delta.qkv": "attn_qkv",
     "delta.z": "attn_gate",
     "delta.qkvz": "attn_qkv_gate",
@@ -44,6 +55,15 @@ GGUF_NAMES = {
     "experts.gate_up": "ffn_gate_up_exps",
     "router": "ffn_gate_inp",
     "shared_gate": "ffn_gate_inp_shexp",
+    "choice_bias": "exp_probs_b.bias",
+    "router_norm": "ffn_gate_inp.scale",
+    "experts_norm": "pre_ffw_norm_2",
+    "experts_out_norm": "post_ffw_norm_2",
+    "shared_out_norm": "post_ffw_norm_1",
+    "input.gate": "inp_gate",
+    "input.out": "proj",
+    "input.out_norm": "post_norm",
+    "layer_scale": "layer_output_scale.weight",
 }
 
 
@@ -55,6 +75,8 @@ class Family(NamedTuple):
         prefixes: Pairs of our start of a path and another writer's.
         spellings: The same for any part of a path.
         skipped: A pattern for the tensors that a text model has no use for.
+        spare: The same, where that depends on the model.
+        interleaves: Its stacks of experts have gates and ups by turns, and float ones are transposed.
         fuses: Whether transformers holds q, k and v as one layer, and gate and up. Adapters are written for those.
         adapter_prefix: What adapters must have in place of a path's "model.".
     """
@@ -68,6 +90,8 @@ class Family(NamedTuple):
     skipped: str = NOTHING
     fuses: bool = False
     adapter_prefix: Callable[[ModelConfig], str] = lambda config: "model."
+    spare: Callable[[ModelConfig], str] = lambda config: NOTHING
+    interleaves: bool = False
 
     def with_our_prefix(self, path: str) -> str:
         return next((ours + path[len(other) :] for ours, other in self.prefixes if path.startswith(other)), path)
@@ -100,6 +124,19 @@ class Architecture(NamedTuple):
         """Its name less the suffix, if the architecture has one for its role."""
         name = self.names.get(tensor.role) or GGUF_NAMES.get(tensor.role)
         return name if name is None or tensor.layer is None else f"blk.{tensor.layer}.{name}"
+
+
+def wrapped(text: Family, model_type: str, torch_class: str, read: Callable[[Settings], ModelConfig]) -> Family:
+    """A multimodal model around `text`, with the names that transformers 4 and 5 give it."""
+    prefixes = ("model.", "language_model.model."), ("model.", "model.language_model.")
+    return text._replace(
+        model_type=model_type,
+        torch_class=torch_class,
+        read=read,
+        defaults={},
+        prefixes=(*prefixes, ("lm_head", "language_model.lm_head")),
+        adapter_prefix=lambda config: "model.language_model.",
+    )
 
 
 def repeated(layer: LayerSpec, settings: Settings, count_key: str) -> tuple[LayerSpec, ...]:

@@ -5,14 +5,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families.common import rope
-from checkpoints_convert.families.common.family import Architecture, changed, repeated
+from checkpoints_convert.families.common.family import Architecture, Order, changed, repeated
 from checkpoints_convert.families.common.rope import Scaled
 from checkpoints_convert.files.scales import read_divisor
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
-from checkpoints_convert.spec import Attention, Dense, Experts, LayerSpec, ModelConfig, Norms
+from checkpoints_convert.spec import Attention, Dense, Experts, LayerSpec, ModelConfig, Norms, Tensor
 
 # Keys under an architecture's name nearly all change its arithmetic, so any other that is set is refused.
 UNDERSTOOD_KEYS = {
@@ -46,6 +48,7 @@ UNDERSTOOD_KEYS = {
 }
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 EXPERT_KEYS = ("expert_count", "expert_used_count")
+DRAFTING, LOG_MULTIPLIER = "nextn_predict_layers", "rope.scaling.yarn_log_multiplier"
 
 
 def read_as(architecture: Architecture, metadata: Settings, pool: TensorPool) -> ModelConfig:
@@ -73,7 +76,7 @@ def llama(settings: Settings, pool: TensorPool, *, partial_rope: bool = False) -
     rotated = settings.count(key, size) if partial_rope else settings.choice(key, (size,), size)
     if rotated % 2 or rotated > size:
         raise settings.invalid(key, f"an even number, at most the head size of {size}")
-    scaled = _rope(settings, pool, int(rotated))
+    scaled = read_rope(settings, pool, int(rotated))
     layer = LayerSpec(
         dataclasses.replace(mixer, rope=scaled.rope),
         Dense(settings.count("feed_forward_length")),
@@ -98,11 +101,33 @@ def with_window(settings: Settings, config: ModelConfig, slides: Callable[[int],
     return changed(config, slides, mixer={"window": settings.count(WINDOW) if settings.get(WINDOW) else None})
 
 
+def without_drafting(settings: Settings, pool: TensorPool, config: ModelConfig) -> ModelConfig:
+    """The last blocks may be for drafting tokens. They are skipped."""
+    blocks = len(config.layers)
+    if (count := blocks - (settings.count(DRAFTING) if settings.get(DRAFTING) else 0)) < 1:
+        raise settings.invalid(DRAFTING, f"less than block_count, {blocks}")
+    pool.skip(rf"blk\.({'|'.join(map(str, range(count, blocks)))})\..*")
+    return dataclasses.replace(config, layers=config.layers[:count])
+
+
+def halves_from_pairs(tensor: Tensor, mixer: Attention) -> Order:
+    """llama.cpp rotates adjacent rows of a head together. Hugging Face pairs a head's first half with its second."""
+    if tensor.role not in ("q", "k"):
+        return None
+    return np.arange(tensor.shape[0]).reshape(-1, mixer.head_size // 2, 2).swapaxes(1, 2).ravel()
+
+
+def yarn_magnitude(settings: Settings, strength: float) -> float:
+    """1 if there is no YaRN."""
+    is_yarn = settings.get("rope.scaling.type") == "yarn"
+    return rope.yarn_magnitude(unless_zero(settings, "rope.scaling.factor") or 1, strength) if is_yarn else 1.0
+
+
 def unless_zero(settings: Settings, key: str) -> float | None:
     return settings.positive(key) if settings.get(key) else None
 
 
-def _yarn_magnitude(settings: Settings, factor: float) -> float:
+def _stated_magnitude(settings: Settings, factor: float) -> float:
     """The converter writes one key for `attention_factor`, a magnitude, and for `attn_factor`, which multiplies one."""
     key, usual = "rope.scaling.yarn_attn_factor", rope.yarn_magnitude(factor)
     settings.refuse_changed({"rope.scaling.yarn_ext_factor": 1})
@@ -113,7 +138,7 @@ def _yarn_magnitude(settings: Settings, factor: float) -> float:
     return usual * given
 
 
-def _rope(settings: Settings, pool: TensorPool, size: int) -> Scaled:
+def read_rope(settings: Settings, pool: TensorPool, size: int) -> Scaled:
     theta, magnitude = settings.positive("rope.freq_base", 10000.0), settings.positive("rope.scaling.attn_factor", 1.0)
     kind = settings.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
     factor = unless_zero(settings, "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear")
@@ -123,7 +148,7 @@ def _rope(settings: Settings, pool: TensorPool, size: int) -> Scaled:
     if factor and kind == "yarn":
         if theta <= 1:
             raise settings.invalid("rope.freq_base", "above 1 for YaRN")
-        magnitude *= _yarn_magnitude(settings, factor)
+        magnitude *= _stated_magnitude(settings, factor)
         frequencies = rope.yarn_scaled(
             size,
             theta,

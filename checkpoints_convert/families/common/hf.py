@@ -1,7 +1,7 @@
 """Llama's `config.json`, and the keys that several families add to it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from checkpoints_convert.families.common.family import Family, changed, repeated
@@ -52,10 +52,10 @@ def read_as(family: Family, settings: Settings) -> ModelConfig:
     return family.read(settings.over(family.defaults))
 
 
-def read_inner(family: Family, settings: Settings) -> ModelConfig:
-    """The text model of a multimodal one, which keeps the outer `model_type`."""
-    text = settings.section("text_config")
-    text.choice("model_type", (family.model_type,), family.model_type)
+def read_inner(families: Sequence[Family], settings: Settings) -> ModelConfig:
+    """The text model of a multimodal one, which keeps the outer `model_type`. The first family is the default."""
+    text, by_type = settings.section("text_config"), {family.model_type: family for family in families}
+    family = by_type[text.choice("model_type", tuple(by_type), families[0].model_type)]
     outer = {key: settings.get(key) for key in ("model_type", "dtype", "torch_dtype", "tie_word_embeddings")}
     values = {**text.values, **{key: value for key, value in outer.items() if value is not None}}
     return read_as(family, dataclasses.replace(text, values=values))

@@ -1,5 +1,6 @@
 """The rotary settings of `config.json`, in the spellings of transformers 4 and 5."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -27,9 +28,8 @@ def read_rope(
     settings: Settings, head_dim: int, *, partial: bool = False, renamed: dict[str, str] | None = None
 ) -> Scaled:
     """`partial` lets it rotate only part of a head. `renamed` has a family's own names for kinds of scaling."""
-    # transformers 5 keeps everything in rope_parameters. As there, a rope_scaling added by hand wins.
     parameters = settings.section("rope_parameters")
-    scaling = settings.section("rope_scaling") or parameters
+    scaling = scaling_of(settings)
     theta = holder("rope_theta", scaling, parameters, settings).positive("rope_theta", 10000.0)
     share = holder("partial_rotary_factor", scaling, parameters, settings)
     if not partial:
@@ -38,6 +38,24 @@ def read_rope(
     if rotated % 2 or not 0 < rotated <= head_dim:
         raise share.invalid("partial_rotary_factor", f"a share of the head size, {head_dim}, that is an even number")
     return scaled(settings, scaling, rotated, theta, renamed)
+
+
+def scaling_of(settings: Settings) -> Settings:
+    """transformers 5 keeps everything in rope_parameters. As there, a rope_scaling added by hand wins."""
+    return settings.section("rope_scaling") or settings.section("rope_parameters")
+
+
+def without(settings: Settings, key: str) -> Settings:
+    """For a family that reads this key of the rotary settings itself."""
+    names = [name for name in ("rope_parameters", "rope_scaling") if settings.get(name)]
+    emptied = {name: {**settings.section(name).values, key: None} for name in names}
+    return dataclasses.replace(settings, values={**settings.values, **emptied})
+
+
+def with_default(settings: Settings, scaling: dict[str, Any]) -> Settings:
+    """For a family whose positions are scaled unless its config says otherwise."""
+    values = {**settings.values, "rope_scaling": scaling}
+    return settings if scaling_of(settings) else dataclasses.replace(settings, values=values)
 
 
 def holder(key: str, *sections: Settings) -> Settings:

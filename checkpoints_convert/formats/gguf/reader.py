@@ -63,12 +63,15 @@ def _take(pool: TensorPool, tensor: Tensor, config: ModelConfig) -> Iterator[tup
         yield f"{path}.weight", row_ranges.stack(experts)
         return
 
-    stored = {"weight": pool.take(f"{stem}.weight", (count, stored_rows, columns), MATRIX_TYPES)}
+    shape = (count, stored_rows, columns)
+    if tensor.role in ("latent.k_up", "latent.v_up"):  # a matrix for each head
+        shape = (tensor.cut.pieces or 1, stored_rows // (tensor.cut.pieces or 1), columns)
+    stored = {"weight": pool.take(f"{stem}.weight", shape, MATRIX_TYPES)}
     if tensor.biased or (tensor.kind == "linear" and f"{stem}.bias" in pool):
-        stored["bias"] = pool.take(f"{stem}.bias", (stored_rows,))
+        stored["bias"] = pool.take(f"{stem}.bias", (count, stored_rows))
     for leaf, raw in stored.items():
-        multiplier = _take_multiplier(pool, stem, count) if raw.dtype == "NVFP4" else None
-        flat = dataclasses.replace(raw, shape=(count * stored_rows, columns)[: len(raw.shape)])
+        multiplier = _take_multiplier(pool, stem, count, architecture) if raw.dtype == "NVFP4" else None
+        flat = dataclasses.replace(raw, shape=(count * stored_rows, columns)[: len(raw.shape) - 1])
         taken = stored_tensor(flat, order, multiplier)
         yield f"{path}.{leaf}", with_columns(taken, column_order) if leaf == "weight" else taken
 
@@ -86,7 +89,8 @@ def _location(pool: TensorPool, tensor: Tensor, architecture: Architecture, orde
     return stem, rows, order
 
 
-def _take_multiplier(pool: TensorPool, stem: str, count: int) -> RawTensor | None:
+def _take_multiplier(pool: TensorPool, stem: str, count: int, architecture: Architecture) -> RawTensor | None:
     """NVFP4's scale for a whole matrix or expert. Inputs are not rounded in GGUF models, so theirs is skipped."""
     pool.skip(re.escape(f"{stem}.input_scale"))
-    return pool.take(f"{stem}.scale", (count, 1)) if f"{stem}.scale" in pool else None
+    has_role = f"{stem.rpartition('.')[2]}.scale" in architecture.names.values()  # in which the model applies it
+    return pool.take(f"{stem}.scale", (count, 1)) if f"{stem}.scale" in pool and not has_role else None

@@ -22,17 +22,23 @@ class MatrixReader:
     def weight(self, tensor: Tensor) -> Converted:
         if tensor.kind != "experts":
             return self._matrix(tensor, tensor.path)
-        one = tensor._replace(shape=(tensor.shape[0] // tensor.experts, tensor.shape[1]))
+        one = _one_of(tensor)
         experts = {name: self._matrix(one, name) for name in tensor.unstacked}
-        for name in (f"{name}.bias" for name in experts):
+        for name in (f"{name}.bias" for name in experts if not tensor.biased):
             # Some GPTQ writers give every layer a bias, of zeros where it had none.
             if name in self._pool and (bias := self._pool.take(name, one.shape[:1])).array_or(0).any():
-                raise UnsupportedError(f"{bias} is not zero, and qjax runs only experts without biases")
+                raise UnsupportedError(f"{bias} is not zero, and experts of this family have no biases")
         weight = row_ranges.stack({name: expert.weight for name, expert in experts.items()})
         return Converted(weight, _stacked_inputs(tensor.path, [expert.inputs for expert in experts.values()]))
 
     def bias(self, tensor: Tensor) -> StoredTensor | None:
-        path, rows, start = self._location(tensor, tensor.path)
+        if tensor.kind != "experts":
+            return self._bias(tensor, tensor.path)
+        biases = {name: self._bias(_one_of(tensor), name) for name in tensor.unstacked}
+        return row_ranges.stack({name: bias for name, bias in biases.items() if bias})
+
+    def _bias(self, tensor: Tensor, path: str) -> StoredTensor | None:
+        path, rows, start = self._location(tensor, path)
         if not tensor.biased and f"{path}.bias" not in self._pool:
             return None
         return row_ranges.cut(take_float(self._pool, f"{path}.bias", (rows,)), start, start + tensor.shape[0])
@@ -55,6 +61,10 @@ class MatrixReader:
             if fused_path in self._stored_paths:
                 return fused_path, fused.total, fused.start
         return path, tensor.shape[0], 0
+
+
+def _one_of(stack: Tensor) -> Tensor:
+    return stack._replace(shape=(stack.shape[0] // stack.experts, stack.shape[1]))
 
 
 def _stacked_inputs(path: str, experts: list[InputQuantizer | None]) -> InputQuantizer | None:

@@ -10,6 +10,7 @@ from checkpoints_convert.formats.compressed_tensors.weights import CompressedTen
 from checkpoints_convert.formats.fp8 import read_fbgemm, read_fp8
 from checkpoints_convert.formats.gptq_awq.config import read_auto_round, read_awq, read_gptq
 from checkpoints_convert.formats.modelopt import read_modelopt
+from checkpoints_convert.formats.mxfp4 import Mxfp4
 
 FORMATS: dict[str, Callable[[Settings], WeightFormat]] = {
     "auto-round": read_auto_round,
@@ -19,6 +20,7 @@ FORMATS: dict[str, Callable[[Settings], WeightFormat]] = {
     "fp8": read_fp8,
     "gptq": read_gptq,
     "modelopt": read_modelopt,
+    "mxfp4": Mxfp4,
 }
 OTHER_SPELLINGS = {
     **dict.fromkeys(("compressed_tensors", "sparseml"), "compressed-tensors"),

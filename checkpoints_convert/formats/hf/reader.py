@@ -38,7 +38,8 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     stored, input_schemes = _take_tensors(pool, config, weight_format)
     kv_scales = take_kv_scales(pool, config, weight_format.fp8_cache)
     pool.skip(ROTARY_BUFFERS)
-    pool.skip(FAMILIES[config.model_type].skipped)
+    family = FAMILIES[config.model_type]
+    pool.skip(f"{family.skipped}|{family.spare(config)}")
     pool.check_all_used()
     if config.dtype is None:
         norm = next(each for each in tensors(config) if each.kind == "norm")
@@ -87,6 +88,7 @@ def _take_tensors(
         stored[tensor.name], inputs = matrices.weight(tensor)
         if inputs is not None and tensor.multiplies:
             input_schemes[path] = inputs
-        if tensor.kind == "linear" and tensor.layer is not None and (bias := matrices.bias(tensor)):
+        may_have_bias = tensor.biased or (tensor.kind == "linear" and tensor.layer is not None)
+        if may_have_bias and (bias := matrices.bias(tensor)):
             stored[f"{path}.bias"] = bias
     return stored, input_schemes

@@ -85,7 +85,7 @@ def _read_tensors(entries: Settings, config: ModelConfig, arrays: ArrayReader) -
         if (name := tensor.name) not in entries:
             raise CheckpointError(f"{MANIFEST} lists no tensor {name}, which its config calls for")
         shapes[name] = tensor.shape
-        if tensor.kind in ("linear", "norm"):
+        if tensor.biased or tensor.kind in ("linear", "norm"):
             shapes[f"{tensor.path}.bias"] = tensor.shape[:1]
     if strays := entries.values.keys() - shapes.keys():
         raise CheckpointError(f"{MANIFEST} lists tensors that its config has no place for: {some_of(strays)}")
