@@ -1,42 +1,27 @@
 """The gated delta rule, and the choice of what runs it."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, Int32
 
+from pallas_kernels.arrays.basics import ceil_div, mapped_as
+from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.places import STRIP, Places, Texts
 from pallas_kernels.recurrent import reference
-from pallas_kernels.recurrent.reference import Outputs
-from pallas_kernels.recurrent.tokens import DeltaState, DeltaTokens
-from pallas_kernels.target import Target
+from pallas_kernels.recurrent.tokens import CARRIED, NO_SLOT, DeltaState, DeltaTokens, Matrices, Outputs, Route, Updates
+from pallas_kernels.target import Target, dtype_obstacle
 
-Form = Callable[[DeltaTokens, DeltaState, Places], tuple[Outputs, DeltaState]]
-
-
-class Implementation(NamedTuple):
-    """Its forms take `single` tokens, one in each row, and the `chunks` of a mixed step.
-
-    Attributes:
-        obstacle: Why it cannot take activations of a type, with keys and values of these sizes, if it cannot.
-    """
-
-    backend: str
-    single: Form
-    chunks: Form
-    obstacle: Callable[[DTypeLike, int, int], str | None] = lambda dtype, key_size, value_size: None
-
-
-# Tried in order.
-KERNELS: tuple[Implementation, ...] = ()
-XLA = Implementation("xla", reference.rows, reference.strips)
+KERNEL_KEY_SIZES = (64, 128)
+KERNEL_VALUE_MULTIPLE = 64
 
 
 def explain_delta(dtype: DTypeLike, key_size: int, value_size: int, target: Target) -> str | None:
-    """Why `delta_rule` is not on a kernel, if it is not."""
-    return _choose(dtype, key_size, value_size, target)[1]
+    """Why `delta_rule` is not on its kernels, if it is not."""
+    fits = key_size in KERNEL_KEY_SIZES and value_size % KERNEL_VALUE_MULTIPLE == 0
+    sizes = f"keys of {KERNEL_KEY_SIZES} and values of a multiple of {KERNEL_VALUE_MULTIPLE}"
+    misfit = f"the delta rule's kernels take {sizes}, not {key_size} and {value_size}"
+    return target.why_no_kernel(dtype_obstacle(dtype), None if fits else misfit)
 
 
 def delta_rule(tokens: DeltaTokens, state: DeltaState, places: Places, target: Target) -> tuple[Outputs, DeltaState]:
@@ -45,17 +30,23 @@ def delta_rule(tokens: DeltaTokens, state: DeltaState, places: Places, target: T
     A table lists slots in place of pages: entry n is where the state lies after a token of page n. Entries are mostly
     equal. Where the next one differs, a slot is left with the state at its page's end, for any sequence to go on from.
     A row of several tokens, outside a mixed step, writes only the slot of its last.
+
+    Outside a mixed step, an entry may also be a ring of R slots, on a third axis, which tokens take in turn. The states
+    after the last R are then all there. So up to R - 1 can be taken back, by going on from an earlier position.
     """
-    chosen, _ = _choose(tokens.qkv.dtype, *state.matrices.shape[2:], target)
+    table = places.table.reshape(*places.table.shape[:2], -1)
     if places.strips is None:
-        return (chosen.single if places.positions.shape[1] == 1 else reference.rows)(tokens, state, places)
+        rows = _rows if min(table.shape[2], places.positions.shape[1]) == 1 else _rows_in_rings
+        return rows(tokens, state, places.positions, table, target)
+    if table.shape[2] > 1:
+        raise ValueError("a mixed step takes no rings of slots")
     is_chunk = places.strips.repeat(STRIP) >= 0
-    chunks = dataclasses.replace(places, positions=jnp.where(is_chunk, places.positions, -1))
-    out, state = chosen.chunks(tokens, state, chunks)
+    out, state = _chunks(tokens, state, jnp.where(is_chunk, places.positions, -1), table, places.strips, target)
     if not (most := places.most_singles):
         return out, state
-    singles = Places(jnp.where(is_chunk, -1, places.positions[0])[:most, None], places.table[:most])
-    from_singles, state = chosen.single(tokens.rearranged(lambda each: each[0, :most, None]), state, singles)
+    singles, positions = tokens.rearranged(lambda each: each[0, :most, None]), places.positions[0, :most, None]
+    from_singles, state = _rows(singles, state, jnp.where(is_chunk[:most, None], -1, positions), table[:most], target)
+    out = jax.lax.optimization_barrier(out)  # or XLA fails as it tries to fuse the update with the kernel
     return out.at[0, :most].add(from_singles[:, 0]), state
 
 
@@ -64,10 +55,86 @@ def delta_rule_texts(tokens: DeltaTokens, texts: Texts) -> Outputs:
     return reference.texts(tokens, texts)
 
 
-def _choose(dtype: DTypeLike, key_size: int, value_size: int, target: Target) -> tuple[Implementation, str | None]:
-    reason = "the delta rule has no kernel"
-    for kernel in KERNELS:
-        if (obstacle := kernel.obstacle(dtype, key_size, value_size)) is None and target.why_no_kernel() is None:
-            return kernel, None
-        reason = obstacle or reason
-    return XLA, target.why_no_kernel(reason)
+Table = Int32[Array, "sequences W ring"]
+
+
+def _rows(
+    tokens: DeltaTokens, state: DeltaState, positions: Int32[Array, "B T"], table: Table, target: Target
+) -> tuple[Outputs, DeltaState]:
+    """Row b continues sequence b."""
+    sources, targets = _slots(table, jnp.arange(len(positions)), positions)
+    updates, tails = tokens.updates(state.tails[sources], positions)
+    strips = jnp.arange(ceil_div(positions.shape[1], STRIP))
+    route = Route(
+        jnp.where(strips == 0, sources[:, None], CARRIED),
+        jnp.where(strips == len(strips) - 1, targets[:, None], NO_SLOT),
+    )
+    out, matrices = _advance(updates, state.matrices, route, tokens.qkv.dtype, target)
+    return out, DeltaState(reference.stored(state.tails, targets, tails), matrices)
+
+
+def _rows_in_rings(
+    tokens: DeltaTokens, state: DeltaState, positions: Int32[Array, "B T"], table: Table, target: Target
+) -> tuple[Outputs, DeltaState]:
+    """The tokens that may be taken back go one by one, after the rest."""
+    (batch, width), unsure, counts = positions.shape, table.shape[2] - 1, (positions >= 0).sum(axis=1)
+    rows, sure = jnp.arange(batch), jnp.maximum(counts - unsure, 0)
+    out = jnp.zeros((batch, width, *state.matrices.shape[1:3]), jnp.float32)
+    if width > unsure:
+        out, state = _rows(tokens, state, jnp.where(jnp.arange(width) < sure[:, None], positions, -1), table, target)
+
+    def one_more(step: Array, carry: tuple[Outputs, DeltaState]) -> tuple[Outputs, DeltaState]:
+        (out, state), index = carry, sure + step
+        single = tokens.rearranged(lambda each: each[rows, index, None])
+        own, state = _rows(single, state, positions[rows, index, None], table, target)
+        return out.at[rows, index].set(own[:, 0]), state
+
+    return jax.lax.fori_loop(0, min(unsure, width), one_more, (out, state))
+
+
+def _chunks(
+    tokens: DeltaTokens,
+    state: DeltaState,
+    positions: Int32[Array, "1 T"],
+    table: Table,
+    sequences: Int32[Array, " T/64"],
+    target: Target,
+) -> tuple[Outputs, DeltaState]:
+    """Those of a mixed step, which start where pages do. Any other token must be padding."""
+    tokens = tokens.rearranged(lambda each: each.reshape(-1, STRIP, each.shape[-1]))
+    positions = positions.reshape(-1, STRIP)
+    sources, targets = _slots(table, sequences, positions)
+    follows = (jnp.diff(sequences, prepend=-1) == 0) & (positions[:, 0] >= 0)
+    before = jnp.roll(tokens.qkv[:, -state.tails.shape[1] :], 1, axis=0)
+    updates, tails = tokens.updates(jnp.where(follows[:, None, None], before, state.tails[sources]), positions)
+    targets = jnp.where(jnp.diff(targets, append=NO_SLOT) == 0, NO_SLOT, targets)
+    route = Route(jnp.where(follows, CARRIED, sources)[None], targets[None])
+    updates = Updates(*(each.reshape(1, -1, *each.shape[2:]) for each in updates))
+    out, matrices = _advance(updates, state.matrices, route, tokens.qkv.dtype, target)
+    return out, DeltaState(reference.stored(state.tails, targets, tails), matrices)
+
+
+def _slots(
+    table: Table, sequences: Int32[Array, " B"], positions: Int32[Array, "B T"]
+) -> tuple[Int32[Array, " B"], Int32[Array, " B"]]:
+    """The slot that each row starts from, and the one that it ends in."""
+
+    def after(position: Int32[Array, " B"]) -> Int32[Array, " B"]:
+        slot = table.at[sequences, position // PAGE_SIZE, position % table.shape[2]].get(mode="clip")
+        return jnp.where(position >= 0, slot, NO_SLOT)
+
+    return after(positions[:, 0] - 1), after(positions.max(axis=1))
+
+
+def _advance(
+    updates: Updates, matrices: Matrices, route: Route, dtype: jnp.dtype, target: Target
+) -> tuple[Outputs, Matrices]:
+    is_single, (count, _, value_size, key_size) = updates.v.shape[1] == 1, matrices.shape
+    route = Route(*(jnp.where(each < count, each, NO_SLOT) for each in route))
+    plain = reference.single if is_single else reference.strips
+    if explain_delta(dtype, key_size, value_size, target):
+        return plain(updates, matrices, route)
+    from pallas_kernels.recurrent.sm90 import chunk, single
+
+    kernel = single.advance if is_single else chunk.advance
+    return mapped_as(kernel, plain)(updates, matrices, route)  # a kernel that writes in place cannot be mapped

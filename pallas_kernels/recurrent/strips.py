@@ -1,6 +1,6 @@
 """The delta rule for a strip of tokens at once, as matrix products.
 
-A token's correction `strength * (v - k @ S)` depends on those before it, through a triangular system. Solving that
+A token's correction `strength * (v - S @ k)` depends on those before it, through a triangular system. Solving that
 needs no state, so all strips do it side by side, and only three products for each wait for the strip before.
 """
 
@@ -9,32 +9,28 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32
 
 from pallas_kernels.recurrent.tokens import Updates
-
-# A decay to exactly nothing, which unlike an infinite one may be multiplied by 0.
-_FORGETS = -1e4
 
 _product = functools.partial(jnp.matmul, precision="highest")
 
 
 class Strip(NamedTuple):
-    """From a matrix S, its tokens' corrections are `u = values - keys @ S`."""
+    """From a matrix S, its tokens' corrections are `u = values - keys @ S.T`."""
 
     values: Float32[Array, "*batch heads T V"]
     keys: Float32[Array, "*batch heads T K"]
     queries: Float32[Array, "*batch heads T K"]
     scores: Float32[Array, "*batch heads T T"]
-    lasting_keys: Float32[Array, "*batch heads K T"]
+    lasting_keys: Float32[Array, "*batch heads T K"]
     decay: Float32[Array, "*batch heads 1 1"]
 
     @classmethod
-    def of(cls, updates: Updates, positions: Int32[Array, "B T"]) -> "Strip":
-        """One for each row. A token at position 0 starts from nothing."""
-        q, k, v, log_decay, strength = (each.swapaxes(1, 2) for each in updates)
-        log_decay = jnp.where(positions[:, None] == 0, _FORGETS, log_decay)[..., None]
-        seen = np.tri(positions.shape[1], dtype=np.float32)
+    def of(cls, updates: Updates) -> "Strip":
+        """One for each row."""
+        q, k, v, log_decay, strength = (each.swapaxes(1, 2) for each in updates.ungrouped())
+        log_decay, seen = log_decay[..., None], np.tri(q.shape[2], dtype=np.float32)
         before = np.tril(seen, -1)
         # Each span is summed by itself. The difference of two running sums would lose a small decay after a large one.
         between = jnp.exp(_product(seen, log_decay * before)) * seen
@@ -45,16 +41,16 @@ class Strip(NamedTuple):
             keys=_product(solved, k * from_start),
             queries=q * from_start,
             scores=_product(q, k.mT) * between,
-            lasting_keys=k.mT * between[..., -1:, :],
+            lasting_keys=k * between[..., -1, :, None],
             decay=from_start[..., -1:, :],
         )
 
     def advance(
-        self, matrices: Float32[Array, "*batch heads K V"]
-    ) -> tuple[Float32[Array, "*batch heads K V"], Float32[Array, "*batch T heads V"]]:
-        corrections = self.values - _product(self.keys, matrices)
-        out = _product(self.queries, matrices) + _product(self.scores, corrections)
-        return self.decay * matrices + _product(self.lasting_keys, corrections), out.swapaxes(-3, -2)
+        self, matrices: Float32[Array, "*batch heads V K"]
+    ) -> tuple[Float32[Array, "*batch heads V K"], Float32[Array, "*batch T heads V"]]:
+        corrections = self.values - _product(self.keys, matrices.mT)
+        out = _product(self.queries, matrices.mT) + _product(self.scores, corrections)
+        return self.decay * matrices + _product(corrections.mT, self.lasting_keys), out.swapaxes(-3, -2)
 
 
 def _inverse(lower: Float32[Array, "*batch T T"]) -> Float32[Array, "*batch T T"]:

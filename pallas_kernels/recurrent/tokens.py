@@ -8,28 +8,51 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+Outputs = Float32[Array, "B T heads V"]
+Matrices = Float32[Array, "slots heads V K"]
+NO_SLOT, CARRIED = -1, -2
+
 
 class DeltaState(NamedTuple):
     """In each slot, the last inputs of a sequence's convolution, and each value head's matrix."""
 
     tails: Float32[Array, "slots taps-1 channels"]
-    matrices: Float32[Array, "slots heads K V"]
+    matrices: Matrices
+
+
+class Route(NamedTuple):
+    """Each strip of a row starts from a slot's matrices, from zeros, or from those `CARRIED` over from the last.
+
+    Attributes:
+        targets: The slot, if any, that gets the matrices after each strip.
+    """
+
+    sources: Int32[Array, "B strips"]
+    targets: Int32[Array, "B strips"]
 
 
 class Updates(NamedTuple):
-    """A token does this to a head's matrix S, and then gives `q @ S`:
+    """A token does this to a head's matrix S, and then gives `S @ q`:
 
         S *= exp(log_decay)
-        S += outer(k, strength * (v - k @ S))
+        S += outer(strength * (v - S @ k), k)
 
     Padding has zeros, and so changes nothing.
     """
 
-    q: Float32[Array, "B T heads K"]
-    k: Float32[Array, "B T heads K"]
+    q: Float32[Array, "B T key_heads K"]
+    k: Float32[Array, "B T key_heads K"]
     v: Float32[Array, "B T heads V"]
     log_decay: Float32[Array, "B T heads"]
     strength: Float32[Array, "B T heads"]
+
+    @property
+    def group(self) -> int:
+        """How many value heads share a key head."""
+        return self.v.shape[2] // self.k.shape[2]
+
+    def ungrouped(self) -> "Updates":
+        return self._replace(q=self.q.repeat(self.group, axis=2), k=self.k.repeat(self.group, axis=2))
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +89,7 @@ class DeltaTokens:
         keys = 2 * self.key_heads * self.key_size
         both = mixed[..., :keys].reshape(*tokens, -1, self.key_size)
         both *= jax.lax.rsqrt(jnp.square(both).sum(-1, keepdims=True) + 1e-6)
-        q, k = jnp.split(both.repeat(heads // self.key_heads, axis=2), 2, axis=2)
+        q, k = jnp.split(both, 2, axis=2)
         gates = (jnp.where(positions[..., None] >= 0, each, 0) for each in (self.log_decay, self.strength))
         last = (positions >= 0).sum(axis=1)[:, None] + jnp.arange(kept)
         updates = Updates(q * self.key_size**-0.5, k, mixed[..., keys:].reshape(*tokens, heads, -1), *gates)

@@ -94,7 +94,7 @@ def declaration(mixer: spec.Attention | spec.Latent | spec.Delta, devices: int, 
     if isinstance(mixer, spec.Attention):
         return Pages(max(1, mixer.kv_heads // devices), 2 * mixer.head_size, cache_dtype, mixer.window)
     tail = mixer.taps - 1, sum(mixer.channels) // devices
-    return Slots((tail, (mixer.value_heads // devices, mixer.key_size, mixer.value_size)))
+    return Slots((tail, (mixer.value_heads // devices, mixer.value_size, mixer.key_size)))
 
 
 def pools_of(layers: Sequence[Declared]) -> tuple[Pool, ...]:

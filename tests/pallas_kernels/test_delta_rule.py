@@ -1,71 +1,113 @@
 """The delta rule's forms, against its definition a token at a time in float64."""
 
-import dataclasses
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_kernels import DeltaState, DeltaTokens, Places, Target, Texts, delta_rule, delta_rule_texts, explain_delta
-from pallas_kernels.recurrent import api
+from tests.pallas_kernels.conftest import HOPPER, execute, interpret, interprets
+from tests.pallas_kernels.references import BF16
 
-KEY_HEADS, HEADS, K, V, TAPS = 2, 4, 8, 6, 4
-CHANNELS = 2 * KEY_HEADS * K + HEADS * V
-WEIGHTS = np.random.default_rng(0).normal(size=(CHANNELS, TAPS)).astype(np.float32)
-advance = jax.jit(lambda *arguments: delta_rule(*arguments, Target.of("xla")))
-within_texts = jax.jit(delta_rule_texts)
+TAPS = 4
 
 
-def text(seed, length):
-    """A row for each token: its channels, and then each head's log of decay and strength."""
-    rng = np.random.default_rng(seed)
-    log_decay = -np.exp(rng.normal(size=(length, HEADS)) * [1, 1, 1, 4] + [-6, -2, 1, 0])
-    return np.hstack([rng.normal(size=(length, CHANNELS)), log_decay, rng.random((length, HEADS))]).astype(np.float32)
+class Layer(NamedTuple):
+    """A text has a row for each token: its channels, and then each head's log of decay and strength."""
+
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: type = np.float32
+
+    @property
+    def channels(self):
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+    @property
+    def taps(self):
+        return np.random.default_rng(0).normal(size=(self.channels, TAPS)).astype(np.float32)
+
+    def text(self, seed, length, *, repeats=False):
+        """Heads range from a long memory to sudden forgetting. One key, over and over, is the hardest to solve."""
+        rng, shape = np.random.default_rng(seed), (length, self.heads)
+        spread, mean = (np.resize(each, self.heads) for each in ([1, 4, 1, 1], [-6, 0, -2, 1]))
+        qkv, strength = rng.normal(size=(length, self.channels)).astype(self.dtype), rng.random(shape)
+        if repeats:
+            qkv[:], strength[:] = qkv[0], 0.999
+        return np.hstack([qkv.astype("f4"), -np.exp(rng.normal(size=shape) * spread + mean), strength]).astype("f4")
+
+    def tokens(self, rows):
+        qkv, *gates = np.split(rows, [self.channels, self.channels + self.heads], axis=-1)
+        return DeltaTokens(qkv.astype(self.dtype), *gates, self.taps, self.key_heads, self.key_size)
+
+    def defined(self, rows):
+        qkv, log_decay, strength = np.split(rows.astype("f8"), [self.channels, self.channels + self.heads], axis=-1)
+        padded, taps, size = np.pad(qkv, ((TAPS - 1, 0), (0, 0))), self.taps, self.key_size
+        matrices, outputs = np.zeros((self.heads, size, self.value_size)), []
+        for t in range(len(rows)):
+            mixed = (padded[t : t + TAPS].T * taps).sum(1)
+            *both, v = np.split(mixed / (1 + np.exp(-mixed)), [self.key_heads * size, 2 * self.key_heads * size])
+            both = np.reshape(both, (2, -1, size)).repeat(self.heads // self.key_heads, axis=1)
+            heads = zip(matrices, *both / np.sqrt((both**2).sum(2, keepdims=True) + 1e-6), strict=True)
+            for head, (matrix, q, k) in enumerate(heads):
+                matrix *= np.exp(log_decay[t, head])
+                matrix += np.outer(k, strength[t, head] * (v.reshape(self.heads, -1)[head] - k @ matrix))
+                outputs.append(q @ matrix / size**0.5)
+        return np.reshape(outputs, (len(rows), self.heads, self.value_size))
+
+    def used_slots(self, count):
+        shapes = (count, TAPS - 1, self.channels), (count, self.heads, self.value_size, self.key_size)
+        return DeltaState(*(np.full(shape, np.nan, "f4") for shape in shapes))
 
 
-def tokens_of(rows):
-    return DeltaTokens(*np.split(rows, [CHANNELS, CHANNELS + HEADS], axis=-1), WEIGHTS, KEY_HEADS, K)
-
-
-def defined(rows):
-    qkv, log_decay, strength = np.split(rows.astype(np.float64), [CHANNELS, CHANNELS + HEADS], axis=-1)
-    padded, matrices, outputs = np.pad(qkv, ((TAPS - 1, 0), (0, 0))), np.zeros((HEADS, K, V)), []
-    for t in range(len(rows)):
-        mixed = (padded[t : t + TAPS].T * WEIGHTS).sum(1)
-        q, k, v = np.split(mixed / (1 + np.exp(-mixed)), [KEY_HEADS * K, 2 * KEY_HEADS * K])
-        q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q.reshape(-1, K), k.reshape(-1, K)))
-        for head, (matrix, value) in enumerate(zip(matrices, v.reshape(-1, V), strict=True)):
-            matrix *= np.exp(log_decay[t, head])
-            matrix += np.outer(k[head // 2], strength[t, head] * (value - k[head // 2] @ matrix))
-            outputs.append(q[head // 2] @ matrix / K**0.5)
-    return np.reshape(outputs, (len(rows), HEADS, V))
+SMALL, NARROWEST = Layer(2, 4, 8, 6), Layer(1, 2, 64, 64, BF16)
 
 
 def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-5, equal_nan=False)
 
 
-def used_slots(count):
-    return DeltaState(np.full((count, TAPS - 1, CHANNELS), np.nan, "f4"), np.full((count, HEADS, K, V), np.nan, "f4"))
+def assert_rounded(found, expected):
+    """Each head's error in 16 tokens, against its own size. The kernels round operands to 11 bits."""
+    assert not np.asarray(found)[~expected.any(axis=(-1, -2))].any()
+    starts, expected = np.arange(0, expected[..., 0, 0].size, 16), expected.reshape(-1, *expected.shape[-2:])
+    errors = np.reshape(found, expected.shape) - expected
+    error, size = (np.sqrt(np.add.reduceat((each**2).sum(-1), starts)) for each in (errors, expected))
+    assert (error <= 2**-8 * size).all()
 
 
-def test_texts_may_be_interleaved_with_each_other_and_with_padding():
-    rows = np.stack([text(1, 150), text(2, 150), text(3, 150)])
-    rows[2, :, :CHANNELS], rows[2, :, -HEADS:] = rows[2, 0, :CHANNELS], 0.999  # one key, over and over
-    segments = np.stack([np.repeat([7, 2, 7, 3, 4], [30, 60, 55, 1, 4]), np.zeros(150, int), np.zeros(150, int)])
-    real = np.stack([np.arange(150) % 11 > 0, np.arange(150) >= 70, np.ones(150, bool)])
-    out = within_texts(tokens_of(np.where(real[..., None], rows, np.nan)), Texts(real, segments))
-    for row, segment in ((0, 7), (0, 2), (0, 3), (0, 4), (1, 0), (2, 0)):
-        own = real[row] & (segments[row] == segment)
-        assert_close(np.asarray(out)[row, own], defined(rows[row, own]))
-    assert not np.asarray(out)[~real].any()
+def in_turn(layer, slots, steps, compare):
+    """An operation, its arguments and its check, for `steps` of (rows, places, expected). The last slot is nobody's."""
+
+    def operation(state, inputs, backend):
+        outputs, advance = [], jax.jit(delta_rule, static_argnums=3)
+        for tokens, places in inputs:
+            out, state = advance(tokens, state, places, backend)
+            outputs.append(out)
+        return outputs, state
+
+    def verify(result):
+        for found, (*_, expected) in zip(result[0], steps, strict=True):
+            compare(found, expected)
+        assert all(np.isnan(each[-1]).all() for each in result[1])
+
+    return operation, (layer.used_slots(slots + 1), [(layer.tokens(rows), places) for rows, places, _ in steps]), verify
 
 
-def test_mixed_steps_continue_sequences_and_leave_states_where_the_table_changes():
-    first, second = text(4, 200), text(5, 70)
-    branch = np.vstack([first[:128], text(6, 2)])
+def step_by_step(operation, arguments, verify):
+    """On XLA. Steps of one shape share a program."""
+    verify(operation(*arguments, Target.of("xla")))
+
+
+def mixed_steps(layer, compare):
+    first, second = layer.text(4, 200), layer.text(5, 70, repeats=True)
+    branch = np.vstack([first[:128], layer.text(6, 2)])
     texts, tables = (first, second, branch), np.array([[3, 3, 0, 0], [1, 4, 4, 4], [9, 3, 2, 2]], np.int32)
-    state, expected = used_slots(6), list(map(defined, texts))
+    expected, steps = list(map(layer.defined, texts)), []
     for singles, chunks in [
         ([], [(0, 0, 64), (1, 0, 63)]),
         ([(1, 63)], [(0, 64, 194)]),
@@ -73,42 +115,100 @@ def test_mixed_steps_continue_sequences_and_leave_states_where_the_table_changes
         ([(2, 129)], [(1, 0, 1)]),
     ]:
         rows, positions = np.full((256, first.shape[1]), np.nan, "f4"), np.full(256, -1, np.int32)
-        strips, want, place = np.full(4, -1, np.int32), np.zeros((256, HEADS, V)), 0
+        strips, want, place = np.full(4, -1, np.int32), np.zeros((256, *expected[0].shape[1:])), 0
         spans = [*((sequence, start, start + 1) for sequence, start in singles), *chunks]
         for index, (sequence, start, stop) in enumerate(spans):
             if index >= len(singles):
                 place += -place % 64
                 strips[place // 64 : (place + stop - start + 63) // 64] = index
             own, place = slice(place, place + stop - start), place + stop - start
-            rows[own], positions[own], want[own] = (
-                texts[sequence][start:stop],
-                range(start, stop),
-                expected[sequence][start:stop],
-            )
+            rows[own], want[own] = texts[sequence][start:stop], expected[sequence][start:stop]
+            positions[own] = range(start, stop)
         table = tables[[span[0] for span in spans] + [0] * (3 - len(spans))]
-        out, state = advance(tokens_of(rows[None]), state, Places(positions[None], table, strips))
-        assert_close(out[0], want)
-    assert np.isnan(state.tails[5]).all() and np.isnan(state.matrices[5]).all()
+        steps.append((rows[None], Places(positions[None], table, strips), want[None]))
+    return in_turn(layer, 5, steps, compare)
+
+
+def rows_of(layer, table, width, runs, compare):
+    """Each of the `runs` has, for each row, where it goes on from and how many new tokens it has."""
+    texts, steps = [layer.text(0, 0)] * len(table), []
+    for seed, run in enumerate(runs):
+        rows, positions = np.full((len(run), width, texts[0].shape[1]), np.nan, "f4"), np.full((len(run), width), -1)
+        want = np.zeros((len(run), width, layer.heads, layer.value_size))
+        for row, (start, count) in enumerate(run):
+            texts[row] = np.vstack([texts[row][:start], layer.text([seed, row], count)])
+            rows[row, :count], want[row, :count] = texts[row][start:], layer.defined(texts[row])[start:]
+            positions[row, :count] = range(start, start + count)
+        steps.append((rows, Places(positions, np.array(table)), want))
+    return in_turn(layer, np.max(table) + 1, steps, compare)
+
+
+ROWS = [[1], [0]], 70, [[(0, 2), (0, 70)], [(2, 70), (70, 0)], [(72, 1), (70, 70)]]
+
+
+def test_texts_may_be_interleaved_with_each_other_and_with_padding():
+    rows = np.stack([SMALL.text(1, 150), SMALL.text(2, 150), SMALL.text(3, 150, repeats=True)])
+    segments = np.stack([np.repeat([7, 2, 7, 3, 4], [30, 60, 55, 1, 4]), np.zeros(150, int), np.zeros(150, int)])
+    real = np.stack([np.arange(150) % 11 > 0, np.arange(150) >= 70, np.ones(150, bool)])
+    out = jax.jit(delta_rule_texts)(SMALL.tokens(np.where(real[..., None], rows, np.nan)), Texts(real, segments))
+    for row, segment in ((0, 7), (0, 2), (0, 3), (0, 4), (1, 0), (2, 0)):
+        own = real[row] & (segments[row] == segment)
+        assert_close(np.asarray(out)[row, own], SMALL.defined(rows[row, own]))
+    assert not np.asarray(out)[~real].any()
+
+
+def test_mixed_steps_continue_sequences_and_leave_states_where_the_table_changes():
+    step_by_step(*mixed_steps(SMALL, assert_close))
 
 
 def test_rows_continue_from_anywhere_and_an_empty_one_keeps_its_state():
-    texts, state, starts = np.stack([text(7, 160), text(8, 160)]), used_slots(2), np.zeros(2, int)
-    expected = np.stack(list(map(defined, texts)))
-    for counts in ([2, 70], [70, 0], [1, 70]):
-        index = starts[:, None] + np.arange(70)
-        real = np.arange(70) < np.array(counts)[:, None]
-        places = Places(np.where(real, index, -1), np.array([[1], [0]]))
-        out, state = advance(tokens_of(texts[[[0], [1]], index]), state, places)
-        assert_close(out, expected[[[0], [1]], index] * real[..., None, None])
-        starts += counts
+    step_by_step(*rows_of(SMALL, *ROWS, assert_close))
 
 
-def test_the_first_kernel_that_can_run_is_chosen_and_otherwise_the_reason_is_given(monkeypatch):
-    assert explain_delta("bfloat16", 128, 128, Target.H100) == Target.H100.why_no_kernel("the delta rule has no kernel")
-    with pytest.raises(ValueError, match="backend='pallas' cannot run"):
-        explain_delta("bfloat16", 128, 128, dataclasses.replace(Target.H100, backend="pallas"))
-    kernel = api.XLA._replace(obstacle=lambda dtype, key_size, value_size: None if key_size == 128 else "too small")
-    monkeypatch.setattr(api, "KERNELS", (kernel,))
-    reasons = [explain_delta("bfloat16", size, 128, Target.H100) for size in (128, 32)]
-    assert reasons == [Target.H100.why_no_kernel(), Target.H100.why_no_kernel("too small")]
+@pytest.mark.parametrize("width", [5, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_ring_of_four_slots_takes_back_up_to_three_tokens(width):
+    """Each run goes on with other tokens than those that it takes back."""
+    ends, runs = np.zeros(2, int), []
+    for back, counts in [(0, [5, 2]), ([2, 1], [5, 1]), (0, [4, 0]), ([3, 2], [3, 5]), (1, [1, 2]), (0, 1)]:
+        starts, counts = ends - back, np.minimum(counts, width) + 0 * ends
+        runs.append(list(zip(starts, counts, strict=True)))
+        ends = starts + counts
+    step_by_step(*rows_of(SMALL, [[[0, 1, 2, 3]], [[7, 5, 6, 4]]], width, runs, assert_close))
+
+
+def test_the_kernels_in_rows(check):
+    check(*rows_of(NARROWEST, ROWS[0], 70, [[(0, 70), (0, 2)], [(70, 0), (2, 66)]], assert_rounded))
+
+
+def test_single_tokens_on_their_kernel_are_float32(check):
+    runs = [[(0, 1), (0, 0)], [(1, 1), (0, 1)], [(2, 0), (1, 1)], [(2, 1), (2, 1)]]
+    check(*rows_of(Layer(1, 2, 64, 128, np.float16), ROWS[0], 1, runs, assert_close))
+
+
+@interprets
+@pytest.mark.exhaustive
+def test_mixed_steps_at_the_real_head_size_in_the_interpreter():
+    interpret(*mixed_steps(Layer(1, 2, 128, 128, BF16), assert_rounded))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [32, 48])
+def test_real_sizes(heads):
+    layer = Layer(16, heads, 128, 128, BF16)
+    execute("pallas", *mixed_steps(layer, assert_rounded))
+    execute("pallas", *rows_of(layer, [[0]], 2048, [[(0, 2000)], [(2000, 100)]], assert_rounded))
+
+
+@pytest.mark.slow
+def test_a_mapped_step_gives_way_to_xla():
+    operation, arguments, verify = rows_of(NARROWEST, [[0]], 1, [[(0, 1)], [(1, 1)]], assert_close)
+    twice = jax.tree.map(lambda each: jnp.stack([each, each]), arguments)
+    verify(jax.tree.map(lambda each: each[1], jax.jit(jax.vmap(lambda own: operation(*own, Target.H100)))(twice)))
+
+
+def test_the_reason_for_running_on_xla():
+    assert explain_delta("bfloat16", 128, 128, Target.H100) == Target.H100.why_no_kernel()
     assert "Hopper" in explain_delta("bfloat16", 128, 128, Target("cpu", "cpu"))
+    for arguments in (("float32", 128, 128), ("bfloat16", 32, 128), ("bfloat16", 128, 96)):
+        with pytest.raises(ValueError, match="backend='pallas' cannot run"):
+            explain_delta(*arguments, HOPPER)

@@ -60,7 +60,8 @@ class Delta(nnx.Module):
         self.target = target
 
     def notes(self, dtype: np.dtype) -> tuple[str, ...]:
-        reason = explain_delta(dtype, *self.declared.shapes[1][1:], self.target)
+        _, value_size, key_size = self.declared.shapes[1]
+        reason = explain_delta(dtype, key_size, value_size, self.target)
         return (f"Delta layers mix their tokens on XLA: {reason}.",) if reason else ()
 
     def expand(self, x: Sum) -> tuple[Expanded, Sum]:
@@ -72,7 +73,7 @@ class Delta(nnx.Module):
         qkv, gates = jnp.split(expanded.wide.value(), [len(self.taps)], axis=-1)
         strength, step = jnp.split(expanded.narrow.total(), 2, axis=-1)
         log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step + self.step_bias)
-        key_size = self.declared.shapes[1][1]
+        key_size = self.declared.shapes[1][2]
         tokens = DeltaTokens(qkv, log_decay, jax.nn.sigmoid(strength), self.taps, self.key_heads, key_size)
         if state is None:
             assert batch.texts is not None
