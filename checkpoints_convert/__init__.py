@@ -5,6 +5,8 @@ from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, KVSca
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 from checkpoints_convert.files.sources import resolve
 from checkpoints_convert.formats.hf.kv_scales import read_kv_scales_file
+from checkpoints_convert.formats.hf_writer.folder import check_hf_destination
+from checkpoints_convert.formats.hf_writer.writer import write_hf_folder
 from checkpoints_convert.formats.peft import LowRank, StoredAdapter, read_adapter, read_adapter_files, write_adapter
 from checkpoints_convert.formats.saved.folder import check_destination
 from checkpoints_convert.formats.saved.reader import SavedCheckpoint
@@ -27,6 +29,7 @@ __all__ = [
     "StoredTensor",
     "UnsupportedError",
     "check_destination",
+    "check_hf_destination",
     "load_checkpoint",
     "load_tokenizer",
     "random_checkpoint",
@@ -42,4 +45,5 @@ __all__ = [
     "survey",
     "write_adapter",
     "write_checkpoint",
+    "write_hf_folder",
 ]

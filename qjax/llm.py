@@ -242,12 +242,16 @@ class LLM:
         self._summary = self._summary or summarize(model)
         return self._summary
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, format: str = "qjax", dequantize: bool = False) -> None:
         """Writes the model, still packed, and its tokenizer to a folder that `qjax.load` reads.
 
         The folder must be new, empty or an earlier save, which stays whole until this one is complete.
+
+        Args:
+            format: "hf" writes a Hugging Face folder for other programs too, with compressed-tensors' layers.
+            dequantize: Writes floats of the model's dtype in place of packed weights.
         """
-        saving.save(saving.destination(folder), self.model, self._tokenizer, self._defaults)
+        saving.save(saving.destination(folder, format), self.model, self._tokenizer, self._defaults, format, dequantize)
 
     def close(self) -> None:
         """Lets go of the weights and the cache."""

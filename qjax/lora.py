@@ -11,13 +11,14 @@ from jaxtyping import PRNGKeyArray
 from checkpoints_convert import LowRank, read_adapter, some_of, write_adapter
 from qjax import checks
 from qjax.model import Decoder
-from qjax.model.mesh import on_host
+from qjax.model.mesh import on_host, outside_any_mesh
 from qjax.model.projections import Adapter
 from qjax.transforms.arguments import check_key, check_model
+from qjax.weights import ModelOptions, build_model
 from qjax.weights.adapters import adapters_of, with_adapters, with_stored_adapter
-from qjax.weights.saving import folder_path, refuse_nan
+from qjax.weights.saving import folder_path, merged_checkpoint, refuse_nan, with_saved_options
 
-__all__ = ["add", "load", "save"]
+__all__ = ["add", "load", "merge", "save"]
 
 
 def add(
@@ -76,6 +77,20 @@ def load(model: Decoder, source: str | os.PathLike[str], *, revision: str | None
     """A model that shares this one's weights, with the adapter from a folder or a Hub id in place of any it has."""
     check_model(model)
     return with_stored_adapter(model, read_adapter(source, revision))
+
+
+@outside_any_mesh
+def merge(model: Decoder) -> Decoder:
+    """A model with float weights of its own, in this one's dtype and on its devices, and the adapter folded into them.
+
+    It rounds no inputs. Its cache is this model's, so it can be assigned to `llm.model`.
+    """
+    check_model(model)
+    checkpoint = merged_checkpoint(model)
+    options = ModelOptions(dtype=model.dtype, backend=model.target, mesh=model.mesh)
+    merged = build_model(checkpoint, with_saved_options(options, checkpoint))
+    merged.num_tokens = model.num_tokens
+    return merged
 
 
 def _targeted(paths: list[str], targets: str | Sequence[str] | None, head: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -10,6 +11,7 @@ from pathlib import Path
 
 # What making a symbolic link gives on FAT, on some network and cloud drives, and on Windows without the privilege.
 NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+DRAFT_NAME = re.compile(r"\.qjax-draft-[0-9a-f]{16}")
 
 
 def flush(*paths: Path) -> None:
@@ -24,10 +26,25 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def new_draft(folder: Path) -> Path:
+    return folder / f".qjax-draft-{uuid.uuid4().hex[-16:]}"
+
+
+def link_to(path: Path, target: str, draft: Path) -> None:
+    """Make `path` a symbolic link, in one step."""
+    os.symlink(target, draft / "link", target_is_directory=path.parent == draft)
+    os.replace(draft / "link", path)
+    flush(path.parent)
+
+
+def is_draft_link(path: Path) -> bool:
+    return path.is_symlink() and any(map(DRAFT_NAME.fullmatch, path.readlink().parts))
+
+
 def replace_pair(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Replace a file of data and then its config, under names that other readers fix. Saves need not take turns."""
     _, config = contents
-    draft = folder / f".qjax-draft-{uuid.uuid4().hex[-16:]}"
+    draft = new_draft(folder)
     (new := draft / "new").mkdir(parents=True)
     try:
         for name, data in contents.items():
@@ -56,14 +73,8 @@ def spare_pair(folder: Path) -> dict[str, Path]:
 
 def _switch_to_new(folder: Path, draft: Path, names: list[str]) -> None:
     """Each name becomes a link to a copy of itself, by way of one more link. Replacing that one switches them all."""
-
-    def link(path: Path, target: str) -> None:
-        os.symlink(target, draft / "link", target_is_directory=path.parent == draft)
-        os.replace(draft / "link", path)
-        flush(path.parent)
-
     try:
-        link(draft / "current", "old")
+        link_to(draft / "current", "old", draft)
     except OSError as error:
         if error.errno not in NO_LINKS:
             raise
@@ -78,5 +89,5 @@ def _switch_to_new(folder: Path, draft: Path, names: list[str]) -> None:
         shutil.copyfile(folder / name, old / name)
     flush(*old.iterdir(), old, draft / "new")
     for name in names:
-        link(folder / name, os.path.join(draft.name, "current", name))
-    link(draft / "current", "new")
+        link_to(folder / name, os.path.join(draft.name, "current", name), draft)
+    link_to(draft / "current", "new", draft)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.files.replacing import spare_pair
+from checkpoints_convert.files.replacing import is_draft_link, spare_pair
 from checkpoints_convert.files.weight_file import WeightFile
 
 
@@ -43,7 +43,8 @@ class Repository:
 
 def open_folder(folder: Path) -> Repository:
     try:
-        names = frozenset(entry.name for entry in folder.iterdir())
+        # A save that was killed may leave links to the files that only its other model has.
+        names = frozenset(entry.name for entry in folder.iterdir() if entry.exists() or not is_draft_link(entry))
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
     spare = spare_pair(folder)

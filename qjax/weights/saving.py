@@ -14,13 +14,16 @@ from checkpoints_convert import (
     KVScales,
     SavedCheckpoint,
     check_destination,
+    check_hf_destination,
     write_checkpoint,
+    write_hf_folder,
 )
 from qjax import checks
 from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
 from qjax.weights.adapters import adapters_of
 from qjax.weights.export import input_schemes, kv_scales, unfused_tensors
+from qjax.weights.floats import as_floats
 from qjax.weights.options import ModelOptions
 
 if TYPE_CHECKING:
@@ -41,9 +44,11 @@ def folder_path(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def destination(folder: str | os.PathLike[str]) -> Path:
+def destination(folder: str | os.PathLike[str], format: str = "qjax") -> Path:
     """The path of a folder that a model may be saved to."""
-    check_destination(path := folder_path(folder))
+    if format not in ("qjax", "hf"):
+        raise checks.refusal("format", "'qjax' or 'hf'", format)
+    (check_hf_destination if format == "hf" else check_destination)(path := folder_path(folder))
     return path
 
 
@@ -60,24 +65,34 @@ def save(
     model: Decoder,
     tokenizer: "PreTrainedTokenizerBase | None",
     defaults: GenerationDefaults,
+    format: str = "qjax",
+    dequantize: bool = False,
 ) -> None:
+    dequantize = checks.flag("dequantize", dequantize)
     if model.mesh is not None and model.mesh.is_multi_process:
         raise ValueError("A model that spans hosts cannot be saved. Convert it on one host: any mesh loads the result.")
     if adapters_of(model):
         raise ValueError(
-            "This model has a LoRA adapter, which llm.save does not store. Write it with qjax.lora.save, and save the "
-            "model from a load without it: with no adapter=, and no adapter_config.json in the source."
+            "This model has a LoRA adapter, which llm.save does not store. Write it alone with qjax.lora.save, or fold "
+            "it into the weights: with llm.model = qjax.lora.merge(llm.model), or qjax convert --adapter."
         )
     refuse_nan(model, "model")
-    checkpoint = SavedCheckpoint(
-        config=model.config,
-        tensors=unfused_tensors(model),
-        input_schemes=input_schemes(model),
-        kv_scales=_kv_scales(model),
-        generation=defaults,
-        options=_options(model),
-    )
-    write_checkpoint(folder, checkpoint, tokenizer)
+    checkpoint = dataclasses.replace(_checkpoint_of(model), generation=defaults)
+    if dequantize:
+        checkpoint = dataclasses.replace(as_floats(checkpoint, model, {}), kv_scales=None)
+    if format == "qjax":
+        write_checkpoint(folder, checkpoint, tokenizer)
+    else:
+        config = dataclasses.replace(checkpoint.config, dtype=model.config.dtype or model.dtype.name)
+        write_hf_folder(folder, dataclasses.replace(checkpoint, config=config), tokenizer)
+
+
+def merged_checkpoint(model: Decoder) -> SavedCheckpoint:
+    """Float weights with the model's adapter folded in, each worked out when it is read."""
+    if not (adapters := adapters_of(model)):
+        raise ValueError("This model has no adapter to merge. Make one with qjax.lora.add, or load one.")
+    refuse_nan(adapters, "adapter")
+    return as_floats(_checkpoint_of(model), model, adapters)
 
 
 def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOptions:
@@ -85,6 +100,11 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
     saved = checkpoint.options if isinstance(checkpoint, SavedCheckpoint) else {}
     chosen: dict[str, Any] = {name: saved[name] for name in saved if getattr(options, name) == "auto"}
     return dataclasses.replace(options, **chosen)
+
+
+def _checkpoint_of(model: Decoder) -> SavedCheckpoint:
+    tensors, inputs = unfused_tensors(model), input_schemes(model)
+    return SavedCheckpoint(model.config, tensors, inputs, _kv_scales(model), options=_options(model))
 
 
 def _kv_scales(model: Decoder) -> KVScales | None:

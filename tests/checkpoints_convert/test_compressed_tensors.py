@@ -175,7 +175,7 @@ def test_inconsistent_tensors(llama, rng, name, tensor, message):
         ({}, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         ({}, {"transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
         ({}, {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme.type"),
-        ({"weights": INT4 | {"num_bits": 3}}, {}, "num_bits is 3"),
+        ({"weights": INT4 | {"num_bits": 9}}, {}, "num_bits is 9"),
         ({"weights": INT4 | {"type": "float"}}, {}, "num_bits is 4"),
         ({"input_activations": {"num_bits": 4}}, {}, "input_activations.num_bits"),
         ({"input_activations": {"strategy": "token"}}, {}, "input_activations.strategy"),

@@ -59,3 +59,16 @@ def transpose_fields(words: UInt32[np.ndarray, "tiles fields columns"]) -> UInt3
         upper ^= difference << shift
         step //= 2
     return result
+
+
+def split_stream(words: UInt32[np.ndarray, "N words"], bits: int, count: int) -> UInt8[np.ndarray, "N count"]:
+    """Fields of any width that run on from word to word, lowest bits first, as one byte each."""
+    stream = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=1, count=count * bits, bitorder="little")
+    return np.packbits(stream.reshape(len(words), count, bits), axis=2, bitorder="little")[..., 0]
+
+
+def join_stream(fields: UInt8[np.ndarray, "N count"], bits: int) -> UInt32[np.ndarray, "N words"]:
+    """The reverse of `split_stream`."""
+    stream = np.unpackbits(fields[..., None], axis=2, count=bits, bitorder="little").reshape(len(fields), -1)
+    whole_words = np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32)))
+    return np.ascontiguousarray(np.packbits(whole_words, axis=1, bitorder="little")).view(np.uint32)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import reprlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -149,6 +150,18 @@ def _is_our_order(sequence: str, defaults: GenerationDefaults) -> bool:
     theirs = [name for name in sequence.split(";") if name in ours]
     # A temperature does not change which tokens are the likeliest.
     return not sequence or ";".join(theirs).replace("top_k;temperature", "temperature;top_k") == ";".join(ours)
+
+
+def write_generation_config(defaults: GenerationDefaults) -> dict[str, Any]:
+    """The keys of a `generation_config.json`."""
+    if lost := (*defaults.unfollowed, *defaults.unfollowed_in_sampling):
+        warnings.warn(f"generation_config.json is written without {', '.join(lost)}, which qjax lacks.", stacklevel=5)
+    keys = {key: getattr(defaults, key) for key in ("top_k", "top_p", "min_p", "repetition_penalty")}
+    keys |= {"do_sample": bool(defaults.temperature), "temperature": defaults.temperature or None}
+    keys["eos_token_id"] = list(defaults.eos_token_ids) or None
+    if defaults.temperature and defaults.top_k is None:
+        keys["top_k"] = 0  # transformers would keep 50
+    return {key: value for key, value in keys.items() if value is not None} | defaults.rules
 
 
 def write_generation(defaults: GenerationDefaults) -> dict[str, Any]:

@@ -24,6 +24,7 @@ STORAGE_FORMATS = (
     "pack-quantized",
     *FIXED_WEIGHTS,
 )
+INTEGER_BITS = tuple(range(1, 9))
 # These releases took 2 from each MXFP4 exponent twice.
 WRONG_MXFP4 = re.compile(r"0\.12\.|0\.13\.0")
 TOP_KEYS = ("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config", "attention_input_activations")
@@ -139,9 +140,12 @@ def _read_group(group: Settings, top: Settings) -> Group:
     if storage in FIXED_WEIGHTS:
         weight_scheme = _fixed_scheme(weights, *FIXED_WEIGHTS[storage])
     else:
-        weight_scheme = _read_scheme(weights, integer_bits=(4, 8), strategies=("tensor", "channel", "group", "block"))
+        weight_scheme = _read_scheme(
+            weights, integer_bits=INTEGER_BITS, strategies=("tensor", "channel", "group", "block")
+        )
     if storage == "marlin-24":
         weights.choice("type", ("int",), "int")
+        weights.choice("num_bits", (4, 8), 8)
         weights.choice("strategy", ("channel", "group"), weight_scheme.strategy)
         weights.choice("symmetric", (True,), True)
     act_order = order in (True, "group", "dynamic")

@@ -1,6 +1,7 @@
 """The tensors of compressed-tensors checkpoints: int8 and fp8 matrices, integers packed in words, and fp4."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 from jaxtyping import Int8, UInt8
@@ -10,6 +11,7 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.files.scales import check_all_zero
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool, squeezed
+from checkpoints_convert.formats.common.bit_fields import split_stream
 from checkpoints_convert.formats.common.row_chunks import by_rows
 from checkpoints_convert.formats.common.stored_codes import (
     E4M3_TYPES,
@@ -34,7 +36,7 @@ from checkpoints_convert.formats.compressed_tensors.config import FIXED_WEIGHTS,
 from checkpoints_convert.formats.compressed_tensors.fake_quantized import recovered_codes
 from checkpoints_convert.formats.compressed_tensors.marlin_24 import take_marlin_24
 from checkpoints_convert.formats.compressed_tensors.sparse_bitmask import expand_bitmask
-from pallas_kernels import InputQuantizer, Scheme, ceil_div, pack_planes, unpack_planes
+from pallas_kernels import InputQuantizer, Scheme, ceil_div, pack_planes, plane_fields
 
 # A symmetric scheme's zero point is all zeros, in whichever type the writer had at hand.
 ZERO_TYPES = ("int8", "int32", *E4M3_TYPES, *FLOAT_TYPES)
@@ -111,8 +113,7 @@ def _take_weight(pool: TensorPool, codes: RawTensor, matrix: Matrix, group: Grou
         group.format if group.format in FIXED_WEIGHTS else source,
         matrix,
         scheme,
-        # Packed words are already offset binary, lowest bits first.
-        planes=(_plane_of_signed(codes, matrix, scheme.bits) if codes.dtype == "int8" else plane_of_bytes(codes),),
+        planes=_planes(codes, matrix, scheme.bits),
         scale=scale,
         zero_point=zero_point,
         column_groups=column_groups,
@@ -134,7 +135,7 @@ def _take_zero_point(pool: TensorPool, matrix: Matrix, scheme: Scheme, scale: Ra
 
     def signed() -> Int8[np.ndarray, "rows groups"]:
         if packed:  # like the codes, but down the rows
-            unsigned = unpack_planes((stored.array().view(np.uint32).T,), bits, rows).T
+            unsigned = split_stream(stored.array().view(np.uint32).T, bits, rows).T
         else:
             unsigned = _unsigned(stored.array(), bits, stored)
         return np.ascontiguousarray(unsigned - np.uint8(2 ** (bits - 1))).view(np.int8)
@@ -158,16 +159,22 @@ def _take_inputs(pool: TensorPool, path: str, stated: InputQuantizer) -> InputQu
     return dataclasses.replace(inputs, zero_point=np.array(zero_point, np.int32))
 
 
-def _plane_of_signed(codes: RawTensor, matrix: Matrix, bits: int) -> RawTensor:
-    def plane() -> Plane:
-        signed = codes.array()
-        if bits == 8:
-            return as_words(_unsigned(signed, bits, codes))
-        return by_rows(
-            lambda rows: np.asarray(pack_planes(_unsigned(signed[rows], bits, codes), bits)[0]), *matrix.shape
-        )
+def _planes(codes: RawTensor, matrix: Matrix, bits: int) -> tuple[RawTensor, ...]:
+    fields = plane_fields(bits)
+    if codes.dtype != "int8" and len(fields) == 1:  # packed words are already offset binary, lowest bits first
+        return (plane_of_bytes(codes),)
 
-    return codes.derive("uint32", plane_shape(matrix, bits), plane)
+    def unsigned(stored: np.ndarray) -> UInt8[np.ndarray, "N K"]:
+        return _unsigned(stored, bits, codes) if codes.dtype == "int8" else split_stream(stored, bits, matrix.shape[1])
+
+    def plane(index: int) -> Plane:
+        stored = codes.array()
+        if bits == 8:
+            return as_words(unsigned(stored))
+        return by_rows(lambda rows: np.asarray(pack_planes(unsigned(stored[rows]), bits)[index]), *matrix.shape)
+
+    shapes = (plane_shape(matrix, width) for _, width in fields)
+    return tuple(codes.derive("uint32", shape, partial(plane, index)) for index, shape in enumerate(shapes))
 
 
 def _unsigned(signed: Int8[np.ndarray, "N K"], bits: int, owner: RawTensor) -> UInt8[np.ndarray, "N K"]:

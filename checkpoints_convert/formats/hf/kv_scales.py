@@ -18,7 +18,7 @@ from checkpoints_convert.spec import ModelConfig, tensors
 # Under `self_attn.`, with {0} standing for "k" or "v".
 SCALE_SPELLINGS = ("{0}_scale", "kv_scale", "{0}_proj.output_scale", "{0}_proj.{0}_scale")
 ZERO_POINT_SPELLINGS = ("{0}_zero_point", "{0}_proj.output_zero_point")
-_KEYS = ("k", "latent.kv_down")
+KEY_ROLES = ("k", "latent.kv_down")
 # These serve kernels that round queries and attention weights too. qjax rounds only what it caches.
 QUERY_SCALES = r".*\.self_attn\.(q_scale|q_zero_point|q_proj\.q_scale|q_proj\.output_scale|prob_(output_)?scale)"
 
@@ -26,7 +26,7 @@ QUERY_SCALES = r".*\.self_attn\.(q_scale|q_zero_point|q_proj\.q_scale|q_proj\.ou
 def take_kv_scales(pool: TensorPool, config: ModelConfig, asked: Fp8Cache) -> KVScales | None:
     """The scales stored among the weights. If any is there, all must be."""
     pool.skip(QUERY_SCALES)
-    modules = {each.layer: each.path.rpartition(".")[0] for each in tensors(config) if each.role in _KEYS}
+    modules = {each.layer: each.path.rpartition(".")[0] for each in tensors(config) if each.role in KEY_ROLES}
     names = (name for module in modules.values() for part in "kv" for name in _names(module, part, SCALE_SPELLINGS))
     scales = np.ones((2, config.num_hidden_layers, config.num_key_value_heads), np.float32)
     if asked != "stored" and not any(name in pool for name in names):

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import filelock
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 from checkpoints_convert.files.local import read_json
-from checkpoints_convert.files.replacing import flush
+from checkpoints_convert.files.replacing import DRAFT_NAME, flush
 from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.files.settings import Settings, is_integer
 from checkpoints_convert.files.sources import ADAPTER_CONFIG, MANIFEST
@@ -24,7 +24,6 @@ FORMAT, VERSION = "qjax", 3
 CONTENTS = "contents.json"
 LOCK = ".qjax-lock"
 DATA_NAME = re.compile(r"qjax-data-[0-9a-f]{16}")
-DRAFT_NAME = re.compile(r"\.qjax-draft-[0-9a-f]{16}")
 # How Python, TensorStore and the tokenizers library mention a full disk and the like. Only the first raises OSError.
 OS_ERROR = re.compile(r"(?:\[Errno |os_error_code='|\(os error )(\d+)")
 RELATIVE_NAME = re.compile(r"[^./\\:][^/\\:]*(/[^./\\:][^/\\:]*)*")
@@ -43,26 +42,43 @@ def read_manifest(path: Path) -> Settings:
 def open_data(repository: Repository, manifest: Settings) -> tuple[Repository, Mapping[str, int]]:
     """The data folder that the manifest names, and the size that each of its files was written with."""
     name = manifest.checked("data", lambda value: bool(DATA_NAME.fullmatch(str(value))), "a data folder's name")
-    sizes = _read_contents(repository.locate(f"{name}/{CONTENTS}"))
+    sizes = read_contents(repository.locate(f"{name}/{CONTENTS}"))
     return Repository(repository.label, frozenset(sizes), lambda file: repository.locate(f"{name}/{file}")), sizes
 
 
 def check_destination(folder: Path) -> None:
-    """Refuse any folder but a new one, an empty one, or one that an earlier save wrote to."""
+    check_folder(folder, MANIFEST, read_manifest)
+
+
+def check_folder(folder: Path, marker: str, read_marker: Callable[[Path], object]) -> None:
+    """Refuse any folder but a new one, an empty one, or one in which an earlier save left this file."""
     advice = "Save to a new or empty folder."
     if not os.path.lexists(folder):
         return
     if not folder.is_dir():
         raise ValueError(f"{folder} exists and is not a folder. {advice}")
-    if os.path.lexists(folder / MANIFEST):
+    if os.path.lexists(folder / marker):
         try:
-            read_manifest(folder / MANIFEST)
+            read_marker(folder / marker)
         except CheckpointError as error:
             raise ValueError(f"{folder} will not be overwritten: {error}. {advice}") from error
     elif others := [name for name in os.listdir(folder) if not _is_leftover(name)]:
-        raise ValueError(f"{folder} is not a saved model, and holds other files: {some_of(others)}. {advice}")
+        raise ValueError(f"{folder} is not a saved model of this format, and holds {some_of(others)}. {advice}")
     if (folder / ADAPTER_CONFIG).exists():
         raise ValueError(f"{folder} holds an adapter, which loading would put on this model. Save to another folder.")
+
+
+@contextlib.contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    """Without the lock, one save would clear away another's files as leftovers."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / LOCK):
+        try:
+            yield
+        except Exception as error:
+            if code := OS_ERROR.search(str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
+            raise
 
 
 def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) -> None:
@@ -71,11 +87,9 @@ def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) ->
     Renaming the manifest into place is the one step that switches from the old model to the new.
     """
     check_destination(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     token = uuid.uuid4().hex[-16:]
     draft, data = folder / f".qjax-draft-{token}", f"qjax-data-{token}"
-    # Without the lock, one save would clear away another's files as leftovers.
-    with filelock.FileLock(folder / LOCK):
+    with saving_to(folder):
         _remove_leftovers(folder)
         try:
             (draft / data).mkdir(parents=True)
@@ -89,10 +103,6 @@ def replace_model(folder: Path, write_data: Callable[[Path], dict[str, Any]]) ->
             flush(folder)
             os.replace(draft / MANIFEST, folder / MANIFEST)
             flush(folder)
-        except Exception as error:
-            if code := OS_ERROR.search(str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1])), str(folder)) from error
-            raise
         finally:
             _remove_leftovers(folder)
 
@@ -116,7 +126,7 @@ def _remove_leftovers(folder: Path) -> None:
 def _remove_data(data: Path) -> None:
     """Remove the files that a save wrote, and the folders that this leaves empty."""
     try:
-        listed = _read_contents(data / CONTENTS)
+        listed = read_contents(data / CONTENTS)
     except CheckpointError:
         listed = {}  # with no sound list, any file might be the user's
     tree = list(os.walk(data, topdown=False))  # it follows no links
@@ -130,7 +140,7 @@ def _remove_data(data: Path) -> None:
             os.rmdir(parent)
 
 
-def _read_contents(path: Path) -> Mapping[str, int]:
+def read_contents(path: Path) -> Mapping[str, int]:
     contents = read_json(path)
     for name in contents.values:
         if not RELATIVE_NAME.fullmatch(name):
