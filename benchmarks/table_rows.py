@@ -69,11 +69,16 @@ MODELS = {
     "long-context": Model(_8B, "q4_k_m", "fp8"),
     "throughput": Model(_8B, "fp8", "fp8"),
     **{shape: Model(shape, "w4a16") for shape in ("qwen2.5-7b", "llama-3.2-1b", "llama-3-70b")},
+    **{shape: Model(shape, "q4_k_m") for shape in ("qwen3.8-27b", "gemma-4-31b", "gemma-4-26b-a4b")},
+    **{shape: Model(shape, "fp8_block") for shape in ("qwen3.6-35b-a3b", "glm-4.7-flash")},
+    "gpt-oss-20b": Model("gpt-oss-20b", "mxfp4"),
 }
 # These time a Hopper kernel, so they have no tiny form.
 KERNEL_GROUPS = ("gemm", "attention")
 
 _DECODE, _PREFILL = Work("decode"), Work("prefill", input_len=2048, output_len=1)
+_LONG_PREFILL = dataclasses.replace(_PREFILL, input_len=4096)
+_REQUESTS = Work("requests", batch=256, input_len=1000, output_len=1000, requests=2000)
 _NIM = Peer("NVIDIA NIM, fp8", 227, PUBLISHED)
 _BEST_4_BIT_PREFILL = Peer("llama.cpp, IQ4_XS", 12_840, SEPARATELY)
 _FP8_PREFILL = Peer("TensorRT-LLM", 55_000, DERIVED)
@@ -106,6 +111,18 @@ def _carry_over(shape: str, model: str) -> Row:
     return Row(f"{shape}/decode", title, _DECODE, share_of="w4a16/decode")
 
 
+def _family(shape: str, model: str, **more: Work) -> list[Row]:
+    titles = {
+        "decode": "decode, batch 1",
+        "batch": "decode, batch 16",
+        "deep": "decode, depth 32,768",
+        "prefill": "prefill 4096",
+        "requests": "2000 requests of 1000 in, 1000 out: output tokens",
+    }
+    works = {"decode": _DECODE} | more
+    return [Row(f"{shape}/{name}", f"{model}: {titles[name]}", work) for name, work in works.items()]
+
+
 _ROWS = [
     _decode("q4_k_m", "GGUF Q4_K_M", _llama_cpp(268)),
     _decode("iq4_xs", "GGUF IQ4_XS", _llama_cpp(321)),
@@ -132,7 +149,7 @@ _ROWS = [
     Row(
         "throughput/requests",
         "2000 requests of 1000 in, 1000 out, fp8 with an fp8 cache: output tokens",
-        Work("requests", batch=256, input_len=1000, output_len=1000, requests=2000),
+        _REQUESTS,
         Peer("TensorRT-LLM", 15_220, PUBLISHED),
     ),
     _gemm(4096, Peer("DeepGEMM", 1.17, PUBLISHED)),
@@ -146,6 +163,12 @@ _ROWS = [
     _carry_over("qwen2.5-7b", "Qwen2.5-7B"),
     _carry_over("llama-3.2-1b", "Llama-3.2-1B"),
     _carry_over("llama-3-70b", "Llama-3-70B"),
+    *_family("qwen3.8-27b", "Qwen3.8-27B, Q4_K_M", prefill=_LONG_PREFILL),
+    *_family("qwen3.6-35b-a3b", "Qwen3.6-35B-A3B, fp8 blocks", batch=Work("decode", 16), prefill=_LONG_PREFILL),
+    *_family("gemma-4-31b", "Gemma 4 31B, Q4_K_M"),
+    *_family("gemma-4-26b-a4b", "Gemma 4 26B-A4B, Q4_K_M"),
+    *_family("gpt-oss-20b", "gpt-oss-20b", requests=_REQUESTS),
+    *_family("glm-4.7-flash", "GLM-4.7-Flash, fp8 blocks", deep=Work("decode", input_len=32_768)),
     Row("transformers/decode", "Peer: transformers, bf16, static cache, compiled: decode, batch 1", _DECODE),
     Row("transformers/prefill", "Peer: transformers, bf16: prefill 2048", _PREFILL),
 ]

@@ -9,7 +9,7 @@ from checkpoints_convert.families.common import gguf, hf, hf_rope, rope
 from checkpoints_convert.families.common.family import VISION, Architecture, Family, changed, wrapped
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
-from checkpoints_convert.spec import Dense, Experts, Groups, Latent, LayerSpec, ModelConfig, Norms
+from checkpoints_convert.spec import LARGEST_HEAD, Dense, Experts, Groups, Latent, LayerSpec, ModelConfig, Norms
 
 _NAMES = {f"shared.{role}": f"mlp.shared_experts.{role}_proj" for role in ("gate", "up", "down")}
 _SIGMOID = 2
@@ -27,6 +27,8 @@ def _with_experts(config: ModelConfig, experts: Experts, shared: int, is_sparse:
 
 def _read(settings: Settings) -> ModelConfig:
     heads, rotated = settings.count("num_attention_heads"), settings.count("qk_rope_head_dim")
+    if rotated > LARGEST_HEAD:
+        raise settings.invalid("qk_rope_head_dim", f"at most {LARGEST_HEAD}")
     neutral = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "num_key_value_heads": heads}
     settings.refuse_changed(neutral | {"index_topk": None})  # which is V3.2's sparse attention
     scaled, scaling, sharper = hf_rope.read_rope(settings, rotated), hf_rope.scaling_of(settings), 1.0

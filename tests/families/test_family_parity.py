@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from safetensors.numpy import load_file
 
 import qjax
 from checkpoints_convert import load_checkpoint
@@ -17,6 +19,7 @@ from qjax.model.batch import Batch
 from qjax.summary import summarize
 from qjax.transforms.stepping import state_of_rows
 from qjax.weights import ModelOptions, build_model
+from qjax.weights.adapters import adapters_of
 from tests.families import tiny_models
 
 DATA = Path(__file__).parent / "data"
@@ -110,10 +113,44 @@ def test_a_first_chunk_with_a_soft_cap(build, compare):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
-@pytest.mark.parametrize("name", ["gemma3-multimodal-w4a16", "gguf-qwen2-moe", "mixtral-fp8-static", "gguf-qwen35moe"])
+@pytest.mark.parametrize(
+    "name", ["gemma3-multimodal-w4a16", "gguf-qwen2-moe", "mixtral-fp8-static", "gguf-qwen35moe", "glm-w4a16"]
+)
 def test_two_devices(build, compare, name):
     model = build(name, tensor_parallel_size=2)
     compare(name, "sharded", jax.jit(Decoder.__call__)(model, token_ids(name)[None])[0])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_devices")
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("qwen3_5", 1),
+        ("deepseek", 2),
+        *(pytest.param(name, 2, marks=pytest.mark.exhaustive) for name in ("qwen3_5", "gemma4-odd")),
+    ],
+)
+def test_an_adapter_and_its_gradients_match_peft(build, name, devices, tmp_path):
+    folder, ids = DATA / f"{name}-lora", token_ids(name)
+    model, expected = build(name, tensor_parallel_size=devices, adapter=folder), np.load(folder / "expected.npz")
+    if model.dtype != np.float32:
+        pytest.skip("the references are in float32")
+
+    def mean(model):
+        each = qjax.token_logprobs(model, ids[None], np.array([len(ids)]))[0]
+        return each.mean(), each
+
+    gradients, found = nnx.jit(nnx.grad(mean, has_aux=True))(model)
+    np.testing.assert_allclose(found, expected["logprobs"], atol=2e-4)
+    qjax.lora.save(model, tmp_path / "again")
+    ours, theirs = (load_file(each / "adapter_model.safetensors") for each in (tmp_path / "again", folder))
+    assert ours.keys() == theirs.keys()
+    nnx.update(model, gradients)
+    assert len(adapters_of(model)) == len(expected) - 1
+    for path, adapter in adapters_of(model).items():
+        want = expected[path.removeprefix("model.")]
+        np.testing.assert_allclose(adapter.lora_a.get_value(), want, atol=1e-3 * np.abs(want).max())
 
 
 @pytest.mark.slow

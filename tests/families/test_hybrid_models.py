@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import qjax
 from checkpoints_convert import load_checkpoint, random_checkpoint, read_config
@@ -23,7 +22,6 @@ from qjax.model import Decoder
 from qjax.sampling.options import Sampling
 from qjax.summary import summarize
 from qjax.weights import ModelOptions, build_model, outline_model
-from qjax.weights.adapters import adapters_of
 from qjax.weights.estimates import pools_for
 from tests.families import tiny_models as tiny
 from tests.families.test_family_models import lowers
@@ -124,31 +122,6 @@ def test_the_serving_function_and_its_export(llm, alone):
 
 
 @slow
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_an_adapter_and_its_gradients_match_peft(llm, devices, two_devices, tmp_path):
-    folder = DATA / "qwen3_5-lora"
-    options = ModelOptions(dtype="float32", tensor_parallel_size=devices, adapter=folder)
-    model, expected = (
-        build_model(load_checkpoint(llm.model.config.name_or_path), options),
-        np.load(folder / "expected.npz"),
-    )
-
-    def mean(model):
-        each = qjax.token_logprobs(model, IDS[None], np.array([len(IDS)]))[0]
-        return each.mean(), each
-
-    gradients, found = nnx.jit(nnx.grad(mean, has_aux=True))(model)
-    assert_close(found, expected["logprobs"])
-    qjax.lora.save(model, tmp_path)
-    assert "model.language_model.layers.0.linear_attn.in_proj_a" in (tmp_path / "adapter_config.json").read_text()
-    nnx.update(model, gradients)
-    assert len(adapters_of(model)) == len(expected) - 1
-    for path, adapter in adapters_of(model).items():
-        want = expected[path.removeprefix("model.")]
-        assert_close(adapter.lora_a.get_value(), want, 1e-3 * np.abs(want).max())
-
-
-@slow
 @pytest.mark.parametrize("name", ["qwen35moe.gguf", "fp8-block"])
 def test_a_save_from_two_devices_holds_what_was_loaded(tmp_path, name, two_devices):
     source = DATA / name if "gguf" in name else tiny.write_case(tmp_path / "source", Case(tiny.QWEN3_5, name))
@@ -183,27 +156,6 @@ def test_a_model_with_no_attention_at_all_quantized_on_load(tmp_path):
         expected = logprobs(forward(llm.model, IDS[None]))[0]
     with qjax.load(tmp_path / "saved", dtype="float32") as llm:
         assert_close(logprobs(forward(llm.model, IDS[None]))[0], expected)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5-gguf", "qwen3_5_moe", "qwen3_5_moe-gguf"])
-def test_a_long_prompt_twice_through_the_engine(shared, name, dtype, record_property):
-    zoo = shared / "families" / "zoo"
-    (case,) = (each for each in json.loads((zoo / "index.json").read_text()) if each["name"] == name)
-    expected, tolerance = np.load(zoo / case["expected"]), case[f"tolerance_{dtype.replace('bfloat', 'bf')}"]
-    prompt, top_ids, top = (expected[f"long_{key}"] for key in ("prompt", "top_ids", "top_logprobs"))
-    options = {"max_tokens": 16, "logprobs": 512, "temperature": 0, "ignore_eos": True}
-    with qjax.load(zoo / case["path"], dtype=dtype, max_num_seqs=1, tokenizer=zoo / "qwen3_5") as llm:
-        for route in ("long", "reused"):
-            (out,) = llm.generate([prompt.tolist()], **options)
-            steps = 1 + np.cumprod(out.token_ids == top_ids[:, 0])[:-1].sum()  # until a near tie falls the other way
-            found = [[out.logprobs[step][token] for token in top_ids[step]] for step in range(steps)]
-            record_property(
-                "gap", (f"{name} {dtype}", route, gap := float(np.abs(found - top[:steps]).mean()), tolerance)
-            )
-            assert gap < tolerance and (steps == 16 or dtype == "bfloat16")
-        assert llm.engine.stats().prompt_tokens_reused == 512
 
 
 @pytest.mark.parametrize(("shape", "name"), [("qwen3.8-27b", "qwen3.5-27b"), ("qwen3.6-35b-a3b", "qwen3.5-35b-a3b")])

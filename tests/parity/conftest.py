@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 DATA = Path(__file__).resolve().parents[1] / "data"
+FAMILIES = DATA.parents[2] / "shared" / "families" / "zoo"
 
 
 def read_index(folder):
@@ -25,9 +27,15 @@ def read_index(folder):
 def pytest_generate_tests(metafunc):
     if "produced" in metafunc.fixturenames:
         metafunc.parametrize("produced", read_index(DATA / "producers"), ids=lambda case: case["name"])
+    if "of_a_family" in metafunc.fixturenames:
+        cases = read_index(FAMILIES) if FAMILIES.is_dir() else []
+        metafunc.parametrize("of_a_family", cases, ids=lambda case: case["name"])
+    folder = metafunc.config.getoption("checkpoints").resolve()
+    if "long_case" in metafunc.fixturenames:
+        cases = [case for case in read_index(folder) if "long_prompt" in np.load(case["expected"])]
+        metafunc.parametrize("long_case", cases, ids=lambda case: case["name"])
     if "case" not in metafunc.fixturenames:
         return
-    folder = metafunc.config.getoption("checkpoints").resolve()
     cases = sample = read_index(folder)
     # Of the committed checkpoints, the default sample has one of each format. A folder that is asked for runs whole.
     if folder == DATA / "zoo":

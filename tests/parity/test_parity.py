@@ -144,6 +144,22 @@ def test_logprobs(case, dtype, backend, on_hopper, record_property, pytestconfig
     assert all(gap <= tolerance for gap in gaps.values()), f"gaps {gaps} against a tolerance of {tolerance}"
 
 
+def test_a_long_prompt_twice_through_the_engine(long_case, dtype, backend, record_property, pytestconfig):
+    expected = np.load(long_case["expected"])
+    tolerance = long_case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
+    prompt, top_ids, top = (expected[f"long_{key}"] for key in ("prompt", "top_ids", "top_logprobs"))
+    with load(long_case, dtype, backend, pytestconfig.getoption("tensor_parallel_size")) as llm:
+        options = {"max_tokens": len(top), "logprobs": llm.model.num_tokens, "temperature": 0, "ignore_eos": True}
+        for route in ("long", "reused"):
+            (out,) = llm.generate([prompt.tolist()], **options)
+            steps = 1 + np.cumprod(out.token_ids == top_ids[:, 0])[:-1].sum()  # until a near tie falls the other way
+            found = [[out.logprobs[step][token] for token in top_ids[step]] for step in range(steps)]
+            gap = float(np.abs(found - top[:steps]).mean())
+            record_property("gap", (long_case["name"], route, gap, tolerance))
+            assert gap <= tolerance and (steps == len(top) or tolerance > 1e-3)
+        assert llm.engine.stats().prompt_tokens_reused > len(prompt) - 2 * PAGE_SIZE
+
+
 def assert_model_route_is_close(case, dtype, backend, devices, route, record_property):
     expected = np.load(case["expected"])
     with load(case, dtype, backend, devices) as llm:
@@ -156,6 +172,12 @@ def assert_model_route_is_close(case, dtype, backend, devices, route, record_pro
 def test_a_real_producers_file(produced, dtype, backend, record_property):
     """One route for every file. `--exhaustive` runs them all."""
     assert_model_route_is_close(produced, dtype, backend, 1, "model", record_property)
+
+
+@pytest.mark.slow
+def test_a_newer_familys_file(of_a_family, dtype, backend, record_property):
+    """One route. `--checkpoints` runs them all."""
+    assert_model_route_is_close(of_a_family, dtype, backend, 1, "model", record_property)
 
 
 @pytest.mark.slow
