@@ -40,7 +40,10 @@ def make_timer(group: str, tiny: bool) -> Callable[[Work], Result]:
 
     # Sized for the whole group, so that a figure does not depend on which other rows were asked for.
     works = [work_of(row, tiny) for row in select([group])[group]]
-    return EngineTimer(MODELS[group]._replace(shape="tiny") if tiny else MODELS[group], works)
+    model = MODELS[group]
+    if tiny:  # which has no experts to keep in MXFP4
+        model = model._replace(shape="tiny", format=model.format.replace("mxfp4", "bf16"))
+    return EngineTimer(model, works)
 
 
 def work_of(row: Row, tiny: bool) -> Work:
