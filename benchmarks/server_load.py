@@ -2,53 +2,102 @@
 
     python benchmarks/server_load.py [SOURCE] [--clients 200] [--rounds 10] [--kv-cache-bytes N]
 
-Every answer is first asked for alone. Then all clients ask at once, for one round and for `--rounds` more. It fails
-unless each client that stayed got that answer, the server preempted, every page came back and memory stayed flat.
-Linux only.
+Clients use the chat, Responses and Messages APIs, with the model itself or one of two random adapters. Every answer is
+first asked for alone, as a chat that reuses no prefix. Then all clients ask at once, for one round and for `--rounds`
+more. It fails unless each client that stayed got that answer, the server preempted, every page came back and memory
+stayed flat. Linux only.
 """
 
 import argparse
+import contextlib
+import itertools
+import os
 import random
+import string
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from server_process import TINY, server
-from serving import Stream, metrics, stream_together
+from serving import CHAT, MESSAGES, RESPONSES, Stream, metrics, stream_together
+
+from checkpoints_convert import LowRank, load_checkpoint, spec, write_adapter
 
 # Two tokens whose log-probabilities are this close may swap places when sums change their order.
 NEAR_TIE = 1e-3
 MAX_GROWTH = 0.02
 MAX_MODEL_LEN = 256
+ROUTES = (CHAT, RESPONSES, MESSAGES)
+RANKS = {"narrow": 4, "wide": 8}
+MODELS = ("base", *RANKS)
 
 
-def make_bodies(count: int) -> list[dict[str, Any]]:
-    """Prompts of 4 to 124 random tokens, every fourth of which starts with one shared page, and 32 to 128 new ones."""
+@contextlib.contextmanager
+def adapters_and_template(source: str) -> Iterator[list[object]]:
+    """The flags that name them."""
+    config, rng = load_checkpoint(source).config, np.random.default_rng(0)
+    shapes = {each.path: each.shape for each in spec.tensors(config) if each.kind == "linear"}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "template").write_text("{{ messages[0].content }}:")
+        flags: list[object] = ["--served-model-name", MODELS[0], "--chat-template", Path(folder, "template")]
+        for name, rank in RANKS.items():
+            changes = {
+                path: LowRank(rng.normal(0, columns**-0.5, (rank, columns)), rng.normal(0, 0.1, (rows, rank)), 1.0)
+                for path, (rows, columns) in shapes.items()
+            }
+            write_adapter(Path(folder, name), changes, config)
+            flags += ["--lora-modules", f"{name}={Path(folder, name)}"]
+        yield flags
+
+
+def make_chats(count: int) -> list[dict[str, Any]]:
+    """Prompts of 4 to 124 random digits, of which every fourth starts with a shared page, and 32 to 128 new tokens."""
     rng = random.Random(0)
 
-    def tokens(length: int) -> list[int]:
-        return rng.choices(range(3, 500), k=length)
+    def digits(length: int) -> str:
+        return "".join(rng.choices(string.digits, k=length))
 
-    shared = tokens(64)
-    prompts = [
-        tokens(rng.randint(4, 124)) if index % 4 else shared + tokens(rng.randint(4, 60)) for index in range(count)
+    shared = digits(64)
+    texts = [
+        digits(rng.randint(4, 124)) if index % 4 else shared + digits(rng.randint(4, 60)) for index in range(count)
     ]
-    common = {"temperature": 0, "ignore_eos": True, "logprobs": 2}
-    return [{"prompt": prompt, "max_tokens": rng.randint(32, 128), **common} for prompt in prompts]
+    common = {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
+    return [
+        {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": rng.randint(32, 128), **common}
+        for model, text in zip(itertools.cycle(MODELS), texts)
+    ]
+
+
+def translated(chat: dict[str, Any], route: str) -> dict[str, Any]:
+    names = {"messages": "input", "max_tokens": "max_output_tokens"} if route == RESPONSES else {}
+    return {names.get(key, key): value for key, value in chat.items() if route == CHAT or "logprobs" not in key}
+
+
+def text_of(part: dict[str, Any]) -> str:
+    match part.get("delta"):
+        case str(text) | {"content": str(text)} | {"text": str(text)}:
+            return text
+    return ""
 
 
 def compare(alone: Stream, loaded: Stream) -> tuple[str, float]:
-    """A verdict, and the largest change of a log-probability before any parting."""
-    gap = 0.0
-    for expected, found in zip(alone.parts, loaded.parts, strict=True):
-        (token,), (logprob,) = found["logprobs"]["tokens"], found["logprobs"]["token_logprobs"]
-        (best,), (top,) = expected["logprobs"]["token_logprobs"], expected["logprobs"]["top_logprobs"]
-        if [token] != expected["logprobs"]["tokens"]:
-            return "near tie" if token in top and best - top[token] < NEAR_TIE else "different", gap
-        if (found["text"], found["finish_reason"]) != (expected["text"], expected["finish_reason"]):
-            return "different", gap
-        gap = max(gap, abs(logprob - best))
-    return "equal", gap
+    """A verdict, and the largest change of a log-probability in an equal answer that reports them."""
+    steps, found = (
+        [part["logprobs"]["content"][0] for part in each.parts if "type" not in part] for each in (alone, loaded)
+    )
+    texts = ["".join(map(text_of, each.parts)) for each in (alone, loaded)]
+    if texts[0] == texts[1] and [step["token"] for step in found] in ([], [step["token"] for step in steps]):
+        return "equal", max((abs(a["logprob"] - b["logprob"]) for a, b in zip(steps, found, strict=False)), default=0)
+    parting, start = len(os.path.commonprefix(texts)), 0  # noqa: RUF071
+    for part, step in zip(alone.parts, steps, strict=True):
+        best, second = (each["logprob"] for each in step["top_logprobs"])
+        if start <= parting <= (start := start + len(text_of(part))) and best - second < NEAR_TIE:
+            return "near tie", 0
+    return "different", 0
 
 
 def settled_metrics(port: int) -> dict[str, float]:
@@ -70,17 +119,24 @@ def main() -> None:
     parser.add_argument("--kv-cache-bytes", type=int, default=24 * 2**16, help="24 pages of the default model")
     arguments = parser.parse_args()
 
-    bodies, rng = make_bodies(arguments.clients), random.Random(1)
+    chats, rng = make_chats(arguments.clients), random.Random(1)
     verdicts, largest_gap, memory, problems = [], 0.0, [], []
     flags = ["--max-num-seqs", arguments.max_num_seqs, "--kv-cache-bytes", arguments.kv_cache_bytes]
-    with server(arguments.source, "--max-model-len", MAX_MODEL_LEN, *flags) as (_, port):
-        alone = [stream_together(port, [body])[0] for body in bodies]
+    with (
+        adapters_and_template(arguments.source) as more,
+        server(arguments.source, "--max-model-len", MAX_MODEL_LEN, *flags, *more) as (_, port),
+    ):
+        alone = [stream_together(port, [chat | {"cache_salt": str(i)}], [CHAT])[0] for i, chat in enumerate(chats)]
+        others = [stream_together(port, [chats[0] | {"model": model}], [CHAT])[0] for model in RANKS]
+        problems += ["an adapter changes nothing"] * any(compare(alone[0], each)[0] != "different" for each in others)
         print("round  requests  seconds  CPU seconds  preemptions  free pages  memory (MB)")
         for index in range(1 + arguments.rounds):
+            routes = rng.choices(ROUTES, k=len(chats))
+            bodies = list(map(translated, chats, routes))
             leavers = set(rng.sample(range(len(bodies)), len(bodies) // 10))
             leave_after = [rng.randrange(16) if client in leavers else None for client in range(len(bodies))]
             cpu_before, start = metrics(port)["process_cpu_seconds_total"], time.perf_counter()
-            streams = stream_together(port, bodies, leave_after)
+            streams = stream_together(port, bodies, routes, leave_after)
             seconds, found = time.perf_counter() - start, settled_metrics(port)
             for client in set(range(len(bodies))) - leavers:
                 verdict, gap = compare(alone[client], streams[client])

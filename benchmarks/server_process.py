@@ -16,7 +16,7 @@ TINY = Path(__file__).resolve().parent.parent / "tests" / "data" / "zoo" / "ct-w
 def server(source: object, *flags: object) -> Iterator[tuple[subprocess.Popen[str], int]]:
     """The process and its port."""
     command = [sys.executable, "-m", "qjax", "serve", source, "--port", 0, "--no-progress", *flags]
-    command += ["--dtype", "float32", "--generation-config", "none"]
+    command += ["--dtype", "float32", "--generation-config", "none", "--no-log-requests"]
     environment = {name: value for name, value in os.environ.items() if name != "QJAX_API_KEY"}
     with subprocess.Popen(map(str, command), stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:

@@ -11,11 +11,14 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 HOST = "127.0.0.1"
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
+_LAST_LINES = (b"data: [DONE]", b"event: response.completed", b"event: response.incomplete", b"event: message_stop")
+_FAILURES = (b'data: {"error"', b"event: response.failed", b"event: error")
 
 
 @dataclasses.dataclass
 class Stream:
-    """When a request was sent, and each token's part of the answer with its arrival."""
+    """When a request was sent, and each part of the answer with its arrival. A part is a choice, or else an event."""
 
     sent: float
     parts: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -23,29 +26,33 @@ class Stream:
     cached_tokens: int = 0
 
 
-async def stream(port: int, body: dict[str, Any], leave_after: int | None = None) -> Stream:
-    """Posts to /v1/completions. With `leave_after`, it disconnects once it has that many tokens."""
+async def stream(port: int, route: str, body: dict[str, Any], leave_after: int | None = None) -> Stream:
+    """With `leave_after`, it disconnects once it has that many parts."""
     result = Stream(time.perf_counter())
-    data = json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}}).encode()
-    async with _response(port, "POST /v1/completions", data) as reader:
+    usage = {"stream_options": {"include_usage": True}} if route in (COMPLETIONS, CHAT) else {}
+    async with _response(port, f"POST {route}", json.dumps({**body, "stream": True, **usage}).encode()) as reader:
         # No event spans two of HTTP's chunks, so the lines that frame them can be passed over.
-        while len(result.parts) != leave_after and (line := await reader.readline()) != b"data: [DONE]\n":
-            if not line or line.startswith(b'data: {"error"'):
+        while len(result.parts) != leave_after and not (line := await reader.readline()).startswith(_LAST_LINES):
+            if not line or line.startswith(_FAILURES):
                 raise RuntimeError(f"The stream broke off: {line!r}")
             if line.startswith(b"data: "):
                 event = json.loads(line[6:])
-                if event["usage"]:
+                if usage and event["usage"]:
                     result.cached_tokens = event["usage"]["prompt_tokens_details"]["cached_tokens"]
                 else:
-                    result.parts += event["choices"]
+                    result.parts += event.get("choices", [event])
                     result.arrivals.append(time.perf_counter())
+        if leave_after is None:
+            await reader.read()  # Or the server could count it as a disconnect.
     return result
 
 
-def stream_together(port: int, bodies: Sequence[dict[str, Any]], leave_after: Sequence[Any] = ()) -> list[Stream]:
+def stream_together(
+    port: int, bodies: Sequence[dict[str, Any]], routes: Sequence[str] = (), leave_after: Sequence[Any] = ()
+) -> list[Stream]:
     async def run() -> list[Stream]:
-        plans = zip(bodies, leave_after or [None] * len(bodies), strict=True)
-        return await asyncio.gather(*(stream(port, body, count) for body, count in plans))
+        plans = zip(routes or [COMPLETIONS] * len(bodies), bodies, leave_after or [None] * len(bodies), strict=True)
+        return await asyncio.gather(*(stream(port, *plan) for plan in plans))
 
     return asyncio.run(run())
 

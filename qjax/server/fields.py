@@ -34,7 +34,8 @@ _REFUSED: dict[str, Any] = {
     **dict.fromkeys(("logprob_token_ids", "return_tokens_as_token_ids", "repetition_detection", "whitespace_pattern")),
     **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties")),
     **{"length_penalty": 1, "thinking_token_budget": -1},
-    # Those of llama.cpp and transformers
+    # Those of our library, SGLang, llama.cpp and transformers
+    **dict.fromkeys(("adapter", "lora_path", "lora")),
     **dict.fromkeys(("grammar", "json_schema", "mirostat", "max_new_tokens", "min_new_tokens")),
     **{"n_predict": -1, "repeat_penalty": 1, "typical_p": 1},
 }
@@ -43,6 +44,7 @@ _LOOKALIKES = ("speed", "mode", "models")
 _ADVICE = {
     **dict.fromkeys(("previous_response_id", "conversation", "thread"), " This server stores nothing: send it all."),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), " Use structured_outputs."),
+    **dict.fromkeys(("adapter", "lora_path", "lora", "lora_request"), " Give an adapter's name as the model."),
 }
 
 

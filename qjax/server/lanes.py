@@ -17,7 +17,7 @@ _THREADS_FOR_A_CLIENT = 2
 
 
 class Lanes:
-    """Bodies of about one size share a lane, and those with a schema have lanes apart. No client can fill one."""
+    """Bodies of about one size share a lane, and each slow `kind` of work has lanes apart. No client can fill one."""
 
     def __init__(self) -> None:
         self._threads: dict[Hashable, ThreadPoolExecutor] = collections.defaultdict(
@@ -25,9 +25,9 @@ class Lanes:
         )
         self._turns: weakref.WeakValueDictionary[Hashable, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
-    async def run(self, work: Callable[[], Result], client: Hashable, size: int, *, has_schema: bool = False) -> Result:
+    async def run(self, work: Callable[[], Result], client: Hashable, size: int, kind: str = "") -> Result:
         """If this is cancelled before the work has begun, it never does."""
-        lane, loop = (sum(size > each for each in _SIZES), has_schema), asyncio.get_running_loop()
+        lane, loop = (sum(size > each for each in _SIZES), kind), asyncio.get_running_loop()
         turn = self._turns.setdefault((client, lane), asyncio.Semaphore(_THREADS_FOR_A_CLIENT))
         await turn.acquire()
         future = self._threads[lane].submit(work)

@@ -9,6 +9,8 @@ MAX_STOP_LENGTH = 256
 MAX_FIELDS = 256
 # Of a field's name, as errors and the log show it, and of a namespace of tools.
 MAX_NAME_LENGTH = 100
+MAX_ADAPTER_NAME_LENGTH = 256
+MAX_PATH_LENGTH = 4096
 MAX_LOGGED_NAMES = 256
 MAX_DETOKENIZED = 2**17
 PING_SECONDS = 15.0

@@ -1,27 +1,42 @@
-"""The names that a request's `model` may have."""
+"""The names that a request's `model` may have: the model's own, and its adapters'."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from qjax.llm import LLM
 from qjax.server.errors import ApiError
 
 
+class Model(NamedTuple):
+    name: str
+    adapter: str | None = None
+
+
 class Models:
-    def __init__(self, name: str, max_model_len: int) -> None:
-        self.names = [name]
-        self._facts = {
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "qjax",
-            "max_model_len": max_model_len,
-        }
+    def __init__(self, llm: LLM, name: str) -> None:
+        self.base = Model(name)
+        self._llm = llm
+        self._created = int(time.time())
 
-    def resolve(self, name: Any) -> str:
+    def all(self) -> list[Model]:
+        return [self.base, *(Model(name, adapter=name) for name in self._llm.adapters)]
+
+    def resolve(self, name: Any) -> Model:
         """Every route asks here. None is the model itself."""
-        if name is not None and name not in self.names:
-            message = f"There is no model {name!r:.200} here. This server has {', '.join(map(repr, self.names))}."
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return name or self.names[0]
+        models = self.all()
+        if found := [model for model in models if name in (None, model.name)]:
+            return found[0]
+        message = (
+            f"There is no model {name!r:.200} here. This server has {', '.join(repr(each.name) for each in models)}."
+        )
+        raise ApiError(404, message, param="model", code="model_not_found")
 
-    def describe(self, name: str) -> dict[str, Any]:
-        return {"id": self.resolve(name), **self._facts}
+    def describe(self, model: Model) -> dict[str, Any]:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "qjax",
+            "parent": model.adapter and self.base.name,
+            "max_model_len": self._llm.engine.capacity.max_model_len,
+        }

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from qjax.engine.request import Request, ScoringRequest
 from qjax.llm import LLM
-from qjax.sampling.options import GenerateOptions
+from qjax.sampling.options import GenerateOptions, LibraryOptions
 from qjax.server.errors import ApiError
 from qjax.server.folding import foldings
+from qjax.server.models import Model
 from qjax.server.parameters import Parameters, Reporting
 from qjax.server.spelling import Speller
 from qjax.text.template import ChatPrompt
@@ -61,8 +62,9 @@ class Planner:
             chat = [{"role": "user", "content": ""}]
             builder.render(chat, {}, tools=None, template="{{ documents }}", variables=template_variables)
 
-    def plan(self, model: str, parameters: Parameters, prefix_scope: Hashable) -> Plan:
+    def plan(self, model: Model, parameters: Parameters, prefix_scope: Hashable) -> Plan:
         options, n, reporting = parameters.options, parameters.n, parameters.reporting
+        options = LibraryOptions(**options, adapter=model.adapter)
         if self._speller is None and (reporting.echo or (reporting.num_top, reporting.num_prompt_top) != (None, None)):
             raise ValueError("echo and logprobs need a tokenizer, and this model has none.")
         chat = self.render(parameters) if parameters.is_chat else None
@@ -75,11 +77,16 @@ class Planner:
         tops = [each for each in (reporting.num_top if echoes else None, reporting.num_prompt_top) if each is not None]
         top_k = min(max(tops, default=0), self.builder.vocab_size)
         scorings = [
-            ScoringRequest(prompt_token_ids=request.prompt_token_ids, top_k=top_k, prefix_scope=prefix_scope)
+            ScoringRequest(
+                prompt_token_ids=request.prompt_token_ids,
+                top_k=top_k,
+                adapter=request.adapter,
+                prefix_scope=prefix_scope,
+            )
             for request in requests[::n]
             if tops
         ]
-        return Plan(model, requests, n, options, chat, echoes, scorings, reporting, self._speller, max_generated)
+        return Plan(model.name, requests, n, options, chat, echoes, scorings, reporting, self._speller, max_generated)
 
     def render(self, parameters: Parameters) -> ChatPrompt:
         messages, context = parameters.prompts[0], self.builder.max_model_len

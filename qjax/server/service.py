@@ -21,16 +21,16 @@ from qjax.server.generation import Generation, Write
 from qjax.server.lanes import Lanes
 from qjax.server.limits import Limits
 from qjax.server.metrics import Metrics
-from qjax.server.models import Models
+from qjax.server.models import Model, Models
 from qjax.server.parameters import Parameters
 from qjax.server.planning import Plan, Planner
 from qjax.server.records import Ignored, Record, record_of, refuse
 from qjax.server.worker import Worker
-from qjax.server.writing import JSON_HEADERS, Output, to_json
+from qjax.server.writing import JSON_HEADERS, TEXT_HEADERS, Output, to_json
 
-# How an API asks for completions, and how a route that needs only the tokenizer answers. Threads run both.
+# How an API asks for completions, and how a route that generates nothing answers. Threads run both.
 Read = Callable[[Mapping[str, Any], Ignore], tuple[Parameters, Write]]
-Query = Callable[[Mapping[str, Any], Ignore, Planner], dict[str, Any]]
+Query = Callable[[Mapping[str, Any], Ignore], dict[str, Any] | str]
 Handle = Callable[[Client, bytearray, Record, Send], Coroutine[Any, Any, None]]
 
 
@@ -94,11 +94,11 @@ class Service:
 
     async def list_models(self, request: Request) -> Response:
         self.clients.admit(request)
-        return json_response({"object": "list", "data": list(map(self._models.describe, self._models.names))})
+        return json_response({"object": "list", "data": list(map(self._models.describe, self._models.all()))})
 
     async def describe_model(self, request: Request, name: str) -> Response:
         self.clients.admit(request)
-        return json_response(self._models.describe(name))
+        return json_response(self._models.describe(self._models.resolve(name)))
 
     async def complete(self, read: Read, client: Client, data: bytearray, record: Record, send: Send) -> None:
         # Each of these parses the body anew. Parsed, it can take 25 times the memory, so only its bytes wait.
@@ -114,22 +114,24 @@ class Service:
 
         count, has_schema = await self._lanes.run(survey, client.sender, len(data))
         with self._room_for(count):
-            plan, write = await self._lanes.run(prepare, client.sender, len(data), has_schema=has_schema)
+            plan, write = await self._lanes.run(prepare, client.sender, len(data), "schema" if has_schema else "")
             with contextlib.closing(Generation(plan, self._worker, self.metrics, record)) as generation:
                 await write(generation, send)
 
-    async def query(self, answer: Query, client: Client, data: bytearray, record: Record, send: Send) -> None:
-        def work() -> str:
+    async def query(self, answer: Query, lane: str, client: Client, data: bytearray, _: Record, send: Send) -> None:
+        def work() -> tuple[Mapping[bytes, bytes], str]:
             with self._parsed(data) as (body, _):
-                return to_json(answer(body, self._ignore, self._planner))
+                found = answer(body, self._ignore)
+                return (TEXT_HEADERS, found) if isinstance(found, str) else (JSON_HEADERS, to_json(found))
 
-        await Output(send, JSON_HEADERS).write([await self._lanes.run(work, client.sender, len(data))], is_last=True)
+        headers, text = await self._lanes.run(work, client.sender, len(data), lane)
+        await Output(send, headers).write([text], is_last=True)
 
     def give_up(self) -> None:
         self._worker.give_up()
 
     @contextlib.contextmanager
-    def _parsed(self, data: bytearray) -> Iterator[tuple[dict[str, Any], str]]:
+    def _parsed(self, data: bytearray) -> Iterator[tuple[dict[str, Any], Model]]:
         """The body, and the model that it names. What the library refuses within the block becomes a 400."""
         body = bodies.parse(data)
         try:

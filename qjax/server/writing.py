@@ -9,6 +9,7 @@ from typing import Any
 from starlette.types import Send
 
 JSON_HEADERS = {b"content-type": b"application/json"}
+TEXT_HEADERS = {b"content-type": b"text/plain; charset=utf-8"}
 EVENT_HEADERS = {
     b"content-type": b"text/event-stream; charset=utf-8",
     b"cache-control": b"no-cache",

@@ -152,6 +152,26 @@ def test_serve_takes_the_templates_variables(served):
     assert served("--chat-template-kwargs", '{"a": 1}')[2]["chat_template_kwargs"] == {"a": 1}
 
 
+def test_serve_makes_room_for_its_adapters_before_it_loads(served, command, zoo, tmp_path):
+    def room(*flags):
+        options = served(*flags)[1]
+        return options.get("max_loras"), options.get("max_lora_rank")
+
+    adapter = zoo.parent / "peft-opt"
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    rank = max([config["r"], *config["rank_pattern"].values()])
+    two = ["--lora-modules", f"a={adapter}", "--lora-modules", f"b={adapter}"]
+    assert (room(*two), room(*two, "--max-loras", 3)) == ((2, rank), (3, rank))
+    assert room(*two, "--lora-folder", tmp_path) == (6, 16)
+    for module, reason in [
+        ("a", "NAME=SOURCE"),
+        ("a=b", "name 'a'"),
+        ("model=b", "name 'model'"),
+        (f"c={zoo}", "adapter_"),
+    ]:
+        assert reason in command("serve", "model", "--port", 0, *two, "--lora-modules", module)[0]
+
+
 def test_serve_reads_who_may_use_it(served, monkeypatch):
     monkeypatch.setenv("QJAX_API_KEY", "a b")
     settings = served()[2]

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def count_tokens(body: Mapping[str, Any], ignore: Ignore, planner: Planner) -> dict[str, Any]:
+def count_tokens(planner: Planner, body: Mapping[str, Any], ignore: Ignore) -> dict[str, Any]:
     return {"input_tokens": len(planner.render(messages.read(body, ignore)[0]).token_ids)}
 
 
-def tokenize(body: Mapping[str, Any], ignore: Ignore, planner: Planner) -> dict[str, Any]:
+def tokenize(planner: Planner, body: Mapping[str, Any], ignore: Ignore) -> dict[str, Any]:
     tokenizer, context = _tokenizer(planner), planner.builder.max_model_len
     is_chat = body.get("messages") is not None
     given = fields.take(body, {"return_token_strs", *(CHAT if is_chat else TEXT)}, ignore)
@@ -37,7 +37,7 @@ def tokenize(body: Mapping[str, Any], ignore: Ignore, planner: Planner) -> dict[
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(body: Mapping[str, Any], ignore: Ignore, planner: Planner) -> dict[str, Any]:
+def detokenize(planner: Planner, body: Mapping[str, Any], ignore: Ignore) -> dict[str, Any]:
     given = fields.take(body, ("model", "tokens"), ignore).get("tokens")
     tokens = checks.token_ids("tokens", given, planner.builder.vocab_size)
     if len(tokens) > (limit := max(limits.MAX_DETOKENIZED, planner.builder.max_model_len)):

@@ -173,7 +173,7 @@ def serve(llm, caplog):
     """Starts a server in this process, with the keywords of `create_app` and of `Limits`."""
     with contextlib.ExitStack() as stack:
 
-        def serve(name="a/tiny", **settings):
+        def serve(name="a/tiny", llm=llm, **settings):
             limits = Limits(**{name: settings.pop(name) for name in vars(Limits()) if name in settings})
             app = create_app(llm, name, limits, **{"chat_template": TEMPLATE} | settings)
             instance, listener = running.make_server(app, limits), running.bind("127.0.0.1", 0)

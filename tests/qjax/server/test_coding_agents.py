@@ -8,6 +8,7 @@ import json
 import pytest
 
 from qjax.server.apis import messages, responses
+from qjax.server.models import Model
 from qjax.server.planning import Planner
 
 PATCH = '*** Begin Patch\n+"é" \\ 😀\t\n*** End Patch'
@@ -180,6 +181,6 @@ def test_every_public_template_that_takes_tools_shows_all_of_a_session(llm, scri
         # To gpt-oss, the text beside a call is reasoning, which it drops once the turn has its answer.
         texts = ["You write code.", *(f"T{i}" for i in range(1 + ("oss" in path.name), 9))]
         for parameters in long_sessions():
-            prompt = llm.tokenizer.decode(planner.plan("a/tiny", parameters, None).requests[0].prompt_token_ids)
+            prompt = llm.tokenizer.decode(planner.plan(Model("a/tiny"), parameters, None).requests[0].prompt_token_ids)
             assert [each for each in texts if each not in prompt] == [], path.name
     assert tried >= 29
