@@ -53,6 +53,8 @@ class GenerateOptions(TypedDict, total=False):
     ignore_eos: Each[bool]
     logprobs: Each[int | None]
     response_format: Each[Mapping[str, Any] | type | None]
+    regex: Each[str | None]
+    choices: Each[Sequence[str] | None]
     add_special_tokens: Each[bool]
     skip_special_tokens: Each[bool]
     continue_final_message: Each[bool]
@@ -62,8 +64,6 @@ class LibraryOptions(GenerateOptions, total=False):
     """With those that no flag or field of a request is named after."""
 
     adapter: Each[str | None]
-    regex: Each[str | None]
-    choices: Each[Sequence[str] | None]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

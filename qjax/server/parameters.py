@@ -16,7 +16,7 @@ from qjax.text import prompts
 from qjax.text.messages import read_tools
 
 _FORMS = ("response_format", "regex", "choices")
-_OPTIONS = {*GenerateOptions.__annotations__, *_FORMS}
+_OPTIONS = {*GenerateOptions.__annotations__}
 # Each API has its own words for the rest of the library's options, or none.
 _ANY_ROUTE = _OPTIONS - {"max_tokens", "stop", "logprobs", "response_format"}
 _ANY_ROUTE |= {*SCOPE_FIELDS, "model", "stream", "structured_outputs"}
