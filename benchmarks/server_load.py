@@ -11,6 +11,7 @@ stayed flat. Linux only.
 import argparse
 import contextlib
 import itertools
+import keyword
 import os
 import random
 import string
@@ -42,11 +43,11 @@ def adapters_and_template(source: str) -> Iterator[list[object]]:
     config, rng = load_checkpoint(source).config, np.random.default_rng(0)
     shapes = {each.path: each.shape for each in spec.tensors(config) if each.kind == "linear"}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "template").write_text("{{ messages[0].content }}:")
+        Path(folder, "template").write_text("{{ messages[0].content }}")
         flags: list[object] = ["--served-model-name", MODELS[0], "--chat-template", Path(folder, "template")]
         for name, rank in RANKS.items():
             changes = {
-                path: LowRank(rng.normal(0, columns**-0.5, (rank, columns)), rng.normal(0, 0.1, (rows, rank)), 1.0)
+                path: LowRank(rng.normal(0, columns**-0.5, (rank, columns)), rng.normal(0, 0.2, (rows, rank)), 1.0)
                 for path, (rows, columns) in shapes.items()
             }
             write_adapter(Path(folder, name), changes, config)
@@ -54,20 +55,26 @@ def adapters_and_template(source: str) -> Iterator[list[object]]:
         yield flags
 
 
-def make_chats(count: int) -> list[dict[str, Any]]:
-    """Prompts of 4 to 124 random digits, of which every fourth starts with a shared page, and 32 to 128 new tokens."""
+def make_chats(count: int, max_tokens: int) -> list[dict[str, Any]]:
+    """Prompts of up to 100 random digits, and three words so that answers vary. Every fourth shares its first page."""
     rng = random.Random(0)
 
     def digits(length: int) -> str:
         return "".join(rng.choices(string.digits, k=length))
 
     shared = digits(64)
-    texts = [
-        digits(rng.randint(4, 124)) if index % 4 else shared + digits(rng.randint(4, 60)) for index in range(count)
+    starts = [
+        digits(rng.randint(0, 100)) if index % 4 else shared + digits(rng.randint(0, 36)) for index in range(count)
     ]
+    texts = [" ".join([start, *rng.choices(keyword.kwlist, k=3)]) for start in starts]
     common = {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
     return [
-        {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": rng.randint(32, 128), **common}
+        common
+        | {
+            "model": model,
+            "messages": [{"role": "user", "content": text}],
+            "max_tokens": rng.randint(max_tokens // 2, max_tokens),
+        }
         for model, text in zip(itertools.cycle(MODELS), texts)
     ]
 
@@ -84,12 +91,16 @@ def text_of(part: dict[str, Any]) -> str:
     return ""
 
 
+def answer_of(stream: Stream) -> str:
+    return "".join(map(text_of, stream.parts))
+
+
 def compare(alone: Stream, loaded: Stream) -> tuple[str, float]:
     """A verdict, and the largest change of a log-probability in an equal answer that reports them."""
     steps, found = (
         [part["logprobs"]["content"][0] for part in each.parts if "type" not in part] for each in (alone, loaded)
     )
-    texts = ["".join(map(text_of, each.parts)) for each in (alone, loaded)]
+    texts = [answer_of(alone), answer_of(loaded)]
     if texts[0] == texts[1] and [step["token"] for step in found] in ([], [step["token"] for step in steps]):
         return "equal", max((abs(a["logprob"] - b["logprob"]) for a, b in zip(steps, found, strict=False)), default=0)
     parting, start = len(os.path.commonprefix(texts)), 0  # noqa: RUF071
@@ -115,20 +126,24 @@ def main() -> None:
     parser.add_argument("source", nargs="?", default=TINY)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--max-tokens", type=int, default=128, help="each answer has from half of this to all")
     parser.add_argument("--max-num-seqs", type=int, default=16)
     parser.add_argument("--kv-cache-bytes", type=int, default=24 * 2**16, help="24 pages of the default model")
     arguments = parser.parse_args()
 
-    chats, rng = make_chats(arguments.clients), random.Random(1)
+    chats, rng = make_chats(arguments.clients, arguments.max_tokens), random.Random(1)
     verdicts, largest_gap, memory, problems = [], 0.0, [], []
     flags = ["--max-num-seqs", arguments.max_num_seqs, "--kv-cache-bytes", arguments.kv_cache_bytes]
     with (
         adapters_and_template(arguments.source) as more,
         server(arguments.source, "--max-model-len", MAX_MODEL_LEN, *flags, *more) as (_, port),
     ):
+        print("Asking for each answer alone.", flush=True)
         alone = [stream_together(port, [chat | {"cache_salt": str(i)}], [CHAT])[0] for i, chat in enumerate(chats)]
-        others = [stream_together(port, [chats[0] | {"model": model}], [CHAT])[0] for model in RANKS]
-        problems += ["an adapter changes nothing"] * any(compare(alone[0], each)[0] != "different" for each in others)
+        print(f"{len(set(map(answer_of, alone)))} of the {len(alone)} answers are distinct.")
+        for chat in chats[:3]:
+            answers = {answer_of(*stream_together(port, [chat | {"model": model}], [CHAT])) for model in MODELS}
+            problems += ["two models give one answer, so a mix-up would not show"] * (len(answers) < len(MODELS))
         print("round  requests  seconds  CPU seconds  preemptions  free pages  memory (MB)")
         for index in range(1 + arguments.rounds):
             routes = rng.choices(ROUTES, k=len(chats))

@@ -39,9 +39,9 @@ def tokenize(planner: Planner, body: Mapping[str, Any], ignore: Ignore) -> dict[
 
 def detokenize(planner: Planner, body: Mapping[str, Any], ignore: Ignore) -> dict[str, Any]:
     given = fields.take(body, ("model", "tokens"), ignore).get("tokens")
+    if isinstance(given, list) and len(given) > (limit := max(limits.MAX_DETOKENIZED, planner.builder.max_model_len)):
+        raise ValueError(f"tokens has {len(given)} entries, and the limit is {limit}.")
     tokens = checks.token_ids("tokens", given, planner.builder.vocab_size)
-    if len(tokens) > (limit := max(limits.MAX_DETOKENIZED, planner.builder.max_model_len)):
-        raise ValueError(f"tokens has {len(tokens)} entries, and the limit is {limit}.")
     return {"prompt": _tokenizer(planner).decode(tokens, clean_up_tokenization_spaces=False)}
 
 
