@@ -90,8 +90,9 @@ class Planner:
 
     def render(self, parameters: Parameters) -> ChatPrompt:
         messages, context = parameters.prompts[0], self.builder.max_model_len
-        if isinstance(messages, list) and len(messages) > context:  # Rendering them would take seconds.
-            raise ValueError(f"messages has {len(messages)} entries, but max_model_len={context} must hold them.")
+        for name, entries in (("messages", messages), ("tools", parameters.tools)):
+            if isinstance(entries, list) and len(entries) > context:  # Rendering them would take seconds.
+                raise ValueError(f"{name} has {len(entries)} entries, but max_model_len={context} must hold them.")
         own, defaults = parameters.template_variables, self._template_variables
         if own.keys() & _THINKING:  # These say one thing in three ways, so a request's replaces them all.
             defaults = {name: value for name, value in defaults.items() if name not in _THINKING}

@@ -18,7 +18,7 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclasses.dataclass
 class Block:
-    """`fragments` join to its text, or to a call's arguments. A call that is not complete was cut off or malformed."""
+    """`fragments` join to its text, or to a call's arguments. A call that is neither complete nor cut is malformed."""
 
     kind: Kind
     index: int
@@ -26,6 +26,7 @@ class Block:
     name: str = ""
     fragments: list[str] = dataclasses.field(default_factory=list)
     is_complete: bool = False
+    is_cut: bool = False
 
     @property
     def text(self) -> str:
@@ -90,6 +91,7 @@ class _Splitter:
 
     def _add(self, piece: Piece) -> Iterator[str]:
         self._num_tokens += len(piece.token_ids)
+        self.reply.finish_reason = piece.finish_reason
         if piece.reasoning:
             self.reply.reasoning_tokens = self._num_tokens
             yield from self._extend("reasoning", piece.reasoning)
@@ -100,7 +102,6 @@ class _Splitter:
             yield from self._extend("text", piece.text)
         yield from self._add_calls([part for part in piece.call_parts if part.id != begun], piece)
         if piece.finish_reason is not None:
-            self.reply.finish_reason = piece.finish_reason
             if not self.reply.blocks:  # Clients read the first block unchecked.
                 yield from self._extend("text", "")
             yield from self._close(is_complete=piece.finish_reason != "length")
@@ -128,5 +129,6 @@ class _Splitter:
     def _close(self, *, is_complete: bool = True) -> Iterator[str]:
         if (block := self._open) is not None:
             self._open = None
+            block.is_cut = self.reply.finish_reason == "length"
             block.is_complete |= is_complete and block.kind != "call"
             yield from self._writer.stop(block) if self._writer else ()

@@ -42,6 +42,9 @@ class _MessageWriter:
         yield event("content_block_delta", index=block.index, delta={"type": kind, key: fragment})
 
     def stop(self, block: Block) -> Iterator[str]:
+        if block.kind == "call" and not (block.is_complete or block.is_cut):
+            # Anthropic's clients mend partial JSON, and no stop reason would keep them from running half a call.
+            raise ApiError(500, "The model wrote a malformed tool call, part of which has been sent. Try again.")
         if block.kind == "reasoning":
             signature = {"type": "signature_delta", "signature": _SIGNATURE}
             yield event("content_block_delta", index=block.index, delta=signature)

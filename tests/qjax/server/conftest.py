@@ -194,7 +194,7 @@ def script(llm, monkeypatch):
     """Puts words in the model's mouth: each request gets the next of `replies`, and adds its prompt to `prompts`."""
     script, tokenizer = types.SimpleNamespace(replies=[], prompts=[], requests=[], ends=True), llm.tokenizer
 
-    def call(name, **arguments):
+    def call(name, /, **arguments):
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
     def add(requests):

@@ -62,6 +62,15 @@ def test_the_stop_sequence_is_named(agent_server, script, reply, ending, answer)
     assert (out["stop_reason"], out["stop_sequence"], out["content"][-1]) == (*ending, text(answer))
 
 
+def test_half_a_call_never_passes_for_a_whole_one(agent_server, script):
+    body = {"messages": CHAT, "tools": TOOLS}
+    script.replies = [script.call("rain", city="Oslo").replace('"}', '", oops')] * 3
+    assert [block["type"] for block in post(agent_server, **body)["content"]] == ["text"]
+    assert agent_server.events(PATH, body | {"max_tokens": 55})[-2]["delta"]["stop_reason"] == "max_tokens"
+    events = agent_server.events(PATH, body)
+    assert "malformed" in events[-1]["error"]["message"] and "content_block_stop" not in str(events)
+
+
 def test_a_last_message_of_the_assistants_is_continued(agent_server, script):
     script.replies = [" wet."]
     assert post(agent_server, messages=[*CHAT, {"role": "assistant", "content": "It is"}])["content"] == [text(" wet.")]

@@ -333,6 +333,12 @@ def test_a_streams_first_chunk_has_its_first_token(chat, complete):
         ("responses", {"input": "A", "max_output_tokens": 0}, 400, "max_output_tokens must be"),
         ("chat/completions", {"messages": CHAT, "system": "A"}, 400, "'system' is not supported"),
         ("chat/completions", {"messages": CHAT * 257}, 400, "257 entries"),
+        (
+            "responses",
+            {"input": "A", "tools": [{"type": "custom", "name": f"{i}"} for i in range(257)]},
+            400,
+            "257 entr",
+        ),
         ("chat/completions", {"messages": []}, 400, "messages must be"),
         ("chat/completions", {"messages": [{"role": "user", "content": "\udfff"}]}, 400, "lone surrogate"),
         ("chat/completions", {"messages": CHAT, "chat_template": "A"}, 400, "chat_template"),
