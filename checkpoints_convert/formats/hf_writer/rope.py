@@ -23,10 +23,7 @@ def rope_parameters(rope: Rope, config: ModelConfig, length: int | None = None) 
     if not all(rope.frequencies):
         return _proportional(rope.frequencies)
     context = Settings({"max_position_embeddings": config.max_position_embeddings}, "config.json")
-    guesses = _guesses(rope, config.longest_context, length)
-    # A short blend fits both of these kinds, but other programs know only YaRN in a model that adds to it.
-    adds = length or any(isinstance(each, Latent) for each in config.attention.values())
-    for guess in sorted(guesses, key=lambda each: each["rope_type"] == ("llama3" if adds else "yarn")):
+    for guess in _guesses(rope, config, length):
         with contextlib.suppress(CheckpointError):
             found = hf_rope.scaled(context, Settings(guess, ""), 2 * len(rope.frequencies), guess["rope_theta"]).rope
             if np.allclose(_numbers(found), _numbers(rope), rtol=TOLERANCE, atol=0):
@@ -50,7 +47,7 @@ def _numbers(rope: Rope) -> tuple[float, ...]:
     return (*rope.frequencies, rope.magnitude)
 
 
-def _guesses(rope: Rope, context: int, length: int | None) -> Iterator[Keys]:
+def _guesses(rope: Rope, config: ModelConfig, length: int | None) -> Iterator[Keys]:
     given, pairs = np.array(rope.frequencies), len(rope.frequencies)
     if rope.short_frequencies:  # its factors are free, so any base will do
         sets = {"long_factor": given, "short_factor": np.array(rope.short_frequencies)}
@@ -65,12 +62,13 @@ def _guesses(rope: Rope, context: int, length: int | None) -> Iterator[Keys]:
         factor = tidy(base[-1] / given[-1], 2e-7)
         yield {"rope_type": "default", "rope_theta": theta}
         yield {"rope_type": "linear", "rope_theta": theta, "factor": factor}
-        if factor > 1 and theta > 1 and pairs > 1:
-            kinds = (
-                _llama3(given / base, base, factor, length),
-                _yarn(given / base, theta, factor, context, length, rope.magnitude),
-            )
-            yield from ({"rope_theta": theta, **guess} for kind in kinds for guess in kind)
+        if factor > 1 and theta > 1 and (np.diff(given / base) < -1e-4 * (1 - 1 / factor)).any():
+            yarn = _yarn(given / base, theta, factor, config.longest_context, length, rope.magnitude)
+            llama3 = _llama3(given / base, base, factor, length)
+            # A short blend fits both, but other programs know only YaRN in a model that adds to it.
+            adds = length or any(isinstance(each, Latent) for each in config.attention.values())
+            for kind in (yarn, llama3) if adds else (llama3, yarn):
+                yield from ({"rope_theta": theta, **guess} for guess in kind)
 
 
 def _ramp(places: Frequencies, shares: Frequencies, factor: float) -> tuple[float, float]:
