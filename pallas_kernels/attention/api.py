@@ -17,7 +17,10 @@ from pallas_kernels.attention.places import STRIP, Places, Texts
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.target import ATTENTION_BACKENDS, Target, dtype_obstacle
 
-KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256)
+KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256, 512)
+KERNEL_LATENT = 576, 512  # a key, and its part that is the value
+# The decode kernel works out and caches a new token's heads of up to this size.
+WIDEST_NEW_HEAD = 256
 # The decode kernel reads the cache once for each query token, so longer runs of queries go to the kernel for chunks.
 MOST_DECODE_TOKENS = 8
 # A step's table is as wide as the longest context, so its chunks are shared out as if they saw this many pages.
@@ -51,11 +54,14 @@ def explain_attention(
         note = "Decode attention is not on its kernel: cuDNN was asked for."
         return AttentionChoice(asked, asked, asked, (note,), gathering.WIDTHS)
     sizes = f"the attention kernel takes head sizes {KERNEL_HEAD_SIZES}, not {head_size}"
+    fits = head_size in KERNEL_HEAD_SIZES
+    if stored.latent:
+        fits = (head_size, stored.latent) == KERNEL_LATENT
+        sizes = f"the attention kernel takes latent keys and values of {KERNEL_LATENT}, not {head_size, stored.latent}"
     types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {stored.dtype.name}"
     no_kernel = dataclasses.replace(target, backend=asked).why_no_kernel(
         dtype_obstacle(dtype),
-        unusual and f"the attention kernel has no {unusual}",
-        None if head_size in KERNEL_HEAD_SIZES else sizes,
+        None if fits else sizes,
         None if stored.dtype.itemsize == 1 or stored.dtype == dtype else types,
     )
     texts = "xla" if no_cudnn or target.attention_backend == "xla" else "cudnn"
@@ -127,7 +133,8 @@ def attend(
     has_sinks = heads.sinks is not None
     choice = explain_attention(heads.dtype, pages.format, heads.size, scoring.soft_cap, target, sinks=has_sinks)
     is_partly_rotated = heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size
-    if choice.single != "pallas" or places.positions.shape[1] > 1 or is_partly_rotated or not heads.kv_heads:
+    is_plain = heads.kv_heads and heads.size <= WIDEST_NEW_HEAD and not is_partly_rotated
+    if choice.single != "pallas" or places.positions.shape[1] > 1 or not is_plain:
         return in_turn(heads, pages, places)
     from pallas_kernels.attention.sm90.decode import decode_step
 
@@ -156,13 +163,14 @@ def read_pages(
 
     if tokens <= MOST_DECODE_TOKENS:  # each is a sequence of its own, which ends at that token
         each = q.reshape(-1, *head), pages, table.repeat(tokens, axis=0), positions.reshape(-1) + 1
-        return decode.decode_attention(*each, scoring, target).reshape(q.shape)
+        return decode.decode_attention(*each, scoring, target, sinks).reshape(*q.shape[:3], -1)
     padded = round_up(tokens, STRIP)
     strips = jnp.arange(batch, dtype=jnp.int32).repeat(padded // STRIP)
     places = Places(pad_to(positions, (padded,), -1).reshape(1, -1), table, strips)
     extent = chunk.Extent(batch, batch, scoring.most_pages(table.shape[1], tokens))
-    out = chunk.chunk_attention(pad_to(q, (padded, *head)).reshape(-1, *head), pages, places, scoring, extent, target)
-    return out.reshape(batch, padded, *head)[:, :tokens]
+    flat = pad_to(q, (padded, *head)).reshape(-1, *head)
+    out = chunk.chunk_attention(flat, pages, places, scoring, extent, target, sinks)
+    return out.reshape(batch, padded, *out.shape[1:])[:, :tokens]
 
 
 def _mixed(
@@ -182,7 +190,7 @@ def _mixed(
         from pallas_kernels.attention.sm90 import chunk
 
         extent = chunk.Extent(1, len(strips), min(USUAL_PAGES, scoring.most_pages(table.shape[1], len(q))))
-        out = chunk.chunk_attention(q, pages, chunks, scoring, extent, target)
+        out = chunk.chunk_attention(q, pages, chunks, scoring, extent, target, sinks)
     else:
         rows = q.reshape(-1, STRIP, *q.shape[1:]), pages, table[strips], chunks.positions.reshape(-1, STRIP)
         out = gathering.attend(choice.chunks, *rows, scoring, target, sinks).reshape(*q.shape[:2], -1)

@@ -104,6 +104,10 @@ class KVPages:
         """Of a key."""
         return self.rows.shape[3] // (1 if self.format.latent else 2)
 
+    @property
+    def value_size(self) -> int:
+        return self.format.latent or self.head_size
+
 
 def init_kv_pages(
     num_pages: int,

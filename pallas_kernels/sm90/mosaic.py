@@ -78,6 +78,11 @@ def multiply(lhs: Any, rhs: Ref) -> Shaped[Array, "R C"]:
     return pl.run_scoped(run, plgpu.ACC((lhs.shape[0], rhs.shape[1]), total))
 
 
+def multiply_onto(total: Float32[Array, "R C"], lhs: Any, rhs: Ref) -> Float32[Array, "R C"]:
+    """`total + lhs @ rhs`, with `total` as the accumulator."""
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, lhs, rhs))(plgpu.ACC.init(total))
+
+
 class Turns(NamedTuple):
     """Warpgroup `role` of one or two `takers` of turns at the tensor cores. Each has a barrier.
 

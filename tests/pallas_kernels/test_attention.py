@@ -66,8 +66,9 @@ def causal_attention(q, k, v, texts=None, backend="auto", **options):
     return attend_texts(heads, KVFormat(heads.dtype), texts or Texts(), scoring, Target.of(backend))
 
 
-def chunk_attention(q, pages, table, lengths, positions, backend, **options):
-    return read_pages(q, pages, Places(positions, table), Scoring.of(q.shape[3], **options), Target.of(backend))
+def chunk_attention(q, pages, table, lengths, positions, backend, sinks=None, **options):
+    scoring = Scoring.of(q.shape[3], **options)
+    return read_pages(q, pages, Places(positions, table), scoring, Target.of(backend), sinks)
 
 
 def assert_close(got, want):

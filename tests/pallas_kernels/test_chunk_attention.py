@@ -15,7 +15,7 @@ E5M2, F16 = ml_dtypes.float8_e5m2, np.float16
 TOLERANCE = {"bfloat16": 2**-7 * 0.75, "float16": 2**-10}
 
 
-def paged(k, v, spans, cache_dtype):
+def paged(k, v, spans, cache_dtype, latent=None):
     """Shuffled pages of [batch, tokens, kv_heads, size], and the values that they hold.
 
     There is NaN past each span's end, and the table points to a page of NaN wherever a page is outside the span.
@@ -31,12 +31,12 @@ def paged(k, v, spans, cache_dtype):
     rows = np.full((table.size + 1, kv_heads, PAGE_SIZE, 2 * size), np.nan, cache_dtype)
     rows[table] = stored.reshape(batch, -1, PAGE_SIZE, kv_heads, 2 * size).swapaxes(2, 3)
     table = np.where((starts + PAGE_SIZE > first) & (starts < end), table, 0).astype(np.int32)
-    kv_format = KVFormat(cache_dtype, scales)
-    pages = KVPages(rows.view(kv_format.bits_dtype), kv_format)
-    return pages, table, *np.split(stored.astype(np.float32) * factors, 2, axis=-1)
+    kv_format, (k, v) = KVFormat(cache_dtype, scales, latent), np.split(stored.astype("f4") * factors, 2, axis=-1)
+    rows, v = (rows[..., :size], k[..., -latent:]) if latent else (rows, v)
+    return KVPages(rows.view(kv_format.bits_dtype), kv_format), table, k, v
 
 
-def attention(q, k, v, positions, scale=None, window=None, soft_cap=None):
+def attention(q, k, v, positions, scale=None, window=None, soft_cap=None, sinks=None):
     """q [queries, heads, size] over k and v [tokens, kv_heads, size], in float32."""
     q, k, v = (x.astype(np.float32).swapaxes(0, 1) for x in (q, k, v))
     grouped = q.reshape(len(k), -1, *q.shape[1:])
@@ -44,16 +44,17 @@ def attention(q, k, v, positions, scale=None, window=None, soft_cap=None):
     scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
     age = positions[:, None] - np.arange(k.shape[1])
     scores = np.where((age >= 0) & (age < (window or np.inf)), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ v[:, None]).reshape(q.shape).swapaxes(0, 1)
+    weights = np.exp(scores - (peak := scores.max(-1, keepdims=True)))
+    sunk = 0 if sinks is None else np.exp(sinks.astype(np.float32).reshape(len(k), -1, 1, 1) - peak)
+    return (weights / (weights.sum(-1, keepdims=True) + sunk) @ v[:, None]).reshape(*q.shape[:2], -1).swapaxes(0, 1)
 
 
-def case(runs, tokens, heads, kv_heads, size, cache_dtype, dtype=BF16, pads_left=False, **options):
+def case(runs, tokens, heads, kv_heads, size, cache_dtype, dtype=BF16, pads_left=False, latent=None, **options):
     """Arguments for rows of (cached, new) tokens, and what checks the result. The queries of padding are NaN."""
     rng, lengths = np.random.default_rng(0), np.array(runs, np.int32).sum(axis=1, dtype=np.int32)
     shape = (2, len(runs), -(-lengths.max() // PAGE_SIZE) * PAGE_SIZE, kv_heads, size)
     spans = [(cached + 1 - options.get("window", cached + 1), cached + new) for cached, new in runs]
-    pages, table, k, v = paged(*rng.standard_normal(shape, np.float32), spans, cache_dtype)
+    pages, table, k, v = paged(*rng.standard_normal(shape, np.float32), spans, cache_dtype, latent)
     positions = np.full((len(runs), tokens), -1, np.int32)
     for row, (cached, new) in zip(positions, runs, strict=True):
         row[tokens - new if pads_left else 0 :][:new] = cached + np.arange(new)
@@ -77,11 +78,11 @@ def test_ragged_chunks_of_whole_strips(check):
     check(chunk_attention, *case([(270, 50), (0, 0), (0, 7)], 64, 3, 1, 64, E4M3), multiprocessors=2)
 
 
-def mixed_case(singles, chunks, tokens, heads, kv_heads, size, cache_dtype, **options):
+def mixed_case(singles, chunks, tokens, heads, kv_heads, size, cache_dtype, latent=None, **options):
     """One step of `tokens` for sequences with so many cached tokens, and for chunks of (cached, new) tokens."""
     runs = [*((cached, 1) for cached in singles), *chunks]
     (q, pages, table, _, positions), verify = case(
-        runs, max(new for _, new in runs), heads, kv_heads, size, cache_dtype, **options
+        runs, max(new for _, new in runs), heads, kv_heads, size, cache_dtype, latent=latent, **options
     )
     flat_q, flat_positions = np.full((1, tokens, heads, size), np.nan, q.dtype), np.full((1, tokens), -1, np.int32)
     strips, spans, start = np.full(tokens // 64, -1, np.int32), [], 0
@@ -93,10 +94,11 @@ def mixed_case(singles, chunks, tokens, heads, kv_heads, size, cache_dtype, **op
         flat_q[0, spans[-1]], flat_positions[0, spans[-1]] = q[row, :new], positions[row, :new]
 
     def attend(q, pages, places, backend):
-        return read_pages(q, pages, places, Scoring.of(size, **options), backend)
+        scoring = Scoring.of(size, **{name: value for name, value in options.items() if name != "sinks"})
+        return read_pages(q, pages, places, scoring, backend, options.get("sinks"))
 
     def verify_rows(got):
-        got, rows = np.asarray(got), np.zeros_like(q)
+        got, rows = np.asarray(got), np.zeros((*q.shape[:3], latent or size), q.dtype)
         assert not got[flat_positions < 0].any()
         for row, span in zip(rows, spans, strict=True):
             row[: span.stop - span.start] = got[0, span]
@@ -136,9 +138,12 @@ def test_paged_attention_with_more_queries_than_a_row_has(backend):
     verify(jax.jit(functools.partial(paged_attention, backend=backend))(*arguments))
 
 
-def run_kernel(*shape, pads_left=False, **options):
-    arguments, verify = case(*shape, pads_left=pads_left, **options)
-    verify(jax.jit(functools.partial(chunk_attention, backend="pallas", **options))(*arguments))
+def rows_case(*shape, pads_left=False, latent=None, **options):
+    return functools.partial(chunk_attention, **options), *case(*shape, pads_left=pads_left, latent=latent, **options)
+
+
+def run_kernel(*shape, **options):
+    execute("pallas", *rows_case(*shape, **options))
 
 
 @pytest.mark.gpu

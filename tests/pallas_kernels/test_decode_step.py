@@ -101,6 +101,17 @@ def test_a_token_beyond_the_table_is_not_cached(check):
     check(decode_step, *case([129, 70], 2, 1, 64, BF16, BF16, {}, {}))
 
 
+@pytest.mark.exhaustive
+def test_a_sink_takes_its_share_of_a_new_token(check):
+    """A lone token's weight against a sink is the sigmoid of their difference."""
+    rng, sinks = np.random.default_rng(0), np.array([-1, 0.5, 3], BF16)
+    new, q, k, v = random_heads(rng, 1, 3, 1, 64, BF16)
+    scores = q.astype(float) @ k.astype(BF16).astype(float).mT / 8
+    want = v / (1 + np.exp(sinks.astype(float)[:, None] - scores))
+    arguments = dataclasses.replace(new, sinks=sinks), init_kv_pages(2, 1, 64), np.int32([[1, 0]]), np.int32([1])
+    check(decode_step, arguments, lambda result: assert_close(result[0][:, 0], want))
+
+
 def test_a_mapped_step(check):
     arguments, verify = case([30, 65], 2, 1, 64, BF16, BF16, {}, {})
 

@@ -6,6 +6,9 @@ slots. It widens fp8 to float16 on the way, so tensor cores never sum in fp8, an
 end. Each of the others loads a strip and attends with it, and works out its softmax while the tensor cores serve
 the rest. When there are too few tiles to fill the card, their pages are split among blocks, and XLA weighs the partial
 results together.
+
+A wide head's tile is one strip. Two warpgroups both work out its scores, and each sums half of the values' columns. A
+latent cache has one ring, whose slots are keys and values at once.
 """
 
 import dataclasses
@@ -21,11 +24,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.attention.heads import Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.places import STRIP, Places
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90.chunk_tiles import Extent, Tile, Tiling, list_tiles
-from pallas_kernels.attention.sm90.merge import merge_shares
+from pallas_kernels.attention.sm90.merge import merge_shares, with_sink
+from pallas_kernels.attention.sm90.wide import for_pieces, is_wide
 from pallas_kernels.sm90 import mosaic
 from pallas_kernels.sm90.mosaic import PER_ROW, WGMMA, Ref, along_rows
 from pallas_kernels.target import Target
@@ -33,6 +38,8 @@ from pallas_kernels.target import Target
 STAGES = 2
 # The copying warpgroup works on this many rows at a time, which is what its registers have room for.
 BAND = 32
+# For each count of strips, those of a thread that attends and of one that copies.
+REGISTERS = {1: (224, 56), 2: (232, 40), 3: (160, 32)}
 LOWEST_PEAK = -1e30  # finite, so that a query that has seen no key yet gives no NaN
 
 Scores = Float32[Array, "64 keys"]
@@ -49,7 +56,13 @@ class Ring(NamedTuple):
 
 
 def chunk_attention(
-    q: Float[Array, "T heads D"], pages: KVPages, places: Places, scoring: Scoring, extent: Extent, target: Target
+    q: Float[Array, "T heads D"],
+    pages: KVPages,
+    places: Places,
+    scoring: Scoring,
+    extent: Extent,
+    target: Target,
+    sinks: Sinks,
 ) -> Float[Array, "T heads D"]:
     """For the chunks of a mixed step. All its other tokens must be padding."""
     group = q.shape[1] // pages.kv_heads
@@ -58,7 +71,7 @@ def chunk_attention(
     places = dataclasses.replace(places, positions=jnp.minimum(places.positions, places.table.shape[1] * PAGE_SIZE - 1))
     tiling = Tiling.of(q.shape[2], pages.kv_heads, len(q) // STRIP * group, extent, target)
     tiles = list_tiles(places, group, tiling.strips, extent.most_chunks)
-    return attend_tiles(q, pages, places.table, places.positions[0], tiles, scoring, tiling)
+    return attend_tiles(q, pages, places.table, places.positions[0], tiles, sinks, scoring, tiling)
 
 
 def _tanh(x: Scores, factor: Any) -> Scores:
@@ -89,13 +102,15 @@ def _widen(raw_smem: Ref, slot_smem: Ref) -> None:
 
 def _clear_after(written: Any, slot_smem: Ref) -> None:
     """An earlier sequence may have left NaN in the other rows, which a weight of 0 would not hide."""
-    layout = _eight_in_a_row(slot_smem.shape[1])
 
     @pl.loop(lax.div(jnp.minimum(written, slot_smem.shape[0]), BAND), slot_smem.shape[0] // BAND)
     def _(index: Any) -> None:
-        band = slot_smem.at[pl.ds(index * BAND, BAND)]
-        kept = plgpu.broadcasted_iota(jnp.int32, band.shape, 0, layout=layout) < written - index * BAND
-        mosaic.store(band, jnp.where(kept, plgpu.load(band, layout=layout, optimized=False), 0))
+        def clear(band: Ref) -> None:
+            layout = _eight_in_a_row(band.shape[1])
+            kept = plgpu.broadcasted_iota(jnp.int32, band.shape, 0, layout=layout) < written - index * BAND
+            mosaic.store(band, jnp.where(kept, plgpu.load(band, layout=layout, optimized=False), 0))
+
+        for_pieces(clear, slot_smem.at[pl.ds(index * BAND, BAND)])
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "tiling"))
@@ -105,6 +120,7 @@ def attend_tiles(
     page_table: Int32[Array, "sequences W"],
     positions: Int32[Array, " T"],
     tiles: Int32[Array, "tiles fields"],
+    sinks: Sinks,
     scoring: Scoring,
     tiling: Tiling,
 ) -> Float[Array, "T heads D"]:
@@ -113,10 +129,17 @@ def attend_tiles(
     narrow = stored.itemsize == 1
     dtype = jnp.dtype(jnp.float16) if narrow else q.dtype
     strips, splits, step_pages = tiling.strips, tiling.splits, tiling.step_pages
-    step_keys = step_pages * PAGE_SIZE
+    step_keys, latent, wide = step_pages * PAGE_SIZE, pages.format.latent, is_wide(size)
+    takers, columns = (2, pages.value_size // 2) if wide else (strips, size)
+    taker_registers, copier_registers = REGISTERS[strips]
+    # Wide heads leave room for three slots, queries included, and for one page of fp8.
+    stages, shares_raw = 1 if wide and (narrow or not latent) else STAGES, wide and narrow and not latent
 
     def paged_chunk_attention(q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, *refs: Ref) -> None:
-        positions_gmem, tiles_gmem, out_gmem, log_weight_gmem, q_smem, q_ready, keys, values = refs
+        positions_gmem, tiles_gmem, sinks_gmem, out_gmem, log_weight_gmem, q_smem, q_ready, rings = refs
+        if shares_raw:
+            rings = [rings[0], rings[1]._replace(raw=rings[0].raw)]
+        keys, values = rings[0], rings[-1]
         role, index = lax.axis_index("role"), lax.axis_index("block")
         index, h = lax.div(index, kv_heads), lax.rem(index, kv_heads)
         index, part = lax.div(index, splits), lax.rem(index, splits)
@@ -142,18 +165,21 @@ def attend_tiles(
             pl.when(step < steps)(lambda: fetch(ring, step, ring.raw, ring.landed))
 
         def fill_from_fp8(ring: Ring, step: Any, written: Any) -> None:
-            slot = lax.rem(step, STAGES)
+            slot = lax.rem(step, stages)
             plgpu.barrier_wait(ring.landed)
             plgpu.barrier_wait(ring.free.at[slot])
-            _widen(ring.raw, ring.slots.at[slot])
+            for_pieces(_widen, ring.raw, ring.slots.at[slot])
             if ring is values:
                 _clear_after(written, ring.slots.at[slot])
             plgpu.commit_smem()
             plgpu.barrier_arrive(ring.ready.at[slot])
-            fetch_raw(ring, step + 1)
+            if shares_raw and ring is keys:
+                fetch_raw(values, step)
+            else:
+                fetch_raw(keys if shares_raw else ring, step + 1)
 
         def fill_directly(ring: Ring, step: Any, written: Any) -> None:
-            slot = lax.rem(step, STAGES)
+            slot = lax.rem(step, stages)
             fetch_whole = functools.partial(fetch, ring, step, ring.slots.at[slot], ring.ready.at[slot])
 
             def fetch_and_clear() -> None:
@@ -175,26 +201,38 @@ def attend_tiles(
                 (fill_from_fp8 if narrow else fill_directly)(ring, step, tile.length - first_key(step))
 
             if narrow:
-                fetch_raw(keys, 0)
-                fetch_raw(values, 0)
+                for ring in rings[:1] if shares_raw else rings:
+                    fetch_raw(ring, 0)
 
-            @pl.loop(0, steps + 1)
-            def _(step: Any) -> None:  # keys run a step ahead of values
+            def in_turn(step: Any) -> None:
+                for ring in rings:
+                    fill(ring, step)
+
+            def keys_ahead(step: Any) -> None:
                 pl.when(step < steps)(lambda: fill(keys, step))
                 pl.when(step > 0)(lambda: fill(values, step - 1))
 
+            pl.loop(0, steps if wide else steps + 1)(in_turn if wide else keys_ahead)
+
+        def own_columns(ref: Ref) -> Ref:
+            return ref.at[:, pl.ds(ref.shape[-1] - pages.value_size + role * columns, columns)] if wide else ref
+
+        def once_a_strip(work: Callable[[], None]) -> None:
+            pl.when(role == 0 if wide else True)(work)
+
         def attend() -> None:
-            strip = tile.first + jnp.where(role < tile.strips, role, 0)  # a warpgroup that has none repeats the first
+            seat = 0 if wide else role
+            strip = tile.first + jnp.where(seat < tile.strips, seat, 0)  # a warpgroup that has none repeats the first
             my_tokens, head = pl.ds(lax.div(strip, group) * STRIP, STRIP), h * group + lax.rem(strip, group)
             # Queries stay in shared memory. As wgmma's register operand in a loop, ptxas may overwrite them.
-            queries = q_smem.at[role]
-            plgpu.copy_gmem_to_smem(q_gmem.at[my_tokens, head], queries, q_ready.at[role])
+            queries = q_smem.at[seat]
+            once_a_strip(lambda: plgpu.copy_gmem_to_smem(q_gmem.at[my_tokens, head], queries, q_ready.at[seat]))
             own = plgpu.load(positions_gmem.at[my_tokens], layout=PER_ROW, optimized=False)
             k_scale, v_scale = (1.0, 1.0) if scales_gmem is None else (scales_gmem[h, 0], scales_gmem[h, 1])
-            scale = k_scale * scoring.scale
+            scale, v_scale = k_scale * scoring.scale, k_scale if latent else v_scale
             to_bits = (scale if scoring.soft_cap is None else scoring.soft_cap) * math.log2(math.e)
-            plgpu.barrier_wait(q_ready.at[role])
-            if dtype != q.dtype:
+            plgpu.barrier_wait(q_ready.at[seat])
+            if dtype != q.dtype and not wide:
                 bits = plgpu.load(queries, layout=WGMMA)
                 queries[...] = lax.bitcast_convert_type(bits, q.dtype).astype(jnp.float32).astype(dtype)
                 plgpu.commit_smem()
@@ -216,89 +254,96 @@ def attend_tiles(
 
             def advance(step: Any, carry: Any) -> Any:
                 out, peak, total = carry
-                slot = lax.rem(step, STAGES)
+                slot = lax.rem(step, stages)
                 plgpu.barrier_wait(keys.ready.at[slot])
                 scores = mosaic.multiply(queries, keys.slots.at[slot].T)
-                plgpu.barrier_arrive(keys.free.at[slot])
+                if not latent:
+                    plgpu.barrier_arrive(keys.free.at[slot])
 
                 scores = masked(step, scores if scoring.soft_cap is None else _tanh(scores, scale / scoring.soft_cap))
                 new_peak = jnp.maximum(peak, _halved(jnp.maximum, scores).max(axis=1) * to_bits)
                 decay = jnp.exp2(peak - new_peak)
                 weights = jnp.exp2(scores * to_bits - along_rows(new_peak, step_keys))
                 total = total * along_rows(decay, 8) + _halved(jnp.add, weights)
-                out, weights = out * along_rows(decay, size), weights.astype(dtype)
+                out, weights = out * along_rows(decay, columns), weights.astype(dtype)
 
-                plgpu.barrier_wait(values.ready.at[slot])
-                out = pl.run_state(lambda sums: plgpu.wgmma(sums, weights, values.slots.at[slot]))(plgpu.ACC.init(out))
+                if not latent:
+                    plgpu.barrier_wait(values.ready.at[slot])
+                out = mosaic.multiply_onto(out, weights, own_columns(values.slots.at[slot]))
                 plgpu.barrier_arrive(values.free.at[slot])
                 return out, new_peak, total
 
             no_peak = plgpu.layout_cast(jnp.full(STRIP, LOWEST_PEAK, jnp.float32), PER_ROW)
-            start = mosaic.zeros((STRIP, size)), no_peak, mosaic.zeros((STRIP, 8))
+            start = mosaic.zeros((STRIP, columns)), no_peak, mosaic.zeros((STRIP, 8))
             out, peak, total = lax.fori_loop(0, steps, advance, start)
 
-            @pl.when(role < tile.strips)
+            @pl.when(seat < tile.strips)
             def _() -> None:
                 weight = jnp.maximum(total.sum(axis=1), 0.5)  # the peak weighs 1, so this only lifts an empty share
-                mean = jnp.where(along_rows(own, size) >= 0, out * along_rows(v_scale / weight, size), 0)
-                if splits == 1:
+                top, factor = peak, v_scale
+                if sinks_gmem is not None:
+                    top, weight, factor = with_sink(peak, weight, v_scale, sinks_gmem[head], part)
+                mean = jnp.where(along_rows(own, columns) >= 0, out * along_rows(factor / weight, columns), 0)
+                if splits == 1 and not wide:
                     queries[...] = lax.bitcast_convert_type(mean.astype(q.dtype), dtype)
                     plgpu.commit_smem()
                     plgpu.copy_smem_to_gmem(queries, out_gmem.at[part, my_tokens, head])
                     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 else:
-                    mosaic.store(out_gmem.at[part, my_tokens, head], mean)
-                    log_weight = jnp.where(own >= 0, peak + jnp.log2(weight), 0)
-                    mosaic.store(log_weight_gmem.at[part, my_tokens, head], log_weight)
+                    mosaic.store(own_columns(out_gmem.at[part, my_tokens, head]), mean.astype(out_gmem.dtype))
+                if splits > 1:
+                    log_weight = jnp.where(own >= 0, top + jnp.log2(weight), 0)
+                    once_a_strip(lambda: mosaic.store(log_weight_gmem.at[part, my_tokens, head], log_weight))
 
-        free_slots = [ring.free.at[slot] for ring in (keys, values) for slot in range(STAGES)]
+        free_slots = [ring.free.at[slot] for ring in rings for slot in range(stages)]
 
-        @pl.when(role == strips)
+        @pl.when(role == takers)
         def _copy() -> None:
-            plgpu.set_max_registers(40 if strips == 2 else 32, action="decrease")
+            plgpu.set_max_registers(copier_registers, action="decrease")
             copy()
             for free in free_slots:  # every arrival must be waited for
                 plgpu.barrier_wait(free)
 
-        @pl.when(role < strips)
+        @pl.when(role < takers)
         def _attend() -> None:
-            plgpu.set_max_registers(232 if strips == 2 else 160, action="increase")
+            plgpu.set_max_registers(taker_registers, action="increase")
             for free in free_slots:
                 plgpu.barrier_arrive(free)
             attend()
 
     ring = Ring(
-        slots=mosaic.swizzled((STAGES, step_keys, size), dtype),
-        ready=plgpu.Barrier(num_arrivals=1 if narrow else step_pages, num_barriers=STAGES),
-        free=plgpu.Barrier(num_arrivals=strips, num_barriers=STAGES),
+        slots=mosaic.swizzled((stages, step_keys, size), dtype),
+        ready=plgpu.Barrier(num_arrivals=1 if narrow else step_pages, num_barriers=stages),
+        free=plgpu.Barrier(num_arrivals=takers, num_barriers=stages),
         raw=mosaic.swizzled((step_keys, size), stored) if narrow else None,
         landed=plgpu.Barrier(num_arrivals=step_pages),
     )
+    out_dtype = jnp.float32 if splits > 1 else q.dtype if wide else dtype  # the last are bits, from the queries' slot
     means, log_weights = plgpu.kernel(
         paged_chunk_attention,
         out_type=(
-            jax.ShapeDtypeStruct((splits, *q.shape), dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((splits, tokens, heads, pages.value_size), out_dtype),
             jax.ShapeDtypeStruct((splits, tokens, heads), jnp.float32),
         ),
         scratch_types=[
             mosaic.swizzled((strips, STRIP, size), dtype),
             plgpu.Barrier(num_barriers=strips),
-            ring,
-            ring,
+            [ring] if latent else [ring, ring._replace(raw=None) if shares_raw else ring],
         ],
         grid=(len(tiles) * splits * kv_heads,),
         grid_names=("block",),
-        num_threads=strips + 1,
+        num_threads=takers + 1,
         thread_name="role",
         # A thread rewrites only what it read or wrote itself, and commits order the rest.
         compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
     )(
-        lax.bitcast_convert_type(q, dtype),  # only the bits, which the kernel converts in place
+        q.astype(dtype) if wide else lax.bitcast_convert_type(q, dtype),  # bits, which the kernel converts in place
         lax.bitcast_convert_type(pages.rows, stored),
         pages.format.scales,
         page_table,
         positions,
         tiles,
+        sinks,
     )
     if splits == 1:
         return lax.bitcast_convert_type(means[0], q.dtype)

@@ -1,7 +1,7 @@
 """How the kernel for chunks shares its work among blocks.
 
 A strip is 64 queries of one head. Strips are counted through the query heads that share a head of the cache, and then
-through the tokens. A tile is two or three in a row, all of one sequence.
+through the tokens. A tile is two or three in a row, all of one sequence, or a single one of a wide head.
 """
 
 import dataclasses
@@ -14,13 +14,14 @@ from jaxtyping import Array, Int32
 from pallas_kernels.arrays.basics import ceil_div
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.places import STRIP, Places
+from pallas_kernels.attention.sm90.wide import is_wide
 from pallas_kernels.target import Target
 
 MOST_SPLITS = 16
 # What starting and finishing a block is assumed to cost, in steps.
 OVERHEAD_STEPS = 4
 # A step's relative time, for each count of strips. A third fills gaps that two leave on the tensor cores.
-STEP_TIME = {2: 5, 3: 6}
+STEP_TIME = {1: 5, 2: 5, 3: 6}
 _NO_POSITION = 2**30
 
 
@@ -44,7 +45,7 @@ class Tiling:
     def of(cls, head_size: int, kv_heads: int, all_strips: int, extent: Extent, target: Target) -> "Tiling":
         """The one that should finish first, given how its blocks fill the card."""
         # A head of 256 leaves registers for neither a third strip nor a second page.
-        strip_counts, step_pages = ((2, 3), 2) if head_size <= 128 else ((2,), 1)
+        strip_counts, step_pages = ((2, 3), 2) if head_size <= 128 else ((1 if is_wide(head_size) else 2,), 1)
         steps = ceil_div(extent.pages, step_pages)
 
         def waves(tiling: Tiling) -> int:

@@ -10,6 +10,9 @@ fp8. When there are too few sequences to fill the card, their pages are split am
 Given `Heads` in place of queries, each block works out its own while its first pages travel. The block with a
 sequence's last page also attends to the new token, and writes it into that page in place.
 
+A latent page is fetched once, as keys and as values. A wide head's block fills a multiprocessor, and has room for 32
+query heads, so more of them are shared among blocks that read the same pages.
+
 Over 32k fp8 keys, three blocks to a multiprocessor take 34 us a layer, and four take 40. At a batch of 256, a fourth
 stage, two splits, three blocks to a multiprocessor and another order of the grid all lose to three stages.
 """
@@ -17,6 +20,7 @@ stage, two splits, three blocks to a multiprocessor and another order of the gri
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -27,18 +31,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.arrays.basics import pad_to, round_up
-from pallas_kernels.attention.heads import Heads
+from pallas_kernels.attention.heads import Heads, Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.places import Places
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import new_heads
-from pallas_kernels.attention.sm90.merge import FEW_SPLITS, SPLIT_MULTIPLE, merge_decoded
+from pallas_kernels.attention.sm90.merge import FEW_SPLITS, SPLIT_MULTIPLE, merge_decoded, with_sink
+from pallas_kernels.attention.sm90.wide import for_pieces, is_wide, piece_width, pieces
 from pallas_kernels.sm90 import mosaic
 from pallas_kernels.sm90.mosaic import WGMMA, Ref, along_columns
 from pallas_kernels.target import Target
 
 HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
 MOST_SPLITS = 64
+MOST_WIDE_QUERIES = 32
 # More than a few splits take longer to merge, so each must have this many pages.
 PAGES_OF_A_LONG_SPLIT = 8
 
@@ -50,13 +56,17 @@ def decode_attention(
     lengths: Int32[Array, " B"],
     scoring: Scoring,
     target: Target,
+    sinks: Sinks = None,
 ) -> Float[Array, "B heads D"]:
     """The pages already hold the queries' own tokens."""
     batch, heads, size = q.shape
-    grouped = q.reshape(batch, pages.kv_heads, -1, size).astype(_operand_dtype(q.dtype, pages))
-    grouped = pad_to(grouped, (round_up(heads // pages.kv_heads, 8), size))
-    means, log_weights, _ = attend_shares(grouped, pages, page_table, lengths, scoring, target)
-    return merge_decoded(means, log_weights, heads, size, q.dtype)
+    group = sharing = heads // pages.kv_heads
+    if is_wide(size):
+        group = max(count for count in range(1, MOST_WIDE_QUERIES + 1) if sharing % count == 0)
+    grouped = q.reshape(batch, -1, group, size).astype(_operand_dtype(q.dtype, pages))
+    grouped = pad_to(grouped, (round_up(group, 8), size))
+    means, log_weights, _ = attend_shares(grouped, pages, page_table, lengths, sinks, scoring, target)
+    return merge_decoded(means, log_weights, heads, pages.value_size, q.dtype)
 
 
 def decode_step(
@@ -64,8 +74,9 @@ def decode_step(
 ) -> tuple[Float[Array, "B 1 heads D"], KVPages]:
     """The kernel also works out the new tokens' heads, and caches them."""
     last_read = heads.query_heads + -(heads.query_heads // heads.kv_heads) % 8  # each group is read in eights
-    heads = dataclasses.replace(heads, terms=pad_to(heads.terms, (max(last_read, heads.terms.shape[3]), heads.size)))
-    means, log_weights, pages = attend_shares(heads, pages, places.table, places.positions[:, 0] + 1, scoring, target)
+    terms = pad_to(heads.terms, (max(last_read, heads.terms.shape[3]), heads.size))
+    heads, sinks, lengths = dataclasses.replace(heads, terms=terms, sinks=None), heads.sinks, places.positions[:, 0] + 1
+    means, log_weights, pages = attend_shares(heads, pages, places.table, lengths, sinks, scoring, target)
     return merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)[:, None], pages
 
 
@@ -73,11 +84,12 @@ def _operand_dtype(dtype: jnp.dtype, pages: KVPages) -> jnp.dtype:
     return jnp.dtype(jnp.float16) if pages.format.dtype.itemsize == 1 else dtype
 
 
-def _splits(pages: KVPages, page_table: Int32[Array, "B W"], scoring: Scoring, target: Target) -> int:
-    most_pages, streams = scoring.most_pages(page_table.shape[1]), len(page_table) * pages.kv_heads
+def _splits(streams: int, most_pages: int, head_size: int, target: Target) -> int:
     # Three blocks to a multiprocessor read long shares a fifth faster than four.
     # But a batch that is too large for that is still split in two, as long as four hold it.
     filling = max(3 * target.multiprocessors // streams, 2 if streams <= 2 * target.multiprocessors else 1)
+    if is_wide(head_size):
+        filling = target.multiprocessors // streams
     worthwhile = min(max(FEW_SPLITS, most_pages // PAGES_OF_A_LONG_SPLIT), MOST_SPLITS)
     splits = max(1, min(filling, most_pages, worthwhile))
     return splits if splits <= FEW_SPLITS else splits - splits % SPLIT_MULTIPLE
@@ -101,23 +113,27 @@ def _value_slots(shape: tuple[int, int, int], dtype: jnp.dtype, head_size: int) 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "target"))
 def attend_shares(
-    q: Float[Array, "B kv_heads G D"] | Heads,
+    q: Float[Array, "B groups G D"] | Heads,
     pages: KVPages,
     page_table: Int32[Array, "B W"],
     lengths: Int32[Array, " B"],
+    sinks: Sinks,
     scoring: Scoring,
     target: Target,
-) -> tuple[Float32[Array, "splits B kv_heads G value_size"], Float32[Array, "splits B kv_heads G"], KVPages]:
+) -> tuple[Float32[Array, "splits B groups G value_size"], Float32[Array, "splits B groups G"], KVPages]:
     """For each share of the pages, its weighted mean of the values and log2 of its total weight. Then the pages."""
     batch, kv_heads, size, dtype = len(lengths), pages.kv_heads, pages.head_size, _operand_dtype(q.dtype, pages)
     capacity, writes = page_table.shape[1] * PAGE_SIZE, isinstance(q, Heads)
-    group = round_up(q.query_heads // kv_heads, 8) if isinstance(q, Heads) else q.shape[2]
-    splits = _splits(pages, page_table, scoring, target)
-    stored, narrow = pages.format.dtype, pages.format.dtype.itemsize == 1
+    groups, group = (kv_heads, round_up(q.query_heads // kv_heads, 8)) if isinstance(q, Heads) else q.shape[1:3]
+    splits = _splits(batch * groups, scoring.most_pages(page_table.shape[1]), size, target)
+    stored, narrow, latent = pages.format.dtype, pages.format.dtype.itemsize == 1, pages.format.latent
     # wgmma's wide side is a multiple of 64, so a head of 32 or 96 brings the end of its key along, which is ignored.
-    value_size = round_up(size, 64)
+    value_size = round_up(pages.value_size, 64)
+    width = piece_width(value_size)
     # A third stage gains 3% where fp8 blocks follow one another on a multiprocessor, and nothing where all run at once.
     stages = 3 if narrow and size <= 128 and batch * kv_heads > 4 * target.multiprocessors else 2
+    if is_wide(size) and not latent and not (narrow and group <= 16):  # there is no room for a second
+        stages = 1
 
     rows = lax.bitcast_convert_type(pages.rows, stored)
     written_rows = jax.new_ref(rows) if writes else None
@@ -125,18 +141,20 @@ def attend_shares(
     def paged_attention(
         q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, lengths_gmem: Ref, *refs: Ref
     ) -> None:
-        mean_gmem, log_weight_gmem, q_smem, k_smem, v_smem, wide_smem, p_smem, new_smem, ready, q_ready = refs
+        sinks_gmem, mean_gmem, log_weight_gmem, *scratch = refs
+        q_smem, k_smem, v_smem, wide_smem, p_smem, new_smem, ready, q_ready = scratch
         rows_gmem = written_rows if writes else rows_gmem
-        part, b, h = lax.axis_index("split"), lax.axis_index("sequence"), lax.axis_index("head")
+        part, b, g = lax.axis_index("split"), lax.axis_index("sequence"), lax.axis_index("head")
+        h = g if groups == kv_heads else lax.div(g, groups // kv_heads)
         full_length = lengths_gmem[b]
-        scales = (None, None) if scales_gmem is None else (scales_gmem[h, 0], scales_gmem[h, 1])
+        scales = (None, None) if scales_gmem is None else (scales_gmem[h, 0], scales_gmem[h, 0 if latent else 1])
         k_scale, v_scale = (1.0 if scale is None else scale for scale in scales)
         length = cached = jnp.clip(full_length, 0, capacity)
         if writes:
             loaded, is_new = new_heads.load(q_gmem, b, h, group), (full_length > 0) & (full_length <= capacity)
             cached, adds_new = length - is_new.astype(jnp.int32), is_new & (part == splits - 1)
         else:
-            plgpu.copy_gmem_to_smem(q_gmem.at[b, h], q_smem, q_ready)
+            plgpu.copy_gmem_to_smem(q_gmem.at[b, g], q_smem, q_ready)
         page_count = lax.div(length + PAGE_SIZE - 1, PAGE_SIZE)
         if scoring.window is None:
             first, count = mosaic.share(page_count, part, splits)
@@ -151,7 +169,8 @@ def attend_shares(
         def fetch(index: Any, slot: Any) -> None:
             page = page_at(index)
             plgpu.copy_gmem_to_smem(page.at[:, :size], k_smem.at[slot], ready.at[slot])
-            plgpu.copy_gmem_to_smem(page.at[:, 2 * size - value_size :], v_smem.at[slot], ready.at[slot])
+            if not latent:
+                plgpu.copy_gmem_to_smem(page.at[:, 2 * size - value_size :], v_smem.at[slot], ready.at[slot])
 
         def widen(ref: Ref) -> Float[Array, "64 columns"]:
             return plgpu.layout_cast(plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_2X), WGMMA).astype(dtype)
@@ -165,29 +184,48 @@ def attend_shares(
             tokens = plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, group), 0, layout=WGMMA) + index * PAGE_SIZE
             return (tokens < cached) & (tokens >= length - scoring.window)
 
+        def add_values(sums: Float32[Array, "width G"], values: Ref) -> Float32[Array, "width G"]:
+            if is_wide(size):  # which has no registers for a fresh accumulator
+                return mosaic.multiply_onto(sums, values.T, p_smem.T)
+            return sums + mosaic.multiply(values.T, p_smem.T)
+
         def consume(index: Any, slot: Any, carry: Any) -> Any:
             out, peak, weights = carry
-            values = wide_smem if narrow else v_smem.at[slot]
+            keys, values = k_smem.at[slot], (k_smem if latent else v_smem).at[slot]
+
+            def widen_into(widened: Ref, piece: Ref) -> None:
+                widened[...] = widen(piece)
+
+            def clear(piece: Ref) -> None:
+                """An earlier sequence may have left NaN there, which a weight of 0 would not hide."""
+                piece[...] = jnp.where(written(index, width), plgpu.load(piece, layout=WGMMA), 0)
+
             if narrow:
-                values[...] = widen(v_smem.at[slot])
-
-            @pl.when((index + 1) * PAGE_SIZE > cached)
-            def _() -> None:  # an earlier sequence may have left NaN there, which a weight of 0 would not hide
-                values[...] = jnp.where(written(index, value_size), plgpu.load(values, layout=WGMMA), 0)
-
-            scores = mosaic.multiply(widen(k_smem.at[slot]) if narrow else k_smem.at[slot], q_smem.T)
+                for_pieces(widen_into, wide_smem, values)
+                values = wide_smem
+            if latent:
+                keys, values = values, values.at[:, size - latent :]
+            pl.when((index + 1) * PAGE_SIZE > cached)(lambda: for_pieces(clear, values))
+            if latent:
+                plgpu.commit_smem()
+            if keys.dtype == dtype:
+                scores = mosaic.multiply(keys, q_smem.T)
+            else:
+                pairs = zip(pieces(keys), pieces(q_smem), strict=True)
+                scores = functools.reduce(operator.add, (mosaic.multiply(widen(k), q.T) for k, q in pairs))
             scores = jnp.where(visible(index), _in_bits(scores, k_scale, scoring), HIDDEN)
             new_peak = jnp.maximum(peak, scores.max(axis=0))
             decay = jnp.exp2(peak - new_peak)
             p = jnp.exp2(scores - along_columns(new_peak, PAGE_SIZE)).astype(dtype)
             p_smem.T[...] = mosaic.transposed(p)
             plgpu.commit_smem()
-            out = out * along_columns(decay, value_size) + mosaic.multiply(values.T, p_smem.T)
+            pairs = zip(out, pieces(values), strict=True)
+            out = [add_values(sums * along_columns(decay, width), piece) for sums, piece in pairs]
             return out, new_peak, weights * along_columns(decay, PAGE_SIZE) + p.astype(jnp.float32)
 
         def nothing() -> Any:
             peak = plgpu.layout_cast(jnp.full((group,), HIDDEN, jnp.float32), mosaic.PER_COLUMN)
-            return mosaic.zeros((value_size, group)), peak, mosaic.zeros((PAGE_SIZE, group))
+            return [mosaic.zeros((width, group))] * (value_size // width), peak, mosaic.zeros((PAGE_SIZE, group))
 
         def with_queries() -> Any:
             plgpu.barrier_wait(q_ready)
@@ -207,7 +245,7 @@ def attend_shares(
             score = _in_bits(plgpu.load(products_smem, layout=mosaic.PER_COLUMN, optimized=False), k_scale, scoring)
             out = mosaic.along_rows(plgpu.load(value_smem, layout=mosaic.PER_ROW, optimized=False), group)
             is_first = plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, group), 0, layout=WGMMA) == 0
-            return lax.cond(adds_new, lambda: (out, score, jnp.where(is_first, 1.0, 0.0)), nothing)
+            return lax.cond(adds_new, lambda: ([out], score, jnp.where(is_first, 1.0, 0.0)), nothing)
 
         start = with_new_token if writes else with_queries
         out, peak, weights = mosaic.stream(first, count, ready, stages, fetch, consume, start)
@@ -219,28 +257,33 @@ def attend_shares(
                 mosaic.store(row, plgpu.load(new_smem[0], layout=new_heads.layout(size).reduce(0), optimized=False))
 
         total = jnp.maximum(weights.sum(axis=0), 1.0)  # the peak itself weighs 1, so this only lifts an empty share
-        mosaic.store(mean_gmem.at[part, b, h].T, mosaic.transposed(out * along_columns(v_scale / total, value_size)))
-        mosaic.store(log_weight_gmem.at[part, b, h], peak + jnp.log2(total))
+        if sinks_gmem is not None:
+            sink = plgpu.load(sinks_gmem.at[g], layout=mosaic.PER_COLUMN, optimized=False)
+            peak, total, v_scale = with_sink(peak, total, v_scale, sink, part)
+        for sums, piece in zip(out, pieces(mean_gmem.at[part, b, g]), strict=True):
+            mosaic.store(piece.T, mosaic.transposed(sums * along_columns(v_scale / total, width)))
+        mosaic.store(log_weight_gmem.at[part, b, g], peak + jnp.log2(total))
 
     new_token_buffers = [plgpu.SMEM((2 * size,), stored), *(plgpu.SMEM((n,), jnp.float32) for n in (group, value_size))]
-    shares = (splits, batch, kv_heads, group)
+    shares = (splits, batch, groups, group)
+    sinks = None if sinks is None else pad_to(sinks.reshape(groups, -1), (group,))
     means, log_weights = plgpu.kernel(
         paged_attention,
         out_type=(jax.ShapeDtypeStruct((*shares, value_size), jnp.float32), jax.ShapeDtypeStruct(shares, jnp.float32)),
         scratch_types=[
             mosaic.swizzled((group, size), dtype),
             mosaic.swizzled((stages, PAGE_SIZE, size), stored),
-            _value_slots((stages, PAGE_SIZE, value_size), stored, size),
-            mosaic.swizzled((PAGE_SIZE, value_size), dtype) if narrow else None,
+            None if latent else _value_slots((stages, PAGE_SIZE, value_size), stored, size),
+            mosaic.swizzled((PAGE_SIZE, max(size, value_size)), dtype) if narrow else None,
             mosaic.swizzled((group, PAGE_SIZE), dtype),
             new_token_buffers if writes else None,
-            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=1 if latent else 2, num_barriers=stages),
             plgpu.Barrier(),
         ],
-        grid=(batch, splits, kv_heads),
+        grid=(batch, splits, groups),
         grid_names=("sequence", "split", "head"),
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(q, None if writes else rows, pages.format.scales, page_table, lengths)
+    )(q, None if writes else rows, pages.format.scales, page_table, lengths, sinks)
     if written_rows is not None:
         pages = KVPages(lax.bitcast_convert_type(jax.freeze(written_rows), pages.rows.dtype), pages.format)
     return means, log_weights, pages

@@ -7,6 +7,7 @@ across its warps. That is one launch, where XLA's reductions are three. `merge_s
 import functools
 import math
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.attention.sm90 import new_heads
+from pallas_kernels.attention.sm90.wide import piece_width, pieces
 from pallas_kernels.sm90 import mosaic
 from pallas_kernels.sm90.mosaic import Ref, along_columns, along_rows
 
 FEW_SPLITS = 16
 SPLIT_MULTIPLE = 8  # the rows of a tile in `new_heads.layout`
-_SCRATCH_BYTES = 4 * 256 * 4  # for each warp, the widest head in float32
+_SCRATCH_BYTES = 4 * 256 * 4  # for each warp, the widest piece of a head in float32
+
+
+def with_sink(peak: Array, total: Array, v_scale: Any, sink: Any, part: Any) -> tuple[Array, Array, Array]:
+    """A share's peak, total weight and values' scale, once the first share has also taken in the sink."""
+    score = sink.astype(jnp.float32) * math.log2(math.e) + jnp.where(part == 0, 0, -jnp.inf)
+    new_peak = jnp.maximum(peak, score)
+    decay = jnp.exp2(peak - new_peak)
+    return new_peak, total * decay + jnp.exp2(score - new_peak), v_scale * decay
 
 
 def merge_shares(
@@ -51,11 +61,13 @@ def merge_decoded(
 
     def merge_splits(means_gmem: Ref, log_weights_gmem: Ref, out_gmem: Ref) -> None:
         (b, h, g), layout = map(lax.axis_index, ("sequence", "head", "query")), new_heads.layout(size)
-        shares = plgpu.load(means_gmem.at[:, b, h, g, value_size - size :], layout=layout, optimized=False)
-        logs = along_rows(plgpu.load(log_weights_gmem.at[:, b, h, g], layout=layout.reduce(1), optimized=False), size)
-        weights = jnp.exp2(logs - along_columns(logs.max(axis=0), splits))
-        out = out_gmem.at[b, h * group + g]
-        mosaic.store(out, ((shares * weights).sum(axis=0) / weights.sum(axis=0)).astype(dtype))
+        for index, piece in enumerate(pieces(means_gmem.at[:, b, h, g, value_size - size :])):
+            shares = plgpu.load(piece, layout=layout, optimized=False)
+            logs = plgpu.load(log_weights_gmem.at[:, b, h, g], layout=layout.reduce(1), optimized=False)
+            logs = along_rows(logs, piece_width(size))
+            weights = jnp.exp2(logs - along_columns(logs.max(axis=0), splits))
+            out = pieces(out_gmem.at[b, h * group + g])[index]
+            mosaic.store(out, ((shares * weights).sum(axis=0) / weights.sum(axis=0)).astype(dtype))
 
     return plgpu.kernel(
         merge_splits,

@@ -131,11 +131,11 @@ def _scan(
             rounded = matrix.astype(dtype)
             known = decayed(multiply(rounded, k_smem.T)).astype(dtype)
             out = decayed(multiply(rounded, q_smem.T))
-            corrections = _plus(multiply(v_smem.T, solved_smem.T), -known, solved_smem.T)
+            corrections = mosaic.multiply_onto(multiply(v_smem.T, solved_smem.T), -known, solved_smem.T)
             lasting = decayed(corrections, to_the_end=True).astype(dtype)
-            out = _plus(out, corrections.astype(dtype), scores_smem.T)
+            out = mosaic.multiply_onto(out, corrections.astype(dtype), scores_smem.T)
             mosaic.store(out_gmem.at[b, pl.ds(strip * STRIP, STRIP), h, rows].T, mosaic.transposed(out))
-            matrix = _plus(matrix * jnp.exp(whole), lasting, k_smem)
+            matrix = mosaic.multiply_onto(matrix * jnp.exp(whole), lasting, k_smem)
             store_rows(held, target, h, rows, matrix)
             return matrix
 
@@ -152,7 +152,3 @@ def _scan(
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )([q, k, v, solved, scores, sums], route)
     return out, jax.freeze(held)
-
-
-def _plus(total: Float32[Array, "64 C"], lhs: Float[Array, "64 64"], rhs: Ref) -> Float32[Array, "64 C"]:
-    return pl.run_state(lambda sums: plgpu.wgmma(sums, lhs, rhs))(plgpu.ACC.init(total))
