@@ -37,7 +37,7 @@ class Share(NamedTuple):
     def mean(self, sinks: Sinks = None) -> Float32[Array, "B T heads D"]:
         if sinks is not None:
             scores = sinks.astype(jnp.float32)[:, None]
-            peak = lax.stop_gradient(scores)
+            peak = lax.stop_gradient(jnp.maximum(scores, LOWEST_PEAK))
             return self.joined(Share(jnp.zeros_like(peak), jnp.exp(scores - peak), peak)).mean()
         return self.values / jnp.maximum(self.weight, 0.5)  # the peak weighs 1, so this only lifts an empty share
 

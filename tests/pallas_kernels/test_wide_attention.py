@@ -8,7 +8,7 @@ from tests.pallas_kernels.conftest import HOPPER, execute
 from tests.pallas_kernels.references import BF16, E4M3
 from tests.pallas_kernels.test_chunk_attention import mixed_case, rows_case
 
-LATENT = {"latent": 512, "scale": 0.07}
+LATENT = {"latent": 512, "scale": 0.05}
 # Heads, those of the cache, their size, and options.
 MODELS = {
     "qwen3.8-27b": (24, 4, 256, {}),
