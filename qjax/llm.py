@@ -1,5 +1,6 @@
 """A loaded model, ready to generate."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from qjax.engine.request_builder import RequestBuilder
 from qjax.engine.scores import Score, score_all
 from qjax.model import Decoder
 from qjax.sampling.options import Each, GenerateOptions, LibraryOptions, for_each_prompt
-from qjax.summary import Summary, summarize
+from qjax.summary import Summary, format_bytes, summarize
 from qjax.text import prompts
 from qjax.text.messages import Tool
 from qjax.text.outputs import Completion, Piece
@@ -23,6 +24,7 @@ from qjax.text.progress import progress_bar
 from qjax.text.prompts import Chat, ChatPrompt, Prompt
 from qjax.text.reply import ReplyParser, parse_reply
 from qjax.weights import saving
+from qjax.weights.adapters import adapters_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -79,6 +81,11 @@ class LLM:
         if self._tokenizer is None:
             raise AttributeError("This model was built without a tokenizer.")
         return self._tokenizer
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end a completion, as the checkpoint and its tokenizer list them. For `generate_tokens`."""
+        return self._builder.eos_token_ids
 
     @property
     def adapters(self) -> list[str]:
@@ -258,6 +265,26 @@ class LLM:
         self.engine.close()
         self._adapters.clear()
         self._summary = None
+
+    def __repr__(self) -> str:
+        if self.engine.is_closed:
+            return "LLM(closed)"
+        model, capacity = self.model, self.engine.capacity
+        config, sources = model.config, collections.Counter[str]()
+        for origin in model.origins:
+            sources[origin.source] += origin.nbytes
+        facts = {
+            "model_type": config.model_type,
+            "weights": f"{format_bytes(sources.total())} of {', '.join(name for name, _ in sources.most_common())}",
+            "dtype": model.dtype.name,
+            **({"device": str(model.device)} if model.mesh is None else {"mesh": dict(model.mesh.shape)}),
+            "max_model_len": capacity.max_model_len,
+            "max_num_seqs": capacity.max_num_seqs,
+            **({"adapted_layers": count} if (count := len(adapters_of(model))) else {}),
+            **({"adapters": self.adapters} if self.adapters else {}),
+        }
+        name = [] if config.name_or_path is None else [repr(config.name_or_path)]
+        return f"LLM({', '.join([*name, *(f'{key}={value!r}' for key, value in facts.items())])})"
 
     def __enter__(self) -> Self:
         return self

@@ -100,6 +100,8 @@ def load(
     enable_prefix_caching: bool = True,
     tensor_parallel_size: int = 1,
     mesh: Mesh | None = None,
+    tensor_axis: str | None = "model",
+    data_axis: str | tuple[str, ...] | None = "data",
     adapter: Source | None = None,
     max_loras: int | None = None,
     max_lora_rank: int | None = None,
@@ -128,7 +130,9 @@ def load(
         kv_cache_bytes: The size of the KV cache, on each device.
         enable_prefix_caching: Whether a request may reuse the cached start of an earlier one.
         tensor_parallel_size: The devices among which each layer is shared.
-        mesh: Your own devices instead. Layers are shared along its axis "model", and batches along "data".
+        mesh: Your own devices instead, with any axes.
+        tensor_axis: The mesh's axis along which layers are shared, or None.
+        data_axis: Its axis or axes along which the model's pure functions share batches, or None.
         adapter: A LoRA adapter in PEFT's format: a folder or a Hub id. It replaces any that `source` holds.
         max_loras: The most adapters that `add_adapter` may hold. Within this and `max_lora_rank`, it compiles nothing.
         max_lora_rank: Their largest rank. A limit that is not given grows when it must, which compiles again.

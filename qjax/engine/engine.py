@@ -79,6 +79,10 @@ class Engine:
         return self.runner.programs.model
 
     @property
+    def is_closed(self) -> bool:
+        return self._open_runner is None
+
+    @property
     def has_work(self) -> bool:
         """Whether `step` has anything to do, if only to take back a cancelled request's pages."""
         return self._open_runner is not None and bool(
@@ -174,11 +178,11 @@ class Engine:
                 if piece.finish_reason is not None:
                     return
 
+    @outside_any_mesh
     def use_model(self, model: Decoder) -> None:
         old, new = self.model, model
-        if (new.config.vocab_size, new.pools, new.mesh) != (old.config.vocab_size, old.pools, old.mesh) or (
-            new.config.max_position_embeddings < self.capacity.max_model_len
-        ):
+        before, after = ((each.config.vocab_size, each.pools, each.mesh, each.axes) for each in (old, new))
+        if before != after or new.config.max_position_embeddings < self.capacity.max_model_len:
             raise ValueError(
                 "The new model must have the old one's vocabulary, context, devices, windows and bytes for each page "
                 "of the KV cache. Use qjax.load for a model of another shape."

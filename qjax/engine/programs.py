@@ -56,15 +56,18 @@ class Programs:
         self.use_model(model)
 
     def use_model(self, model: Decoder) -> None:
+        """Any of its arrays that lie elsewhere, as an adapter's may, are brought to their places."""
+        placed = jax.tree.map(lambda leaf: leaf, model)
+        if not isinstance(jax.tree.leaves(model.lm_head)[0], jax.ShapeDtypeStruct):
+            shardings: Any = model.placement
+            if model.mesh is not None:
+                shardings = jax.tree.map(functools.partial(NamedSharding, model.mesh), model_specs(model))
+            placed = jax.device_put(placed, shardings)
+            if not all(map(_lies_as, *map(jax.tree.leaves, (model, placed)))):
+                model = jax.tree.map(lambda own, moved: own if _lies_as(own, moved) else moved, model, placed)
         self.model, self.placement = model, model.placement
-        plain = jax.tree.map(lambda leaf: leaf, model)
-        plain.num_tokens = model.config.vocab_size  # the engine is told that at run time
-        if model.mesh is None:
-            shardings: Any = self.placement
-        else:
-            shardings = jax.tree.map(functools.partial(NamedSharding, model.mesh), model_specs(plain))
-        is_outline = isinstance(jax.tree.leaves(model.lm_head)[0], jax.ShapeDtypeStruct)
-        self.weights, self._structure = jax.tree.flatten(plain if is_outline else jax.device_put(plain, shardings))
+        placed.num_tokens = model.config.vocab_size  # the engine is told that at run time
+        self.weights, self._structure = jax.tree.flatten(placed)
         # Kept for each form of model, so that switching between a base and its adapter compiles each only once.
         self._jobs = self._forms.setdefault((self._structure, tuple(map(_type_of, self.weights))), {})
         self._steps: dict[Shape, steps.Step] = {}
@@ -174,6 +177,12 @@ class Programs:
 def _zeros(types: Any) -> Any:
     with persistent_compiles():
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), types)
+
+
+def _lies_as(array: Any, other: jax.Array) -> bool:
+    own, wanted = getattr(array, "sharding", None), other.sharding
+    is_on_mesh = own is not None and getattr(own, "mesh", None) == getattr(wanted, "mesh", None)
+    return is_on_mesh and wanted.is_equivalent_to(array.sharding, other.ndim)
 
 
 def _type_of(array: Any) -> tuple[Any, ...]:

@@ -67,6 +67,7 @@ class RequestBuilder:
             self._added_ids = {text: i for text, i in tokenizer.get_added_vocab().items() if i < vocab_size}
             if tokenizer.eos_token_id is not None:
                 self._eos_token_ids.add(tokenizer.eos_token_id)
+        self.eos_token_ids = tuple(sorted(each for each in self._eos_token_ids if each < vocab_size))
         self._bans = Bans(defaults.rules, self._eos_token_ids, self.num_tokens, vocab_size)
 
     def encode(self, prompt: Any, name: str, *, add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:

@@ -16,11 +16,10 @@ from qjax.model.block import Block
 from qjax.model.embeddings import look_up
 from qjax.model.layer_inputs import LayerInputs
 from qjax.model.linear import Weight
-from qjax.model.mesh import WHOLE, on_each_device, state_spec
+from qjax.model.mesh import WHOLE, Axes, Devices, Tree, on_each_device, state_spec
 from qjax.model.mixers.attention import Attending
 from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, Projections
-from qjax.model.sharding import MODEL_AXIS
 from qjax.model.state import Borrowed, LayerState, Pool, State, pools_of
 
 # Layers that are alike are then traced and lowered once.
@@ -33,7 +32,7 @@ _FEW_TOKENS, _FEW_WANTED_SHARE = 128, 1 / 8
 class Decoder(nnx.Module):
     """A language model as a pytree. Every method is pure, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
 
-    Calling it and `hidden_states` are public. The other methods serve the engine.
+    Calling it, `hidden_states` and `replicate` are public. The other methods serve the engine.
     """
 
     def __init__(
@@ -43,6 +42,7 @@ class Decoder(nnx.Module):
         *,
         target: Target,
         mesh: Mesh | None,
+        axes: Axes,
         axis_name: str | None,
         embed_tokens: Weight | None,
         embed_positions: Weight | None,
@@ -57,6 +57,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.target = target
         self.mesh = mesh
+        self.axes = axes
         self.axis_name = axis_name  # along which the weights are cut, if they are
         self.dtype = dtype
         self.num_tokens = config.vocab_size  # the ids that may be generated; a table is often padded with more
@@ -159,7 +160,7 @@ class Decoder(nnx.Module):
         """For so many `pages` of each pool. On a mesh, each device has its own heads."""
         devices, sharding = 1, None
         if self.mesh is not None:
-            devices, sharding = self.mesh.shape.get(MODEL_AXIS, 1), NamedSharding(self.mesh, state_spec(self.mesh))
+            devices, sharding = self.axes.count(self.mesh), NamedSharding(self.mesh, state_spec(self.axes))
         types = tuple(block.mixer.declared.type(groups, pages[block.mixer.pool], devices) for block in self.layers)
         return jax.tree.map(lambda each: each.update(sharding=sharding), types)
 
@@ -172,12 +173,23 @@ class Decoder(nnx.Module):
     @property
     def device(self) -> jax.Device:
         """The model's device, or the first of this process's."""
-        return min(jax.tree.leaves(self.lm_head)[0].sharding.addressable_devices, key=lambda device: device.id)
+        return min(jax.tree.leaves(self.lm_head.parts)[0].sharding.addressable_devices, key=lambda device: device.id)
 
     @property
     def placement(self) -> jax.sharding.Sharding:
         """Where a step's small inputs go: to the device, or whole to each of the mesh's."""
-        return jax.tree.leaves(self.lm_head)[0].sharding if self.mesh is None else NamedSharding(self.mesh, WHOLE)
+        return NamedSharding(self.mesh, WHOLE) if self.mesh else jax.tree.leaves(self.lm_head.parts)[0].sharding
+
+    def replicate(self, tree: Tree) -> Tree:
+        """A pytree, such as an optimizer's state, with each array whole on each of the model's devices."""
+        if self.mesh is not None or isinstance(jax.tree.leaves(self.lm_head.parts)[0], jax.core.Tracer):
+            return Devices(self.mesh).whole(tree)
+
+        def moved(leaf: jax.Array) -> jax.Array:  # One that is there already stays uncommitted, as the weights are.
+            is_there = isinstance(leaf, jax.core.Tracer) or leaf.sharding == self.placement
+            return leaf if is_there else jax.device_put(leaf, self.placement)
+
+        return jax.tree.map(moved, jax.device_put(tree))
 
     def check_token_ids(self, token_ids: ArrayLike) -> Int32[Array, "B T"]:
         ids = jnp.asarray(token_ids)

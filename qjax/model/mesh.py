@@ -7,7 +7,8 @@ gives each device its own, so no leaf's layout matters. Without a mesh all of th
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -19,32 +20,62 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from checkpoints_convert import ModelConfig
 from pallas_kernels import Target, default_device
-from qjax.model.sharding import DATA_AXIS, MODEL_AXIS, Shard, possible_counts
+from qjax import checks
+from qjax.model.sharding import Shard, possible_counts
 
+MODEL_AXIS, DATA_AXIS = "model", "data"
 WHOLE = PartitionSpec()
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Those of a mesh along which layers and batches are shared. Along any other, every place does the same work."""
+
+    tensor: str | None = None
+    data: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, mesh: Mesh | None, tensor_axis: str | None, data_axis: str | Sequence[str] | None) -> "Axes":
+        """From the options of `load`. A mesh need not have the axes that they name by default."""
+        data = () if data_axis is None else tuple(data_axis) if checks.is_list(data_axis) else (data_axis,)
+        names = () if mesh is None else mesh.axis_names
+        for option, given, usual in (("tensor_axis", [tensor_axis], MODEL_AXIS), ("data_axis", data, DATA_AXIS)):
+            if unknown := [name for name in given if name not in (*names, usual, None)]:
+                expected = "left out without a mesh" if mesh is None else f"one of the mesh's axes {names}, or None"
+                raise checks.refusal(option, expected, unknown[0])
+        axes = cls(tensor_axis if tensor_axis in names else None, tuple(str(name) for name in data if name in names))
+        if len({axes.tensor, *axes.data}) <= len(axes.data):
+            raise ValueError(
+                f"tensor_axis={tensor_axis!r} and data_axis={data_axis!r} name an axis twice. Either may be None."
+            )
+        return axes
+
+    def count(self, mesh: Mesh | None) -> int:
+        """The devices among which each layer is shared."""
+        return 1 if mesh is None or self.tensor is None else mesh.shape[self.tensor]
+
+
 class PerDevice(nnx.Module):
-    """A pytree of which each device along the model axis has its own. Every leaf has that axis in front."""
+    """A pytree of which each device along the tensor axis has its own. Every leaf has that axis in front."""
 
     def __init__(self, stacked: Any) -> None:
         self.stacked = nnx.data(stacked)
 
 
-def choose_mesh(config: ModelConfig, size: int, mesh: Mesh | None) -> Mesh | None:
+def choose_mesh(config: ModelConfig, size: int, mesh: Mesh | None, axes: Axes) -> tuple[Mesh | None, Axes]:
     """The user's mesh, or one of `size` devices, or None for one device."""
     count, option = size, f"tensor_parallel_size={size}"
     if mesh is not None:
-        count = mesh.shape.get(MODEL_AXIS, 1)
+        count = axes.count(mesh)
         if size not in (1, count):
-            raise ValueError(f"{option} disagrees with the mesh, whose {MODEL_AXIS!r} axis has {count}. Leave it out.")
-        option = f"A {MODEL_AXIS!r} axis of {count}"
+            raise ValueError(f"{option} disagrees with the mesh, whose tensor_axis has {count}. Leave it out.")
+        option = f"A {axes.tensor!r} axis of {count}"
     if count not in (possible := possible_counts(config)):
         raise ValueError(f"{option} does not divide this model's heads and MLP. Use one of {possible}.")
     if mesh is not None or size == 1:
-        return mesh
+        return mesh, axes
     platform = default_device().platform
     devices = jax.local_devices(backend=platform)
     if size > len(devices):
@@ -53,17 +84,12 @@ def choose_mesh(config: ModelConfig, size: int, mesh: Mesh | None) -> Mesh | Non
             raise ValueError(f"{option} needs that many devices, and JAX sees {len(devices)}.")
         if size < len(devices):
             raise ValueError(f"{option} spans hosts, so it must take all {len(devices)} devices. Or pass a mesh.")
-    return Mesh(np.array(devices[:size]), (MODEL_AXIS,))
+    return Mesh(np.array(devices[:size]), (MODEL_AXIS,)), Axes(MODEL_AXIS)
 
 
-def cut_along(mesh: Mesh, *axes: str) -> PartitionSpec:
-    """An array's first axis cut along those of `axes` that the mesh has."""
-    return PartitionSpec(tuple(axis for axis in axes if axis in mesh.shape) or None)
-
-
-def state_spec(mesh: Mesh, *group_axes: str) -> PartitionSpec:
+def state_spec(axes: Axes, group_axes: tuple[str, ...] = ()) -> PartitionSpec:
     """Each device has its own heads of a layer's state."""
-    return PartitionSpec(*cut_along(mesh, *group_axes), None, *cut_along(mesh, MODEL_AXIS))
+    return PartitionSpec(group_axes or None, None, axes.tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +97,11 @@ class Devices:
     """Brings arrays to where a model will run. A `PerDevice` is typed as what it holds, as layers will see it."""
 
     mesh: Mesh | None
+    axes: Axes = Axes()
 
     @property
     def first(self) -> Shard:
-        return Shard(0, 1 if self.mesh is None else self.mesh.shape.get(MODEL_AXIS, 1))
+        return Shard(0, self.axes.count(self.mesh), axis=self.axes.tensor)
 
     def whole(self, tree: Tree) -> Tree:
         """A copy on every device."""
@@ -94,7 +121,7 @@ class Devices:
         """Each device gets its `part`, and nothing else. A host makes only those of its own devices."""
         if self.mesh is None:
             return jax.device_put(part(self.first))
-        count, sharding = self.first.count, NamedSharding(self.mesh, cut_along(self.mesh, MODEL_AXIS))
+        count, sharding = self.first.count, NamedSharding(self.mesh, PartitionSpec(self.axes.tensor))
         slices: Any = sharding.addressable_devices_indices_map((count,))
         places = {device: run.start or 0 for device, (run,) in slices.items()}
         parts = {index: part(Shard(index, count)) for index in set(places.values())}
@@ -109,7 +136,7 @@ class Devices:
         """`function(parts, target, *settings)` on each device, for what `each` gave. Each setting compiles once."""
         compiled = jax.jit(_applied, static_argnums=(0, 1, 2), compiler_options=target.compiler_options)
         # Unless it waits, the host runs ahead, and many layers' unprepared copies pile up on the device.
-        return jax.block_until_ready(compiled(self.mesh, function, (target, *settings), parts))
+        return jax.block_until_ready(compiled(self, function, (target, *settings), parts))
 
 
 class TracedDevices(Devices):
@@ -123,31 +150,31 @@ class TracedDevices(Devices):
         return own if self.mesh is None else cast(Tree, PerDevice(jax.tree.map(lambda a: jnp.stack([a] * count), own)))
 
     def apply(self, function: Callable[..., Tree], parts: Any, target: Target, *settings: Any) -> Tree:
-        return _traced(self.mesh, function, (target, *settings), parts)
+        return _traced(self, function, (target, *settings), parts)
 
 
 def model_specs(model: Any) -> Any:
     """A prefix of the model's tree, which says how each part lies on its mesh."""
-    cut = cut_along(model.mesh, MODEL_AXIS)
+    cut = PartitionSpec(model.axes.tensor)
     return jax.tree.map(lambda node: cut if _is_cut(node) else WHOLE, model, is_leaf=_is_cut)
 
 
-def _applied(mesh: Mesh | None, function: Callable[..., Any], settings: tuple, parts: Any) -> Any:
-    if mesh is None:
+def _applied(devices: Devices, function: Callable[..., Any], settings: tuple, parts: Any) -> Any:
+    if devices.mesh is None:
         return function(parts, *settings)
 
     def own(parts: Any) -> PerDevice:
         return PerDevice(jax.tree.map(lambda leaf: leaf[None], function(_own(parts), *settings)))
 
-    cut = cut_along(mesh, MODEL_AXIS)
-    return jax.shard_map(own, mesh=mesh, in_specs=cut, out_specs=cut, check_vma=False)(parts)
+    cut = PartitionSpec(devices.axes.tensor)
+    return jax.shard_map(own, mesh=devices.mesh, in_specs=cut, out_specs=cut, check_vma=False)(parts)
 
 
 _traced = jax.jit(_applied, static_argnums=(0, 1, 2))
 
 
 def every_part(tree: Tree) -> list[Tree]:
-    """What each device along the model axis holds of a `PerDevice`, on the host. Anything else is one part."""
+    """What each device along the tensor axis holds of a `PerDevice`, on the host. Anything else is one part."""
     if not isinstance(tree, PerDevice):
         return [tree]
     stacked = jax.tree.map(on_host, tree.stacked)
@@ -181,7 +208,7 @@ def on_each_device(*, cuts_batch: bool) -> Callable[[Function], Function]:
     """Runs `function(model, ...)` as one program in which each device sees a model of its own, with no mesh.
 
     Keyword-only arguments are static. The others and the result have the batch in front, which `cuts_batch` shares
-    along the data axis. A function that takes a `state` returns `(result, state)`.
+    along the data axes. A function that takes a `state` returns `(result, state)`.
     """
 
     def decorate(function: Any) -> Any:
@@ -205,9 +232,9 @@ def on_each_device(*, cuts_batch: bool) -> Callable[[Function], Function]:
 def _mapped(function: Callable[..., Any], cuts_batch: bool, settings: tuple, model: Any, arrays: dict[str, Any]) -> Any:
     mesh = model.mesh
     batch = len(jax.tree.leaves({name: value for name, value in arrays.items() if name != "state"})[0])
-    # A batch that the data axis does not divide is computed whole at every place along it.
-    axes = (DATA_AXIS,) if cuts_batch and batch % mesh.shape.get(DATA_AXIS, 1) == 0 else ()
-    rows, pages = cut_along(mesh, *axes), state_spec(mesh, *axes)
+    # A batch that the data axes do not divide is computed whole at every place along them.
+    axes = model.axes.data if cuts_batch and batch % math.prod(map(mesh.shape.get, model.axes.data)) == 0 else ()
+    rows, pages = PartitionSpec(axes or None), state_spec(model.axes, axes)
     specs = model_specs(model), {name: pages if name == "state" else rows for name in arrays}
 
     def own(model: Any, arrays: dict[str, Any]) -> Any:

@@ -10,7 +10,6 @@ from jaxtyping import Int32
 from checkpoints_convert import ModelConfig, spec
 from pallas_kernels import QuantizedArray, ceil_div, concatenate_rows, slice_columns, slice_rows, take_rows
 
-MODEL_AXIS, DATA_AXIS = "model", "data"
 Order = Int32[np.ndarray, " size"]
 
 
@@ -22,7 +21,7 @@ def possible_counts(config: ModelConfig) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """Device `index` of `count` along the mesh's model axis. One device is the trivial case.
+    """Device `index` of `count` along the mesh's tensor `axis`. One device is the trivial case.
 
     Attributes:
         sections: The sizes of the runs of rows that are each shared out by themselves, if there are several.
@@ -31,10 +30,11 @@ class Shard:
     index: int = 0
     count: int = 1
     sections: tuple[int, ...] = ()
+    axis: str | None = None
 
     @property
     def axis_name(self) -> str | None:
-        return MODEL_AXIS if self.count > 1 else None
+        return self.axis if self.count > 1 else None
 
     def under(self, cut: spec.Cut) -> "Shard":
         """With more devices than there are parts, such as KV heads, neighbours hold the same one."""

@@ -9,7 +9,6 @@ import numpy as np
 from checkpoints_convert import LowRank, StoredAdapter, UnsupportedError
 from pallas_kernels import QuantizedArray
 from qjax.model.decoder import Decoder
-from qjax.model.mesh import Devices
 from qjax.model.projections import Adapter
 from qjax.weights.export import unfused_tensors
 
@@ -21,7 +20,7 @@ def adapters_of(model: Decoder) -> dict[str, Adapter]:
 
 def with_adapters(model: Decoder, adapters: Mapping[str, Adapter]) -> Decoder:
     """A model that shares this one's weights, and has these adapters and no others."""
-    model, placed = jax.tree.map(lambda leaf: leaf, model), Devices(model.mesh).whole(dict(adapters))
+    model, placed = jax.tree.map(lambda leaf: leaf, model), model.replicate(dict(adapters))
     for path, module, index in model.projections():
         module.adapters = (*module.adapters[:index], placed.get(path), *module.adapters[index + 1 :])
     return model

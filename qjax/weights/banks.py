@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int32
 
 from checkpoints_convert import StoredAdapter, spec
 from qjax.model.banks import Bank, Room
 from qjax.model.decoder import Decoder
-from qjax.model.mesh import Devices, PerDevice, cut_along, every_part
+from qjax.model.mesh import Devices, PerDevice, every_part
 from qjax.model.projections import ColumnParallel, Projections
-from qjax.model.sharding import MODEL_AXIS, Shard
+from qjax.model.sharding import Shard
 from qjax.weights.adapters import fitted_changes
 
 # A pair of factors for each module. On a mesh, each has the tensor axis in front.
@@ -53,10 +53,7 @@ def bank_types(model: Decoder, room: Room) -> Banks:
     """The model may be an outline."""
     front, sharding = (), model.placement
     if model.mesh is not None:
-        front, sharding = (
-            (Devices(model.mesh).first.count,),
-            NamedSharding(model.mesh, cut_along(model.mesh, MODEL_AXIS)),
-        )
+        front, sharding = (model.axes.count(model.mesh),), NamedSharding(model.mesh, PartitionSpec(model.axes.tensor))
 
     def typed(module: Projections, size: int) -> jax.ShapeDtypeStruct:
         shape = *front, room.slots, len(module.shapes) * room.rank, size
@@ -87,7 +84,7 @@ def slot_contents(model: Decoder, adapter: HostAdapter, rank: int) -> Banks:
                 start = stop
             return a, b
 
-        parts: Any = Devices(model.mesh).each(part)
+        parts: Any = Devices(model.mesh, model.axes).each(part)
         return parts if model.mesh is None else parts.stacked
 
     with jax.default_device(model.device):

@@ -30,19 +30,19 @@ def build_model(
     checkpoint: Checkpoint, options: ModelOptions, on_tensor: Callable[[], object] | None = None
 ) -> Decoder:
     """`on_tensor` is called for each tensor."""
-    mesh = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh)
+    mesh, axes = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh, options.axes)
     adapter = None if options.adapter is None else read_adapter(options.adapter)
     if why := options.target.unused_kernels:
         warnings.warn(f"qjax runs on its slower XLA backend here: {why}.", stacklevel=4)
     with ReadAhead(checkpoint.tensors, on_tensor, on_host=mesh is not None) as reader:
-        model = _decoder(WeightLoader(checkpoint, options, Devices(mesh), reader))
+        model = _decoder(WeightLoader(checkpoint, options, Devices(mesh, axes), reader))
     return model if adapter is None else with_stored_adapter(model, adapter)
 
 
 def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
     """What `build_model` should give before any adapter, with `jax.ShapeDtypeStruct`s for leaves. It reads nothing."""
-    mesh = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh)
-    load = WeightLoader(checkpoint, options, TracedDevices(mesh), Outlines(checkpoint.tensors))
+    mesh, axes = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh, options.axes)
+    load = WeightLoader(checkpoint, options, TracedDevices(mesh, axes), Outlines(checkpoint.tensors))
     model = jax.eval_shape(lambda: _decoder(load))
     alone = jax.device_put(np.int32(0), default_device()).sharding
 
@@ -74,6 +74,7 @@ def build_ends(load: WeightLoader, layers: Iterable[Block]) -> Decoder:
         load.dtype,
         target=load.target,
         mesh=load.devices.mesh,
+        axes=load.devices.axes,
         axis_name=load.devices.first.axis_name,
         lm_head=load.column_parallel("lm_head"),
         embed_tokens=load.table("embed_tokens") if "embed_tokens" in load else None,

@@ -32,7 +32,7 @@ from qjax.model.mesh import Devices
 from qjax.model.mlps.experts import StackedLinear
 from qjax.model.origins import Origin, Place, places_in
 from qjax.model.projections import ColumnParallel, RowParallel
-from qjax.model.sharding import MODEL_AXIS, Order, Shard
+from qjax.model.sharding import Order, Shard
 from qjax.model.state import declaration, pools_of
 from qjax.weights.options import ModelOptions
 from qjax.weights.read_ahead import Outlines, ReadAhead
@@ -219,8 +219,8 @@ class WeightLoader:
     def _by_columns(self, role: str, whole: Projection, norm: Norm | None, gathers: bool) -> RowParallel:
         (height, width), order, count = whole.weight.shape, self._act_order(whole), self.devices.first.count
         inputs = None if gathers else whole.inputs
-        if inputs is not None and count > 1:
-            inputs, _ = inputs.across(MODEL_AXIS, width // count)
+        if inputs is not None and (axis_name := self.devices.first.axis_name):
+            inputs, _ = inputs.across(axis_name, width // count)
         module = RowParallel(
             {role: (height, width)},
             self._linear({role: lambda shard: Projection(shard.columns(whole.weight), None, inputs)}),

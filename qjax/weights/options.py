@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from checkpoints_convert import spec
 from pallas_kernels import Target
-from qjax.model.sharding import DATA_AXIS, MODEL_AXIS
+from qjax.model.mesh import DATA_AXIS, MODEL_AXIS, Axes
 from qjax.weights.recipes import Quantization, Recipe, Rounding
 
 DTYPES = {"bfloat16": jnp.bfloat16, "float16": jnp.float16, "half": jnp.float16, "float32": jnp.float32}
@@ -27,6 +27,8 @@ class ModelOptions:
     attention_backend: str = "auto"
     tensor_parallel_size: int = 1
     mesh: Mesh | None = None
+    tensor_axis: str | None = MODEL_AXIS
+    data_axis: str | Sequence[str] | None = DATA_AXIS
     adapter: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
@@ -37,10 +39,13 @@ class ModelOptions:
         self._check("kv_cache_dtype", ("auto", "model", *FP8_CACHES))
         if isinstance(size := self.tensor_parallel_size, bool) or not isinstance(size, int | np.integer) or size < 1:
             raise ValueError(f"tensor_parallel_size must be a positive integer; got {self.tensor_parallel_size!r}")
-        is_usable = isinstance(self.mesh, Mesh) and set(self.mesh.shape) <= {DATA_AXIS, MODEL_AXIS}
-        if self.mesh is not None and not is_usable:
+        if not isinstance(self.mesh, Mesh | None):
+            raise ValueError(f"mesh must be a jax.sharding.Mesh; got {self.mesh!r}")
+        is_unused = self.axes == Axes() and (self.tensor_axis, self.data_axis) == (MODEL_AXIS, DATA_AXIS)
+        if is_unused and self.mesh is not None and self.mesh.size > 1:
             raise ValueError(
-                f"mesh must be a jax.sharding.Mesh with no axes but {MODEL_AXIS!r} and {DATA_AXIS!r}; got {self.mesh!r}"
+                f"This mesh has no axis {MODEL_AXIS!r} or {DATA_AXIS!r}. Say which of {self.mesh.axis_names} shares "
+                "layers with tensor_axis=, or batches with data_axis=. With None for both, every device does all."
             )
         if not isinstance(self.adapter, str | os.PathLike | None):
             raise ValueError(f"adapter must be a folder or a Hub id; got {self.adapter!r}")
@@ -56,9 +61,13 @@ class ModelOptions:
         return Target.of(self.backend, self.attention_backend)
 
     @property
+    def axes(self) -> Axes:
+        return Axes.of(self.mesh, self.tensor_axis, self.data_axis)
+
+    @property
     def model_devices(self) -> int:
         """The devices among which the weights are shared."""
-        return self.tensor_parallel_size if self.mesh is None else self.mesh.shape.get(MODEL_AXIS, 1)
+        return self.tensor_parallel_size if self.mesh is None else self.axes.count(self.mesh)
 
     def roundings(self, config: spec.ModelConfig) -> dict[str, Rounding]:
         """By the name of each weight that `quantization` covers."""

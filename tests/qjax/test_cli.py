@@ -112,9 +112,11 @@ def test_every_option_has_a_flag():
         "max_loras",
         "max_lora_rank",
         "mesh",
+        "tensor_axis",
+        "data_axis",
         "continue_final_message",
     }
-    assert load_options - set(inspect.signature(cli.serve).parameters) == {"mesh"}
+    assert load_options - set(inspect.signature(cli.serve).parameters) == {"mesh", "tensor_axis", "data_axis"}
 
 
 def test_each_side_of_a_comparison_gets_its_own_flags(command, monkeypatch):

@@ -193,7 +193,10 @@ def test_impossible_sizes_and_meshes_are_refused(zoo):
         ({"tensor_parallel_size": 0}, "positive integer"),
         ({"mesh": mesh_of(1, 3)}, r"axis of 3 does not divide.*\[1, 2, 4\]"),
         ({"mesh": mesh_of(1, 2), "tensor_parallel_size": 4}, "disagrees with the mesh"),
-        ({"mesh": jax.make_mesh((2,), ("x",))}, "no axes but 'model' and 'data'"),
+        ({"mesh": jax.make_mesh((2,), ("x",))}, "no axis 'model' or 'data'"),
+        ({"mesh": mesh_of(1, 2), "tensor_axis": "tp"}, r"tensor_axis must be one of the mesh's axes \('data', 'model'"),
+        ({"mesh": mesh_of(1, 2), "data_axis": ("data", "model")}, "name an axis twice"),
+        ({"data_axis": "fsdp"}, "data_axis must be left out without a mesh"),
         ({"mesh": jax.devices()}, "must be a jax.sharding.Mesh"),
     ]:
         with pytest.raises(ValueError, match=message):
