@@ -4,6 +4,7 @@ from checkpoints_convert import spec
 from checkpoints_convert.checkpoint import Checkpoint, GenerationDefaults, KVScales, Sparsity, StoredTensor
 from checkpoints_convert.errors import CheckpointError, UnsupportedError, some_of
 from checkpoints_convert.files.sources import resolve
+from checkpoints_convert.formats.hf.arrays import read_arrays
 from checkpoints_convert.formats.hf.kv_scales import read_kv_scales_file
 from checkpoints_convert.formats.hf_writer.folder import check_hf_destination
 from checkpoints_convert.formats.hf_writer.writer import write_hf_folder
@@ -35,6 +36,7 @@ __all__ = [
     "random_checkpoint",
     "read_adapter",
     "read_adapter_files",
+    "read_arrays",
     "read_config",
     "read_kv_scales_file",
     "read_source",

@@ -25,6 +25,7 @@ from qjax.text.prompts import Chat, ChatPrompt, Prompt
 from qjax.text.reply import ReplyParser, parse_reply
 from qjax.weights import saving
 from qjax.weights.adapters import adapters_of
+from qjax.weights.updating import with_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -74,6 +75,14 @@ class LLM:
             raise ValueError("The new model's linear layers differ from the old one's. Remove the adapters first.")
         self.engine.use_model(model)
         self._renew_summary()
+
+    def update_weights(self, tree: Any) -> None:
+        """Takes float weights by their Hugging Face names, all or some, and quantizes each as its layer is.
+
+        `tree` is a flat or nested dict of JAX or NumPy arrays, none of which is kept. This assigns `llm.model`, unless
+        it raises. Only the first call with such a tree compiles.
+        """
+        self.model = with_weights(self.model, tree)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":

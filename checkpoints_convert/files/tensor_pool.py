@@ -86,6 +86,10 @@ class TensorPool:
     def names(self) -> Collection[str]:
         return self._tensors.keys()
 
+    @property
+    def unused(self) -> Collection[str]:
+        return self._unused
+
     def peek(self, name: str) -> RawTensor:
         if name not in self._tensors:
             raise CheckpointError(f"{self.label} has no tensor {name}, which its config calls for")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels import Places, Texts
 
@@ -15,6 +15,7 @@ class Batch(NamedTuple):
     Attributes:
         tables: For each of the model's pools, the pages of each sequence.
         wanted: The tokens that get logits, counted through all rows. None is all.
+        embeds: In place of the tokens' own embeddings.
     """
 
     token_ids: Int32[Array, "B T"]
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     tables: tuple[Int32[Array, "sequences W"], ...] = ()
     strips: Int32[Array, " T/64"] | None = None
     wanted: Int32[Array, " R"] | None = None
+    embeds: Float32[Array, "B T width"] | None = None
 
     @classmethod
     def of_texts(

@@ -13,7 +13,7 @@ from checkpoints_convert import ModelConfig
 from pallas_kernels import Norm, Sum, Target
 from qjax.model.batch import Batch
 from qjax.model.block import Block
-from qjax.model.embeddings import look_up
+from qjax.model.embeddings import check_embeds, look_up
 from qjax.model.layer_inputs import LayerInputs
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, Axes, Devices, Tree, on_each_device, state_spec
@@ -32,7 +32,7 @@ _FEW_TOKENS, _FEW_WANTED_SHARE = 128, 1 / 8
 class Decoder(nnx.Module):
     """A language model as a pytree. Every method is pure, for use under `jax.jit`, `jax.grad` and `jax.vmap`.
 
-    Calling it, `hidden_states` and `replicate` are public. The other methods serve the engine.
+    Calling it, `embed`, `hidden_states` and `replicate` are public. The other methods serve the engine.
     """
 
     def __init__(
@@ -74,11 +74,12 @@ class Decoder(nnx.Module):
 
     def __call__(
         self,
-        token_ids: Int[ArrayLike, "B T"],
+        token_ids: Int[ArrayLike, "B T"] | None = None,
         attention_mask: Shaped[ArrayLike, "B T"] | None = None,
         positions: Int[ArrayLike, "B T"] | None = None,
         *,
         segment_ids: Int[ArrayLike, "B T"] | None = None,
+        inputs_embeds: Float[ArrayLike, "B T width"] | None = None,
     ) -> Float32[Array, "B T vocab"]:
         """The logits after each token, with no cache.
 
@@ -87,19 +88,25 @@ class Decoder(nnx.Module):
             positions: By default, each token's count of unmasked tokens before it in its text. Without
                 `segment_ids`, a new text begins where they start again.
             segment_ids: Packs several texts into a row. Tokens with equal ids are a text, which sees no other.
+            inputs_embeds: In place of `embed(token_ids)`. A model with embeddings for each layer needs the ids too.
         """
-        return self._all_logits(self.check_texts(token_ids, attention_mask, positions, segment_ids))
+        return self._all_logits(self.check_texts(token_ids, attention_mask, positions, segment_ids, inputs_embeds))
 
     def hidden_states(
         self,
-        token_ids: Int[ArrayLike, "B T"],
+        token_ids: Int[ArrayLike, "B T"] | None = None,
         attention_mask: Shaped[ArrayLike, "B T"] | None = None,
         positions: Int[ArrayLike, "B T"] | None = None,
         *,
         segment_ids: Int[ArrayLike, "B T"] | None = None,
+        inputs_embeds: Float[ArrayLike, "B T width"] | None = None,
     ) -> tuple[Float32[Array, "B T width"], ...]:
         """As in `transformers`: each layer's input, the embeddings first, and then what the head is given."""
-        return self._hidden_states(self.check_texts(token_ids, attention_mask, positions, segment_ids))
+        return self._hidden_states(self.check_texts(token_ids, attention_mask, positions, segment_ids, inputs_embeds))
+
+    def embed(self, token_ids: Int[ArrayLike, "B T"]) -> Float32[Array, "B T width"]:
+        """As in `transformers`: the tokens' embeddings with any scale, before any projection or learned positions."""
+        return self._look_up(self.check_token_ids(token_ids))
 
     @on_each_device(cuts_batch=False)
     def step(self, batch: Batch, state: State) -> tuple[Float32[Array, "R vocab"], State]:
@@ -202,9 +209,15 @@ class Decoder(nnx.Module):
         return ids.astype(jnp.int32)
 
     def check_texts(
-        self, token_ids: ArrayLike, mask: ArrayLike | None, positions: ArrayLike | None, segment_ids: ArrayLike | None
+        self,
+        token_ids: ArrayLike | None,
+        mask: ArrayLike | None,
+        positions: ArrayLike | None,
+        segment_ids: ArrayLike | None,
+        inputs_embeds: ArrayLike | None = None,
     ) -> Batch:
-        ids = self.check_token_ids(token_ids)
+        ids, embeds = check_embeds(self.config, token_ids, inputs_embeds)
+        ids = self.check_token_ids(ids)
 
         def per_token(name: str, values: ArrayLike | None, *, integers: bool = True) -> Shaped[Array, "B T"] | None:
             if values is None:
@@ -222,7 +235,7 @@ class Decoder(nnx.Module):
             last = ids.shape[1] - 1 if positions is None and segment_ids is None else known_values(batch.positions)
             if last is not None and np.max(last) >= (limit := self.config.max_position_embeddings):
                 raise ValueError(f"this model has learned {limit} positions, too few for {np.max(last) + 1} tokens")
-        return batch
+        return batch._replace(embeds=embeds)
 
     @on_each_device(cuts_batch=True)
     def _all_logits(self, batch: Batch) -> Float32[Array, "B T vocab"]:
@@ -238,12 +251,14 @@ class Decoder(nnx.Module):
         x = x.normed(self.final_norm)
         return x if self.project_out is None else self.project_out(x)[0]
 
-    def _embed(self, batch: Batch) -> Sum:
-        config = self.config
+    @on_each_device(cuts_batch=True)
+    def _look_up(self, token_ids: Int32[Array, "B T"]) -> Float32[Array, "B T width"]:
         table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
-        x: Float[Array, "B T width"] = look_up(table, batch.token_ids, config.vocab_size, self.axis_name)
-        if config.embedding_scale != 1:
-            x *= float(self.dtype.type(config.embedding_scale))  # rounded, as Gemma was trained
+        x, scale = look_up(table, token_ids, self.config.vocab_size, self.axis_name), self.config.embedding_scale
+        return x if scale == 1 else x * float(self.dtype.type(scale))  # rounded, as Gemma was trained
+
+    def _embed(self, batch: Batch) -> Sum:
+        config, x = self.config, self._look_up(batch.token_ids) if batch.embeds is None else batch.embeds
         if self.project_in is not None:
             x = self.project_in.product(x.astype(self.dtype), jnp.float32)
         if self.embed_positions is not None and config.position_offset is not None:

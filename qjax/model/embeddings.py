@@ -2,8 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float32, Int32
 
+from checkpoints_convert import ModelConfig
 from pallas_kernels import QuantizedArray, take_rows
 from qjax.model.linear import Weight
 
@@ -24,3 +26,23 @@ def look_up(table: Weight, ids: Int32[Array, "B T"], size: int, axis_name: str |
         return own_rows(ids, jnp.nan)
     rows = jax.lax.psum(own_rows(ids - jax.lax.axis_index(axis_name) * table.shape[0], 0), axis_name)
     return jnp.where(((ids >= 0) & (ids < size))[..., None], rows, jnp.nan)
+
+
+def check_embeds(
+    config: ModelConfig, token_ids: ArrayLike | None, inputs_embeds: ArrayLike | None
+) -> tuple[ArrayLike, Float32[Array, "B T width"] | None]:
+    """With zeros for ids that were not given."""
+    if inputs_embeds is None:
+        if token_ids is None:
+            raise ValueError("Give token_ids or inputs_embeds.")
+        return token_ids, None
+    embeds, width = jnp.asarray(inputs_embeds), config.head.shape[1]
+    tokens = embeds.shape[:2] if token_ids is None else np.shape(token_ids)
+    if embeds.ndim != 3 or embeds.shape != (*tokens, width) or not jnp.issubdtype(embeds.dtype, jnp.floating):
+        expected = ", ".join(map(str, ("batch", "tokens") if token_ids is None else tokens))
+        raise ValueError(
+            f"inputs_embeds must be floats of shape [{expected}, {width}]; got {embeds.dtype}{[*embeds.shape]}"
+        )
+    if token_ids is None and config.layer_input_size:
+        raise ValueError("This model looks each token up again for every layer, so give token_ids with inputs_embeds.")
+    return np.zeros(tokens, np.int32) if token_ids is None else token_ids, embeds.astype(jnp.float32)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from checkpoints_convert import Sparsity, StoredTensor, spec
@@ -21,6 +22,7 @@ class Origin:
     Attributes:
         source: Its stored form, such as "Q4_K".
         blocks: Those of its grids.
+        dtypes: That of float weights, or those of the factors of the scale.
         no_kernel: Why it is not on a kernel, if it is not.
         place: The attributes and indices that lead from the model to what holds it.
         index: Which of that holder's tensors it is.
@@ -32,6 +34,7 @@ class Origin:
     scheme: Scheme | None
     blocks: tuple[tuple[int, int], ...]
     nbytes: int
+    dtypes: tuple[np.dtype, ...]
     no_kernel: str | None = None
     place: Place = ()
     index: int = 0
@@ -39,9 +42,10 @@ class Origin:
     @classmethod
     def of(cls, tensor: spec.Tensor, weight: Weight, stored: StoredTensor, source: str) -> "Origin":
         if not isinstance(weight, QuantizedArray):
-            return cls(tensor, source, stored.sparsity, None, (), weight.size * weight.dtype.itemsize)
+            return cls(tensor, source, stored.sparsity, None, (), weight.size * weight.dtype.itemsize, (weight.dtype,))
         blocks = tuple(grid.block for grid in weight.grids)
-        return cls(tensor, source, stored.sparsity, weight.scheme, blocks, weight.nbytes)
+        dtypes = tuple(grid.values.dtype for grid in weight.scale)
+        return cls(tensor, source, stored.sparsity, weight.scheme, blocks, weight.nbytes, dtypes)
 
     def holder(self, model: nnx.Module) -> Any:
         def enter(node: Any, key: str | int) -> Any:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float32, Int, Int32
+from jaxtyping import Array, Float, Float32, Int, Int32
 
 from pallas_kernels import Sum, ceil_div, pad_to
 from qjax import checks
@@ -23,6 +23,7 @@ def token_logprobs(
     lengths: Int[ArrayLike, " B"],
     *,
     segment_ids: Int[ArrayLike, "B T"] | None = None,
+    inputs_embeds: Float[ArrayLike, "B T width"] | None = None,
     temperature: ArrayLike = 1.0,
     remat: bool = True,
 ) -> Float32[Array, "B T-1"]:
@@ -34,6 +35,7 @@ def token_logprobs(
         lengths: The tokens in each row, which is padded on the right.
         segment_ids: Packs several texts into a row. Tokens with equal ids are a text, which is scored as if alone, so
             its first token gets 0.
+        inputs_embeds: What the model reads in place of `model.embed(token_ids)`. It still predicts `token_ids`.
         temperature: Divides the logits. One number, or one for each row.
         remat: The backward pass runs each layer again, so that only one's activations are held at a time.
     """
@@ -43,7 +45,7 @@ def token_logprobs(
         raise ValueError("token_ids needs two columns or more, since nothing predicts the first token")
     # Causality hides the padding, but it must not lengthen a packed text past the positions that a model has learned.
     real = None if segment_ids is None else lengths[:, None] > np.arange(token_ids.shape[1])
-    texts = model.check_texts(token_ids, real, None, segment_ids)
+    texts = model.check_texts(token_ids, real, None, segment_ids, inputs_embeds)
     return _compiled_logprobs(model, texts, lengths, heat, remat=checks.flag("remat", remat))
 
 

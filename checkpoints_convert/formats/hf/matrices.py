@@ -19,6 +19,10 @@ class MatrixReader:
         self._stored_paths = {name.rpartition(".")[0] for name in pool.names}
         self._fused: dict[str, Converted] = {}
 
+    def has(self, tensor: Tensor, leaf: str) -> bool:
+        """Whether its "weight" or its "bias" is there, or that of any of its experts."""
+        return any(f"{self._location(tensor, path)[0]}.{leaf}" in self._pool for path in tensor.unstacked)
+
     def weight(self, tensor: Tensor) -> Converted:
         if tensor.kind != "experts":
             return self._matrix(tensor, tensor.path)

@@ -23,6 +23,7 @@ from qjax.model.banks import Room
 from qjax.model.state import Pool
 from qjax.sampling.options import Sampling
 from qjax.weights.banks import HostAdapter
+from tests.families import tiny_models
 from tests.qjax.engine.conftest import compiles  # noqa: F401
 from tests.qjax.model.models import build, needs_devices, needs_kernels, outline
 from tests.qjax.model.test_sharding import CASES, awkward_checkpoint
@@ -196,6 +197,16 @@ def test_on_several_devices(zoo, tmp_path, source, devices):
     for name, folder in (sources := three_adapters(tmp_path, model)).items():
         llm.add_adapter(name, folder)
     assert_all_alone(llm, model, sources)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["deepseek", "gemma4-odd"])
+def test_latent_attention_and_inputs_for_each_layer(tmp_path, case):
+    checkpoint = load_checkpoint(tiny_models.write_case(tmp_path / "model", tiny_models.CASES[case]))
+    llm = from_checkpoint(checkpoint, None, dtype="float32", max_model_len=128, max_num_seqs=4)
+    for name, folder in (sources := three_adapters(tmp_path, llm.model)).items():
+        llm.add_adapter(name, folder)
+    assert_all_alone(llm, llm.model, sources)
 
 
 @pytest.mark.exhaustive
