@@ -75,7 +75,8 @@ def _given(model: Decoder, tree: Any) -> dict[str, StoredTensor]:
         """A copy, since the trainer may donate or overwrite its own. Experts are taken apart on the host."""
         array = arrays[name]
         if isinstance(array, jax.Array) and array.is_fully_addressable and array.ndim < 3:
-            return jax.device_put(array, model.device, may_alias=False)
+            # Given a plain device, JAX would leave a mesh's explicit axes in the array's type.
+            return jax.device_put(array, jax.sharding.SingleDeviceSharding(model.device), may_alias=False)
         return np.array(on_host(array))
 
     try:

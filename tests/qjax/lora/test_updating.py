@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
+from flax.traverse_util import flatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
 import qjax
-from checkpoints_convert import load_checkpoint
+from checkpoints_convert import Checkpoint, load_checkpoint
 from pallas_kernels import QuantizedArray
 from qjax.loading import from_checkpoint
 from qjax.weights.adapters import adapters_of
@@ -39,8 +40,11 @@ def two_folders(tmp_path, case):
 
 
 def floats_of(model):
-    weights = {name: tensor.read() for name, tensor in unfused_tensors(model).items()}
-    return {name: np.asarray(w.dequantize() if isinstance(w, QuantizedArray) else w) for name, w in weights.items()}
+    params = Checkpoint(model.config, unfused_tensors(model)).params
+    return {
+        ".".join(path): np.asarray(w.dequantize() if isinstance(w, QuantizedArray) else w)
+        for path, w in flatten_dict(params).items()
+    }
 
 
 @pytest.mark.parametrize(
