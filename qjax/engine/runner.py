@@ -200,7 +200,9 @@ class Runner:
         inputs["settings"][:] = self._settings[rows]
         inputs["settings"][:count, _STEP] = wanted.steps
         inputs["settings"][: len(wanted.forced), _FORCED] = wanted.forced
-        inputs["needs"][:] = self._needs[rows[:count]].max(axis=0, initial=0) | Needs(ranks=wanted.num_top > 0)
+        inputs["needs"][:] = self._needs[rows[:count]].max(axis=0, initial=0) | np.array(
+            Needs(ranks=wanted.num_top > 0)
+        )
         inputs["is_greedy"][...], inputs["num_tokens"][...] = not inputs["needs"].any(), self._num_tokens
         sizes = self.programs.capacity.shapes.choices
         inputs["branch"][...] = len(sizes) if wanted.forced else sum(size < count for size in sizes)

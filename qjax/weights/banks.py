@@ -51,9 +51,9 @@ def held_on_host(model: Decoder, stored: StoredAdapter) -> HostAdapter:
 
 def bank_types(model: Decoder, room: Room) -> Banks:
     """The model may be an outline."""
-    front, sharding = (), model.placement
+    front, sharding = list[int](), model.placement
     if model.mesh is not None:
-        front, sharding = (model.axes.count(model.mesh),), NamedSharding(model.mesh, PartitionSpec(model.axes.tensor))
+        front, sharding = [model.axes.count(model.mesh)], NamedSharding(model.mesh, PartitionSpec(model.axes.tensor))
 
     def typed(module: Projections, size: int) -> jax.ShapeDtypeStruct:
         shape = *front, room.slots, len(module.shapes) * room.rank, size

@@ -69,14 +69,15 @@ def _given(model: Decoder, tree: Any) -> dict[str, StoredTensor]:
     if twice := [name for name, count in collections.Counter(name for name, _ in leaves).items() if count > 1]:
         raise ValueError(f"The tree has {some_of(twice)} twice.")
     arrays, config = dict(leaves), model.config
+    # Given a device and not its sharding, JAX would leave a mesh's explicit axes in an array's type.
+    alone = jax.device_put(np.int32(0), model.device).sharding
 
     @functools.lru_cache(maxsize=2)  # for the parts of a fused matrix, and the experts of a stack
     def fetch(name: str) -> Any:
         """A copy, since the trainer may donate or overwrite its own. Experts are taken apart on the host."""
         array = arrays[name]
         if isinstance(array, jax.Array) and array.is_fully_addressable and array.ndim < 3:
-            # Given a plain device, JAX would leave a mesh's explicit axes in the array's type.
-            return jax.device_put(array, jax.sharding.SingleDeviceSharding(model.device), may_alias=False)
+            return jax.device_put(array, alone, may_alias=False)
         return np.array(on_host(array))
 
     try:
@@ -84,8 +85,9 @@ def _given(model: Decoder, tree: Any) -> dict[str, StoredTensor]:
     except CheckpointError as error:
         raise ValueError(f"{error}.") from None
     if (own := config.weight_name(config.head)) != config.head.name and config.head.name in given:
-        head = given.pop(config.head.name)
-        if given.setdefault(own, head) is not head and not jnp.array_equal(given[own].read(), head.read(), True):
+        head: Any = given.pop(config.head.name)
+        table: Any = given.setdefault(own, head)
+        if table is not head and not jnp.array_equal(table.read(), head.read(), equal_nan=True):
             raise ValueError(f"This model's {config.head.name} and {own} are one matrix, but the tree's differ.")
     return given
 

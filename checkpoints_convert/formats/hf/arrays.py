@@ -27,7 +27,8 @@ def read_arrays(
         for name, array in arrays.items()
     )
     pool, family = TensorPool(label, renamed(raw, config)), FAMILIES[config.model_type]
-    matrices, stored = MatrixReader(pool, config, Plain()), {}
+    matrices = MatrixReader(pool, config, Plain())
+    stored: dict[str, StoredTensor] = {}
     for tensor in dict.fromkeys((*tensors(config), config.head)):
         bias = f"{tensor.path}.bias"
         if not tensor.multiplies:

@@ -127,7 +127,9 @@ def test_a_published_format_keeps_its_scheme_and_its_stored_scales(zoo, source, 
     llm.update_weights({name: -array for name, array in floats.items()})
     for name, array in floats_of(llm.model).items():
         found, expected = array.astype(np.float32), -floats[name].astype(np.float32)
-        assert np.linalg.norm(found - expected) <= error * np.linalg.norm(expected), name
+        # ModelOpt gives gate and up one outer scale. With its own, each inner one rounds to e4m3 anew.
+        shares_scale = "modelopt" in source and name.endswith(("gate_proj.weight", "up_proj.weight"))
+        assert np.linalg.norm(found - expected) <= (2**-4 if shares_scale else error) * np.linalg.norm(expected), name
     assert [(each.scheme, each.dtypes) for each in llm.model.origins] == [(o.scheme, o.dtypes) for o in old.origins]
     assert_same_bits(*((input_schemes(model), vars(kv_scales(model))) for model in (llm.model, old)))
 
