@@ -1,5 +1,6 @@
 """Agents send system messages at any point, and several of a role in a row. Many templates refuse such a chat."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,20 @@ def foldings(messages: Messages) -> Iterator[Messages]:
         joins = {"system": ("system",), "user": ("system", "user"), "tool": followers_of_a_tool}
         if (folded := _fold(messages, joins)) != messages:
             yield folded
+
+
+def with_one_system_message(messages: Any) -> Iterator[Any]:
+    """The chat itself, then with the system messages at its start joined. Nothing has checked it yet."""
+    yield messages
+
+    def is_plain_system(message: Any) -> bool:
+        match message:
+            case {"role": "system" | "developer", "content": str(), **others}:
+                return not others
+        return False
+
+    if isinstance(messages, list) and len(first := list(itertools.takewhile(is_plain_system, messages))) > 1:
+        yield [*_fold(first, {"system": ("system",)}), *messages[len(first) :]]
 
 
 def _fold(messages: Messages, joins: dict[str, tuple[str, ...]]) -> Messages:

@@ -47,7 +47,8 @@ class Parameters:
     """`prompts` has one list of messages for a chat. The library checks them, and the values in `options`.
 
     Attributes:
-        may_fold: Whether messages may be joined, if the template refuses them as they are.
+        may_fold: Whether any messages may be joined, and not only the first system messages, if the template
+            refuses them as they are.
     """
 
     is_chat: bool

@@ -9,7 +9,7 @@ from qjax.engine.request import Request, ScoringRequest
 from qjax.llm import LLM
 from qjax.sampling.options import GenerateOptions, LibraryOptions
 from qjax.server.errors import ApiError
-from qjax.server.folding import foldings
+from qjax.server.folding import foldings, with_one_system_message
 from qjax.server.models import Model
 from qjax.server.parameters import Parameters, Reporting
 from qjax.server.spelling import Speller
@@ -103,7 +103,7 @@ class Planner:
             template=self._chat_template,
             variables={**defaults, **own},
         )
-        *earlier, last = foldings(messages) if parameters.may_fold else [messages]
+        *earlier, last = foldings(messages) if parameters.may_fold else with_one_system_message(messages)
         for chat in earlier:
             with contextlib.suppress(ValueError):
                 return render(chat)

@@ -94,7 +94,7 @@ def test_pydantic_ai(agent_server, api, stream):
             pass
 
     async def run():
-        async with Agent(model, instructions="Be brief.", tools=[rain]) as agent:
+        async with Agent(model, system_prompt="Be kind.", instructions="Be brief.", tools=[rain]) as agent:
             return await agent.run("Weather?", event_stream_handler=watch if stream else None)
 
     assert asyncio.run(run()).output == "Wet."

@@ -182,6 +182,12 @@ def test_a_log_that_nobody_reads_holds_up_nothing():
         subprocess.run([sys.executable, "-c", code], stderr=stderr, check=True, timeout=600)
 
 
+def test_a_chats_first_system_messages_are_joined_only_if_the_template_needs_it(agent_server, serve, script):
+    body = {"messages": [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *CHAT]}
+    assert [server.fetch("/v1/chat/completions", body)[0] for server in (agent_server, serve())] == [200, 200]
+    assert "[system]\nA\n\nB" in script.prompts[0] and script.prompts[1].count("<|system|>") == 2
+
+
 def test_reasoning_effort_reaches_the_template_and_outweighs_the_servers_default(serve, script):
     template = "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} {{ style }}"
     server = serve(chat_template=template, chat_template_kwargs={"enable_thinking": False, "style": "plain"})
