@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from qjax.evaluation.checking.judging import judge
+from qjax.evaluation.checking.verdict import Verdict
 from qjax.llm import LLM
+from qjax.loading import Source
 from qjax.model import Decoder
 from qjax.text.outputs import Completion
 from qjax.text.prompts import Chat, Prompt, is_batch, is_chat
 
-__all__ = ["check_logprobs_close", "check_teacher_forced", "greedy_outputs"]
+__all__ = ["Verdict", "check", "check_logprobs_close", "check_teacher_forced", "greedy_outputs"]
 
 # Lengths are rounded up to this, so that similar outputs share one compiled forward pass.
 _LENGTH_STEP = 64
@@ -27,6 +30,26 @@ class _Output(NamedTuple):
     text: str
     logprobs: Sequence[Mapping[int, Any]] | None
     prompt_logprobs: Sequence[Mapping[int, Any] | None] | None = None
+
+
+def check(source: Source | LLM, *, against: str = "transformers", **options: Any) -> Verdict:
+    """Assert that qjax gives the tokens and log-probabilities of another implementation, as `qjax check` does.
+
+    A reference that cannot judge is an `AssertionError` too. Options not listed here are those of `qjax.load`.
+
+    Args:
+        against: "transformers", which needs PyTorch, or the URL of an OpenAI-style server with the same model.
+        against_dtype: How that computes. By default "float32" for transformers, and "bfloat16" for a server.
+        original: What transformers opens in place of `source`. It must hold the same weights.
+        served_model_name: Which of the server's models. By default, its first.
+        api_key: The server's key.
+        tokens: The length of the long text. By default 1024, or well past the model's windows.
+    """
+    __tracebackhide__ = True
+    verdict = judge(source, against=against, **options)
+    if verdict.outcome != "pass":
+        raise AssertionError(verdict)
+    return verdict
 
 
 def greedy_outputs(

@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 import qjax
 from qjax.cli.chatting import chat
+from qjax.cli.checking import check
 from qjax.cli.checkpoints import convert, inspect
 from qjax.cli.evaluating import compare, perplexity
 from qjax.cli.generating import bench, generate
@@ -46,7 +47,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve, inspect, convert, perplexity, compare, bench):
+for command in (generate, chat, serve, inspect, convert, check, perplexity, compare, bench):
     app.command(cls=_Command)(command)
 
 

@@ -1,0 +1,1 @@
+"""Whether a checkpoint was read rightly, by comparing it with another implementation."""
