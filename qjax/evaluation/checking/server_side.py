@@ -72,7 +72,7 @@ class Server:
 
 class ServerReference:
     def __init__(self, server: Server, dtype: str | None, ours: Summary, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._server, self._tokenizer, self._vocab_size = server, tokenizer, ours.config.vocab_size
+        self._server, self._tokenizer, self._config = server, tokenizer, ours.config
         self.name, owner = server.name, server.model.get("owned_by")
         self.context = server.model.get("max_model_len") or (server.model.get("meta") or {}).get("n_ctx")
         is_packed = any(layer.weights for layer in ours.layers.values())
@@ -97,8 +97,9 @@ class ServerReference:
             count = answer["usage"]["prompt_tokens"]
         return None if count == len(token_ids) else f"qjax has {len(token_ids)} tokens and {self.name} has {count}"
 
-    def known_fault(self) -> None:
-        return None
+    def known_fault(self) -> str | None:
+        is_known = self._server.model.get("owned_by") == "llamacpp" and self._config.model_type == "gpt_oss"
+        return "llama.cpp rounds the range of YaRN, which gpt-oss does not" if is_known else None
 
     def _after(self, token_ids: list[int]) -> dict[int, float]:
         with self._server.reading("completions", self._fields | {"prompt": token_ids}) as answer:
@@ -119,6 +120,6 @@ class ServerReference:
     def _ids(self) -> dict[str, int]:
         """By their text, for the tokens that share it with no other."""
         spell, found = Detokenizer(self._tokenizer), collections.defaultdict(list)
-        for token_id in range(min(self._vocab_size, len(self._tokenizer))):
+        for token_id in range(min(self._config.vocab_size, len(self._tokenizer))):
             found[spell([token_id], starts_text=False)].append(token_id)
         return {name: ids[0] for name, ids in found.items() if len(ids) == 1 and name and "\ufffd" not in name}

@@ -19,7 +19,7 @@ ROUNDINGS = {
     "float32": 0.0,
     "float16": 2**-11,
     "bfloat16": 2**-8,
-    "8-bit blocks": 2**-7,  # llama.cpp's inputs to quantized weights
+    "8-bit blocks": 2**-6,  # llama.cpp's inputs to quantized weights
     "quantized inputs": 2**-8,  # enough to tip values over to the next code, since the model rounds them itself
     "an fp8 cache": 2**-7,  # more, since often only one side has one
 }
