@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32
 
 from checkpoints_convert import Checkpoint, KVScales, StoredTensor, UnsupportedError, some_of, spec
 from pallas_kernels import InputQuantizer, Sum
@@ -19,8 +18,10 @@ from qjax.calibration.statistics import Inputs
 from qjax.model import Decoder
 from qjax.model.batch import Batch
 from qjax.model.block import Block
+from qjax.model.decoder import state_seen
 from qjax.model.mesh import Devices
 from qjax.model.origins import Place
+from qjax.model.state import LayerState
 from qjax.text.progress import progress_bar
 from qjax.text.prompts import Prompt
 from qjax.weights import ModelOptions
@@ -43,9 +44,10 @@ def calibrate(
     progress: bool | None,
 ) -> Checkpoint:
     """With `options.quantization` applied, on the host. An fp8 cache that has no scales gets them."""
-    work = _Calibration(checkpoint, options, texts.batches(samples, tokenizer, checkpoint.config))
+    work = _Calibration(checkpoint, options)
+    batches = texts.batches(samples, tokenizer, checkpoint.config)
     with progress_bar("Calibrating", len(checkpoint.config.layers) + 1, progress) as advance:
-        work.embed()
+        work.embed(batches)
         for layer in range(len(checkpoint.config.layers)):
             work.calibrate_layer(layer)
             advance()
@@ -58,16 +60,35 @@ def calibrate(
     return work.result()
 
 
-class _Calibration:
-    """One device holds one layer. The host holds the finished ones, and each row's `stream` between layers."""
+@dataclasses.dataclass
+class _Row:
+    """A row of tokens between two layers, on the host. `lent` has what each earlier layer lends to later ones."""
 
-    def __init__(self, checkpoint: Checkpoint, options: ModelOptions, batches: list[Batch]) -> None:
-        self.checkpoint, self.config, self.batches = checkpoint, checkpoint.config, batches
+    batch: Batch
+    x: Sum
+    own_inputs: list[Sum | None]
+    lent: list[LayerState] = dataclasses.field(default_factory=list)
+
+    def given_to(self, block: Block) -> tuple[Any, ...]:
+        layer = len(self.lent)
+        return (
+            self.batch,
+            self.x,
+            state_seen(block, None, self.lent),
+            self.own_inputs[layer] if self.own_inputs else None,
+        )
+
+
+class _Calibration:
+    """One device holds one layer, and the host holds the finished ones."""
+
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        self.checkpoint, self.config = checkpoint, checkpoint.config
         self.options = ModelOptions(dtype=options.dtype, kv_cache_dtype="model", backend="xla")
         self.dtype = self.options.activation_dtype(self.config.dtype)
         self.roundings = options.roundings(self.config)
         self.tensors, self.inputs = dict(checkpoint.tensors), dict(checkpoint.input_schemes)
-        self.streams: list[Any] = []
+        self.rows: list[_Row] = []
         self.unseen: list[str] = []
         cache = options.cache_dtype(self.dtype, checkpoint.kv_scales is not None)
         self.cache_bits = int(jnp.finfo(cache).nmant)
@@ -79,28 +100,31 @@ class _Calibration:
                 "neither the checkpoint nor quantization_param_path gives."
             )
 
-    def embed(self) -> None:
+    def embed(self, batches: list[Batch]) -> None:
         ends, _ = self._build(None)
-        self.streams = [jax.device_get(_embedded(ends, batch)) for batch in self.batches]
+        self.rows = [_Row(batch, *jax.device_get(_embedded(ends, batch))) for batch in batches]
 
     def calibrate_layer(self, layer: int) -> None:
         block, places = self._build(layer)
-        has_cache = self.scales_cache and layer in self.config.attention
-        seen = self._watch(_through_block, block, [*places.values(), *[_CACHE] * has_cache])
-        if not all(np.isfinite(leaf.sum()) for leaf in jax.tree.leaves(seen)):
-            raise ValueError(f"Calibration met NaN or infinity in layer {layer}, with {self.dtype} activations.")
+        attention = self.config.attention.get(layer)
+        caches = [_CACHE] if self.scales_cache and attention is not None and attention.lender is None else []
+        seen = self._watch(
+            _through_block, block, [*places.values(), *caches], [row.given_to(block) for row in self.rows]
+        )
         if cached := seen.get(str(_CACHE)):
             self.kv_scales[layer, : len(cached.peaks)] = cached.scales()
         if places:
             del block
             self._round(places, seen)
             block, _ = self._build(layer)
-        for row, batch in enumerate(self.batches):
-            self.streams[row] = jax.device_get(_run_block(block, self.streams[row], batch))
+        for row in self.rows:
+            row.x, lent = jax.device_get(_run_block(block, *row.given_to(block)))
+            row.lent.append(lent)
 
     def calibrate_ends(self) -> None:
         ends, places = self._build(None)
-        seen = self._watch(_through_ends, ends, [place for tensor, place in places.items() if tensor.multiplies])
+        projections = [place for tensor, place in places.items() if tensor.multiplies]
+        seen = self._watch(_through_ends, ends, projections, [(row.batch, row.x) for row in self.rows])
         del ends
         self._round(places, seen)
 
@@ -122,12 +146,15 @@ class _Calibration:
         places = load.places(module).items()
         return module, {each: place for each, place in places if self.config.weight_name(each) in self.roundings}
 
-    def _watch(self, run: Callable[..., Any], module: Any, places: Iterable[Place]) -> watching.Seen:
+    def _watch(self, run: Callable[..., Any], module: Any, places: list[Place], rows: list[Any]) -> watching.Seen:
         if not (wanted := tuple(dict.fromkeys(places))):
             return {}
-        rows = zip(self.streams, self.batches, strict=True)
-        each = (jax.block_until_ready(watching.watch(run, module, *row, wanted, self.cache_bits)) for row in rows)
-        return functools.reduce(watching.joined, each)
+        each = (jax.block_until_ready(watching.watch(run, wanted, self.cache_bits, module, *row)) for row in rows)
+        seen = functools.reduce(watching.joined, each)
+        if not _is_finite(seen):
+            layers = len(self.rows[0].lent)
+            raise ValueError(f"Calibration met NaN or infinity after {layers} layers, with {self.dtype} activations.")
+        return seen
 
     def _round(self, places: dict[spec.Tensor, Place], seen: watching.Seen) -> None:
         for tensor, place in places.items():
@@ -154,13 +181,22 @@ class _Calibration:
             )
 
 
-def _through_block(block: Block, x: Sum, batch: Batch) -> Sum:
-    return Sum.of(block(x, batch, None)[0].total(), x.dtype)
+@jax.jit
+def _embedded(ends: Decoder, batch: Batch) -> tuple[Sum, list[Sum | None]]:
+    x = Sum.of(ends._embed(batch).total(), ends.dtype)
+    return x, ends.own_inputs(x, batch)
 
 
-def _through_ends(ends: Decoder, x: Sum, batch: Batch) -> tuple[Any, Float32[Array, "B T vocab"]]:
-    return ends.layer_outputs(batch), ends.logits(x)
+def _through_ends(ends: Decoder, batch: Batch, x: Sum) -> object:
+    return ends.own_inputs(ends._embed(batch), batch), ends.logits(x)
 
 
-_embedded = jax.jit(lambda ends, batch: Sum.of(ends.layer_outputs(batch)[0], ends.dtype))
+def _through_block(
+    block: Block, batch: Batch, x: Sum, state: LayerState, own_input: Sum | None
+) -> tuple[Sum, LayerState]:
+    x, lent = block(x, batch, state, None, own_input)
+    return Sum.of(x.total(), x.dtype), lent
+
+
 _run_block = jax.jit(_through_block)
+_is_finite = jax.jit(lambda tree: jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all())

@@ -43,6 +43,11 @@ class _StandIn:
         self._note_inputs(x)
         return self.original.product(x, out_dtype)
 
+    def by_heads(self, x: Float[Array, "*tokens heads K"], rows: slice, *, transposed: bool = False) -> Any:
+        if not transposed:
+            self._note_inputs(x)
+        return self.original.by_heads(x, rows, transposed=transposed)
+
     @property
     def experts(self) -> Experts:
         def watch(rows: Float[Array, "rows K"], dispatch: Any) -> None:
@@ -56,26 +61,22 @@ class _StandIn:
         return self.original.as_stored(keys, values, dtype)
 
     def _note_inputs(self, x: Float[Array, "*tokens K"]) -> None:
-        self.note(Inputs.of(x.reshape(-1, x.shape[-1]), self.real.ravel()))
+        rows = x.reshape(-1, x.shape[-1])  # a token may have one for each head
+        self.note(Inputs.of(rows, self.real.ravel().repeat(len(rows) // self.real.size)))
 
 
 @functools.partial(jax.jit, static_argnames=("run", "places", "cache_bits"))
 def watch(
-    run: Callable[[Any, Any, Batch], Any],
-    module: nnx.Module,
-    x: Any,
-    batch: Batch,
-    places: tuple[Place, ...],
-    cache_bits: int,
+    run: Callable[..., object], places: tuple[Place, ...], cache_bits: int, module: nnx.Module, batch: Batch, *more: Any
 ) -> Seen:
-    """What reaches each of these `places` of the module during `run(module, x, batch)`."""
+    """What reaches each of these `places` of the module during `run(module, batch, *more)`."""
     assert batch.texts is not None and batch.texts.real is not None
     seen: Seen = {}
     for place in places:
         note = functools.partial(seen.__setitem__, str(place))
         stand_in = functools.partial(_StandIn, real=batch.texts.real, cache_bits=cache_bits, note=note)
         module = _replaced(module, place, stand_in)
-    run(module, x, batch)
+    run(module, batch, *more)
     return seen
 
 

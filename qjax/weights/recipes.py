@@ -88,9 +88,9 @@ class Recipe:
                     f"quantization's {pattern!r} has no effect, since later patterns match all that it does. "
                     f"The last match decides, so put general patterns first.{tied * config.tie_word_embeddings}"
                 )
-        table = chosen.get(f"{config.names['embed_tokens']}.weight")
-        if table is not None and table.inputs is not None and not config.tie_word_embeddings:
-            raise ValueError(f"quantization gives the embeddings {table.name}, but they have no inputs to round.")
+        for name in chosen.keys() - {config.weight_name(each) for each in matrices if each.multiplies}:
+            if (table := chosen[name]) is not None and table.inputs is not None:
+                raise ValueError(f"quantization gives {name} {table.name}, but embeddings have no inputs to round.")
         return {name: rounding for name, rounding in chosen.items() if rounding is not None}
 
 

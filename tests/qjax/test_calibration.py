@@ -117,7 +117,7 @@ def test_each_expert_sees_the_real_tokens_that_chose_it(tmp_path):
     model = build_model(load_checkpoint(folder), ModelOptions(dtype="float32"))
     (batch,), places = texts.batches(SAMPLES[:2], None, model.config), (("expand", 0), ("contract",), ("router",))
     x = np.random.default_rng(0).normal(size=(1, 256, 64)).astype(np.float32)
-    seen = watching.watch(lambda mlp, x, _: mlp(x), model.layers[0].mlp, Sum.of(x), batch, places, 3)
+    seen = watching.watch(lambda mlp, _, x: mlp(x), places, 3, model.layers[0].mlp, batch, Sum.of(x))
     outer, inner, router = (seen[str(place)] for place in places)
 
     weights = {name: each.astype(np.float32) for name, each in tiny.seeded_weights(tiny.QWEN3_MOE).items()}
@@ -169,13 +169,14 @@ def test_a_quantized_checkpoint_gets_cache_scales_and_keeps_its_weights(zoo):
 
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error:Calibration saw no inputs")
-@pytest.mark.parametrize("name", ["gemma3", "phi3", "qwen2-moe", "qwen3_5-moe-odd-w4a16"])
+@pytest.mark.parametrize("name", ["gemma4-odd", "gpt-oss", "deepseek", "qwen3_5-moe-odd-w4a16"])
 def test_gptq_helps_each_kind_of_layer_on_the_texts_that_it_saw(name, tmp_path):
-    folder, ids = tiny.write_case(tmp_path, tiny.Case(tiny.CASES[name].config)), np.array(SAMPLES[:1])
-    options = {"quantization": "w4a16-g32"}
-    exact, nearest, calibrated = (
-        np.asarray(load(folder, **each).model(ids)) for each in ({}, options, options | {"calibration": ids})
-    )
+    folder, ids = tiny.write_case(tmp_path / name, tiny.CASES[name]._replace(format="float")), np.array(SAMPLES[:1])
+    options = {"quantization": "w3a16-g32", "kv_cache_dtype": "fp8"}
+    load(folder, calibration=ids, **options).save(tmp_path / "saved")
+    models = load(folder), load(folder, **options), load(tmp_path / "saved")
+    exact, nearest, calibrated = (np.asarray(llm.model(ids)) for llm in models)
+    assert (models[2].summary().k_scales[list(models[2].model.attention), 0] != 1).all()
     assert np.square(calibrated - exact).mean() < 0.9 * np.square(nearest - exact).mean()
 
 
