@@ -8,15 +8,15 @@ from table_results import Results, best_peer
 from table_rows import ROWS
 
 # The background is transparent, and these have a contrast of about 4 to 1 with both white and near black.
-_BLUE, _GREY = "#2f7de1", "#767d86"
-_STYLE = {
+BLUE, GREY = "#2f7de1", "#767d86"
+STYLE = {
     "svg.fonttype": "none",  # text rather than outlines, which is smaller
     "svg.hashsalt": "qjax",  # ids are otherwise random
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "font.size": 10,
-    "text.color": _GREY,
-    "ytick.labelcolor": _GREY,
+    "text.color": GREY,
+    "ytick.labelcolor": GREY,
 }
 _BAR = 0.38
 
@@ -27,7 +27,7 @@ def draw(results: Results, file: Path) -> None:
     if not rows:
         raise ValueError("There is nothing to draw: no row of decode at batch 1 has been run at its full size.")
     machines = sorted({results[row.name].machine for row in rows})
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8, 0.8 + 0.55 * len(rows)), layout="constrained")
         axes = figure.subplots()
 
@@ -36,9 +36,9 @@ def draw(results: Results, file: Path) -> None:
             axes.bar_label(drawn, [f"{rate:,.0f}  {label}"], padding=4, color=color, weight=weight)
 
         for place, row in enumerate(rows):
-            bar(place - _BAR / 2, results[row.name].figure, "qjax", _BLUE, "bold")
+            bar(place - _BAR / 2, results[row.name].figure, "qjax", BLUE, "bold")
             if peer := best_peer(row, results):
-                bar(place + _BAR / 2, peer.figure, f"{peer.name} ({peer.origin})", _GREY, "normal")
+                bar(place + _BAR / 2, peer.figure, f"{peer.name} ({peer.origin})", GREY, "normal")
         axes.set_yticks(range(len(rows)), [str(row.chart_label) for row in rows])
         axes.set(xticks=[], xlim=(0, 1.7 * axes.dataLim.xmax), ylim=(len(rows) - 0.5, -0.5), frame_on=False)
         axes.tick_params(length=0)
