@@ -29,10 +29,14 @@ from checkpoints_convert import (
 from qjax import checks
 from qjax.calibration import calibrate, read_texts
 from qjax.compiling import persistent_compiles
+from qjax.drafting.pairing import paired
+from qjax.drafting.sources import Draft, open_drafter
 from qjax.engine.adapters import Adapters
+from qjax.engine.drafts import MOST_DRAFTS
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.engine.programs import Programs
 from qjax.llm import LLM
+from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
 from qjax.sampling.options import refuse_unknown
 from qjax.text.progress import progress_bar
@@ -62,6 +66,8 @@ class _EngineOptions:
     enable_prefix_caching: bool = True
     max_loras: int | None = None
     max_lora_rank: int | None = None
+    draft: Draft = None
+    num_speculative_tokens: int | None = None
     generation_config: Literal["auto"] | None = "auto"
     enforce_eager: bool = False
     progress: bool | None = None
@@ -77,6 +83,12 @@ class _EngineOptions:
         self.kv_cache_bytes = checks.optional_integer("kv_cache_bytes", self.kv_cache_bytes, minimum=1)
         self.max_loras = checks.optional_integer("max_loras", self.max_loras, minimum=1)
         self.max_lora_rank = checks.optional_integer("max_lora_rank", self.max_lora_rank, minimum=1)
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise checks.refusal("draft", "'auto', 'ngram', a Hub id, a path or None", self.draft)
+        count = checks.optional_integer("num_speculative_tokens", self.num_speculative_tokens, minimum=1)
+        if count is not None and (count > MOST_DRAFTS or self.draft is None):
+            raise checks.refusal("num_speculative_tokens", f"at most {MOST_DRAFTS}, and given with a draft", count)
+        self.num_speculative_tokens = count
         if self.generation_config not in ("auto", None):
             raise checks.refusal("generation_config", "'auto' or None", self.generation_config)
         self.enable_prefix_caching = checks.flag("enable_prefix_caching", self.enable_prefix_caching)
@@ -105,6 +117,8 @@ def load(
     adapter: Source | None = None,
     max_loras: int | None = None,
     max_lora_rank: int | None = None,
+    draft: Draft = None,
+    num_speculative_tokens: int | None = None,
     generation_config: Literal["auto"] | None = "auto",
     backend: str = "auto",
     attention_backend: str = "auto",
@@ -136,6 +150,9 @@ def load(
         adapter: A LoRA adapter in PEFT's format: a folder or a Hub id. It replaces any that `source` holds.
         max_loras: The most adapters that `add_adapter` may hold. Within this and `max_lora_rank`, it compiles nothing.
         max_lora_rank: Their largest rank. A limit that is not given grows when it must, which compiles again.
+        draft: Guesses tokens for the model to check several at a time, which changes none: "ngram", the source of a
+            drafter or of a small model, or "auto" for the checkpoint's own head, and failing that "ngram".
+        num_speculative_tokens: The most drafts in a step. The engine takes fewer, or none, where that is quicker.
         generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
         backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
         attention_backend: The same for attention, which also takes "cudnn".
@@ -241,18 +258,26 @@ def _build(
 
     wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
+    get_tokenizer = functools.cache(get_tokenizer)
+    build_drafter = open_drafter(options.draft, checkpoint, model_options, get_tokenizer)
     if options.calibration is not None:
-        get_tokenizer = functools.cache(get_tokenizer)
         with persistent_compiles():
             checkpoint = calibrate(checkpoint, model_options, options.calibration, get_tokenizer(), options.progress)
         model_options = dataclasses.replace(model_options, quantization=None)
+
+    def programs_for(model: Decoder) -> Programs:
+        drafter = None if build_drafter is None else build_drafter(model)
+        capacity = plan_cache(paired(model, drafter), wanted, checkpoint, model_options)
+        drafts = options.num_speculative_tokens
+        return Programs(model, capacity, eager=options.enforce_eager, drafter=drafter, drafts=drafts)
+
     ahead = options.compile_ahead and not options.enforce_eager and not model_options.target.is_cpu
     with contextlib.ExitStack() as loading:
-        is_plain = adapter is None and model_options.adapter is None
+        is_plain = adapter is None and model_options.adapter is None and options.draft in (None, "ngram")
         if ahead and is_plain and all(each.outline for each in checkpoint.tensors.values()):
             # The real model takes over the compiles that turn out to fit it, which is nearly always all.
             outline = outline_model(checkpoint, model_options)
-            early = Programs(outline, plan_cache(outline, wanted, checkpoint, model_options))
+            early = programs_for(outline)
             loading.enter_context(contextlib.closing(early)).compile_ahead(only_first=True)
         # Importing transformers takes as long as reading a large model.
         reader = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="qjax-tokenizer")
@@ -269,7 +294,7 @@ def _build(
             model = build_model(checkpoint, model_options, on_tensor)
         if adapter is not None:
             model = with_stored_adapter(model, adapter)
-        programs = Programs(model, plan_cache(model, wanted, checkpoint, model_options), eager=options.enforce_eager)
+        programs = programs_for(model)
         if ahead:
             programs.compile_ahead()
     defaults = checkpoint.generation

@@ -15,7 +15,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 ORDER = {
     "pallas_kernels": "target arrays sm90 block_fp8 linear experts attention recurrent __init__",
     "checkpoints_convert": "errors files spec checkpoint families tokenizers formats load __init__",
-    "qjax": "checks text sampling model weights calibration compiling transforms engine summary llm loading "
+    "qjax": "checks text sampling model weights calibration drafting compiling transforms engine summary llm loading "
     "evaluation lora testing __init__ bench lm_eval server cli __main__",
 }
 

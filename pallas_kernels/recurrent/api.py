@@ -24,22 +24,20 @@ def explain_delta(dtype: DTypeLike, key_size: int, value_size: int, target: Targ
     return target.why_no_kernel(dtype_obstacle(dtype), None if fits else misfit)
 
 
-def delta_rule(tokens: DeltaTokens, state: DeltaState, places: Places, target: Target) -> tuple[Outputs, DeltaState]:
+def delta_rule(
+    tokens: DeltaTokens, state: DeltaState, places: Places, target: Target, *, keeps: bool = True
+) -> tuple[Outputs, DeltaState]:
     """Continues sequences. Padding gives zeros and changes no slot, and a sequence reads none at position 0.
 
     A table lists slots in place of pages: entry n is where the state lies after a token of page n. Entries are mostly
     equal. Where the next one differs, a slot is left with the state at its page's end, for any sequence to go on from.
-    A row of several tokens, outside a mixed step, writes only the slot of its last.
-
-    Outside a mixed step, an entry may also be a ring of R slots, on a third axis, which tokens take in turn. The states
-    after the last R are then all there. So up to R - 1 can be taken back, by going on from an earlier position.
+    A row of several tokens, outside a mixed step, writes only the slot of its last, and that only if it `keeps`
+    them. So tokens can be tried, and then those that stay given again.
     """
-    table = places.table.reshape(*places.table.shape[:2], -1)
+    table = places.table
     if places.strips is None:
-        rows = _rows if min(table.shape[2], places.positions.shape[1]) == 1 else _rows_in_rings
-        return rows(tokens, state, places.positions, table, target)
-    if table.shape[2] > 1:
-        raise ValueError("a mixed step takes no rings of slots")
+        return _rows(tokens, state, places.positions, table, target, keeps)
+    assert keeps
     is_chunk = places.strips.repeat(STRIP) >= 0
     out, state = _chunks(tokens, state, jnp.where(is_chunk, places.positions, -1), table, places.strips, target)
     if not (most := places.most_singles):
@@ -55,14 +53,20 @@ def delta_rule_texts(tokens: DeltaTokens, texts: Texts) -> Outputs:
     return reference.texts(tokens, texts)
 
 
-Table = Int32[Array, "sequences W ring"]
+Table = Int32[Array, "sequences W"]
 
 
 def _rows(
-    tokens: DeltaTokens, state: DeltaState, positions: Int32[Array, "B T"], table: Table, target: Target
+    tokens: DeltaTokens,
+    state: DeltaState,
+    positions: Int32[Array, "B T"],
+    table: Table,
+    target: Target,
+    keeps: bool = True,
 ) -> tuple[Outputs, DeltaState]:
     """Row b continues sequence b."""
     sources, targets = _slots(table, jnp.arange(len(positions)), positions)
+    targets = targets if keeps else jnp.full_like(targets, NO_SLOT)
     updates, tails = tokens.updates(state.tails[sources], positions)
     strips = jnp.arange(ceil_div(positions.shape[1], STRIP))
     route = Route(
@@ -71,25 +75,6 @@ def _rows(
     )
     out, matrices = _advance(updates, state.matrices, route, tokens.qkv.dtype, target)
     return out, DeltaState(reference.stored(state.tails, targets, tails), matrices)
-
-
-def _rows_in_rings(
-    tokens: DeltaTokens, state: DeltaState, positions: Int32[Array, "B T"], table: Table, target: Target
-) -> tuple[Outputs, DeltaState]:
-    """The tokens that may be taken back go one by one, after the rest."""
-    (batch, width), unsure, counts = positions.shape, table.shape[2] - 1, (positions >= 0).sum(axis=1)
-    rows, sure = jnp.arange(batch), jnp.maximum(counts - unsure, 0)
-    out = jnp.zeros((batch, width, *state.matrices.shape[1:3]), jnp.float32)
-    if width > unsure:
-        out, state = _rows(tokens, state, jnp.where(jnp.arange(width) < sure[:, None], positions, -1), table, target)
-
-    def one_more(step: Array, carry: tuple[Outputs, DeltaState]) -> tuple[Outputs, DeltaState]:
-        (out, state), index = carry, sure + step
-        single = tokens.rearranged(lambda each: each[rows, index, None])
-        own, state = _rows(single, state, positions[rows, index, None], table, target)
-        return out.at[rows, index].set(own[:, 0]), state
-
-    return jax.lax.fori_loop(0, min(unsure, width), one_more, (out, state))
 
 
 def _chunks(
@@ -120,7 +105,7 @@ def _slots(
     """The slot that each row starts from, and the one that it ends in."""
 
     def after(position: Int32[Array, " B"]) -> Int32[Array, " B"]:
-        slot = table.at[sequences, position // PAGE_SIZE, position % table.shape[2]].get(mode="clip")
+        slot = table.at[sequences, position // PAGE_SIZE].get(mode="clip")
         return jnp.where(position >= 0, slot, NO_SLOT)
 
     return after(positions[:, 0] - 1), after(positions.max(axis=1))

@@ -42,6 +42,10 @@ class Load(Group):
         bool | None, Option(help="Reuse the cached start of an earlier request; on by default.")
     ] = None
     tensor_parallel_size: Annotated[int | None, Option(help="The local devices that share each layer.")] = None
+    draft: Annotated[
+        str | None, Option(help="Speculative decoding: auto, ngram, or the source of a drafter or a small model.")
+    ] = None
+    num_speculative_tokens: Annotated[int | None, Option(help="The most drafts in a step.")] = None
     generation_config: Annotated[str | None, Option(help="none ignores the checkpoint's sampling defaults.")] = None
     backend: Annotated[str | None, Option(help="auto, pallas (Hopper GPUs) or xla.")] = None
     attention_backend: Annotated[str | None, Option(help="auto, pallas, xla or cudnn.")] = None
@@ -52,8 +56,7 @@ class Load(Group):
 
     def given(self) -> dict[str, Any]:
         options = super().given()
-        if (self.generation_config or "").lower() == "none":
-            options["generation_config"] = None
+        options |= {name: None for name in ("generation_config", "draft") if options.get(name, "").lower() == "none"}
         if self.quantization is not None and "{" in self.quantization:
             options["quantization"] = _parse_object("quantization", self.quantization)
         return options

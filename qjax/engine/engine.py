@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -17,8 +17,9 @@ from qjax.engine import hosts
 from qjax.engine.planning import free_beside
 from qjax.engine.programs import Name, Programs, describe
 from qjax.engine.request import Request, ScoringRequest
+from qjax.engine.rounds import NO_DRAFT, REFUSED
 from qjax.engine.runner import Launch, Runner
-from qjax.engine.scheduler import Scheduler, Work
+from qjax.engine.scheduler import Scheduler, Slot, Work
 from qjax.model import Decoder
 from qjax.model.banks import Room
 from qjax.model.mesh import outside_any_mesh
@@ -49,6 +50,8 @@ class Stats:
     prompt_tokens_computed: int
     prompt_tokens_reused: int
     generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class Engine:
@@ -57,12 +60,12 @@ class Engine:
     def __init__(self, programs: Programs, num_tokens: int, *, progress: bool | None = False) -> None:
         """`progress` says whether compiles are shown, as in `qjax.text.progress`."""
         self.capacity = programs.capacity
-        self.scheduler = Scheduler(self.capacity)
+        self.scheduler = Scheduler(self.capacity, programs.drafting)
         self._open_runner: Runner | None = Runner(programs, num_tokens)
         self._mesh = programs.model.mesh
         self._progress = progress
         self._in_flight: Launch | None = None
-        self._generated_tokens = 0
+        self._generated_tokens = self._drafted_tokens = self._accepted_tokens = 0
         # An interrupt can come between any two lines. These tell what it may have left half changed.
         self._unsettled = False
         self._receiving: Request | None = None
@@ -129,6 +132,8 @@ class Engine:
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             prompt_tokens_reused=scheduler.prompt_tokens_reused,
             generated_tokens=self._generated_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def warmup(self) -> None:
@@ -284,7 +289,7 @@ class Engine:
         launch.choices()
 
     def _read(self, launch: Launch) -> None:
-        choice, (_, singles, chunks) = launch.choices(), launch.work
+        choice, (shape, singles, chunks, _) = launch.choices(), launch.work
         tokens, place = choice.tokens.T.tolist(), 0
         for slot, start, stop in (*singles, *chunks):
             request, is_single = slot.request, place < len(singles)
@@ -295,18 +300,40 @@ class Engine:
                 place += stop - start
                 continue
             length = None
-            for step in range(stop - start if is_single else 1):
+            steps: Iterable[int] = range(stop - start if is_single else 1)
+            if shape.drafts:
+                steps = self._kept_steps(slot, tokens[place], shape.drafts)
+                self.scheduler.take_back(slot, stop - start - sum(token > REFUSED for token in tokens[place]))
+                start = slot.confirmed
+            for gained, step in enumerate(steps, 1):
                 if request.done:  # One that ended a step ago was launched once more before the host knew.
                     break
                 if (token_id := tokens[place][step]) == NOT_FINITE:
                     request.fail(_why_not_finite(self.model), ValueError)
                     break
-                length = start + step + 1 if is_single else stop
+                length = start + gained if is_single else stop
                 if length >= len(slot.prefix):
                     self._deliver(request, token_id, _logprobs(choice, step, place, request.sampling.logprobs))
             if length is not None:
                 self.scheduler.confirm(slot, length)
             place += 1
+
+    def _kept_steps(self, slot: Slot, tokens: list[int], drafts: int) -> Iterator[int]:
+        """Of rounds. Each is counted as it begins, unless the request has ended."""
+        for first in range(0, len(tokens), drafts + 1):
+            if slot.request.done or tokens[first] == NO_DRAFT:
+                return
+            own = tokens[first + 1 : first + drafts + 1]
+            drafted, accepted = drafts - own.count(NO_DRAFT), sum(token > REFUSED for token in own)
+            slot.outlook.record(accepted, drafts)
+            slot.request.drafted_tokens += drafted
+            self._drafted_tokens += drafted
+            yield first
+            for step in range(first + 1, first + 1 + accepted):
+                if not slot.request.done:
+                    slot.request.accepted_tokens += 1
+                    self._accepted_tokens += 1
+                    yield step
 
     def _deliver(self, request: Request, token_id: int, logprobs: dict[int, float] | None) -> None:
         self._receiving = request

@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,13 @@ from jax.sharding import NamedSharding
 
 from pallas_kernels import ceil_div, pages_for
 from qjax.compiling import Recipe, Urgency, compiler, persistent_compiles
-from qjax.engine import packing, steps
+from qjax.drafting import pairing
+from qjax.drafting.drafter import Drafter
+from qjax.engine import packing, rounds, steps
 from qjax.engine.capacity import Capacity
+from qjax.engine.drafts import LONGEST_HISTORY, Drafting
+from qjax.engine.hosts import spans_processes
+from qjax.engine.request import Request
 from qjax.engine.shapes import Shape
 from qjax.model import Decoder
 from qjax.model.banks import Room
@@ -40,7 +45,17 @@ def describe(name: Name) -> str:
 class Programs:
     """`programs[name]` waits for one to be compiled. The model may be an outline, whose programs the real one finds."""
 
-    def __init__(self, model: Decoder, capacity: Capacity, *, eager: bool = False) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        capacity: Capacity,
+        *,
+        eager: bool = False,
+        drafter: Drafter | None = None,
+        drafts: int | None = None,
+    ) -> None:
+        """`drafts` is the most in a round. By default the drafter says."""
+        self._drafter = drafter
         choices = () if eager else (mixer.choice(model.dtype) for mixer in model.attention.values())
         narrow = tuple(sorted({pages for choice in choices for pages in choice.lone_pages}))
         sizes = dataclasses.replace(capacity.sizes, runs=() if eager else capacity.sizes.runs, lone_pages=narrow)
@@ -54,6 +69,10 @@ class Programs:
         weakref.finalize(self, compiler.withdraw, self._owner)
         self._forms: dict[object, dict[Name, compiler.Job]] = {}
         self.use_model(model)
+        self.drafting = None
+        if drafter is not None:
+            drafting = Drafting.of(self._pair, drafts, capacity.sizes, capacity.max_num_seqs)
+            self.drafting = dataclasses.replace(drafting, is_ready=functools.partial(_is_ready, weakref.ref(self)))
 
     def use_model(self, model: Decoder) -> None:
         """Any of its arrays that lie elsewhere, as an adapter's may, are brought to their places."""
@@ -67,7 +86,8 @@ class Programs:
                 model = jax.tree.map(lambda own, moved: own if _lies_as(own, moved) else moved, model, placed)
         self.model, self.placement = model, model.placement
         placed.num_tokens = model.config.vocab_size  # the engine is told that at run time
-        self.weights, self._structure = jax.tree.flatten(placed)
+        self._pair = pairing.paired(placed, self._drafter)
+        self.weights, self._structure = jax.tree.flatten(self._pair)
         # Kept for each form of model, so that switching between a base and its adapter compiles each only once.
         self._jobs = self._forms.setdefault((self._structure, tuple(map(_type_of, self.weights))), {})
         self._steps: dict[Shape, steps.Step] = {}
@@ -81,7 +101,8 @@ class Programs:
     @property
     def shapes(self) -> list[Shape]:
         rooms = [None] if self.room is None else [None, self.room]
-        return [shape._replace(room=room) for room in rooms for shape in self.capacity.shapes.all]
+        shapes = [*self.capacity.shapes.all, *(self.drafting.costs if self.drafting else ())]
+        return [shape._replace(room=room) for room in rooms for shape in shapes]
 
     @property
     def is_large(self) -> bool:
@@ -100,8 +121,9 @@ class Programs:
     def step(self, shape: Shape) -> steps.Step:
         if shape not in self._steps:
             tables = min(shape.tokens, self.capacity.max_num_seqs), len(self.capacity.pages), shape.pages or self.width
-            choosing = shape.tokens if shape.steps > 1 else self._logit_rows
-            self._steps[shape] = steps.Step(self._structure, shape, *tables, choosing, self.choice(0))
+            choosing = shape.tokens if shape.chooses else self._logit_rows
+            looks_ahead = self._drafter is not None and self._drafter.looks_ahead
+            self._steps[shape] = steps.Step(self._structure, shape, *tables, choosing, self.choice(0), looks_ahead)
         return self._steps[shape]
 
     def compile_ahead(self, *, only_first: bool = False) -> None:
@@ -139,10 +161,16 @@ class Programs:
     def new_banks(self, room: Room) -> Banks:
         return _zeros(bank_types(self.model, room))
 
+    def lane_types(self, shape: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
+        assert self._drafter is not None
+        history = min(self.capacity.max_model_len, LONGEST_HISTORY) if self._drafter.reads_tokens else 1
+        sizes = (shape.tokens, history), (shape.tokens,)
+        return tuple(jax.ShapeDtypeStruct(each, np.int32, sharding=self.placement) for each in sizes)
+
     def _array_types(self) -> dict[str, Any]:
         capacity, vocabulary = self.capacity, self.model.config.vocab_size
         rows, array = capacity.max_num_seqs, functools.partial(jax.ShapeDtypeStruct, sharding=self.placement)
-        state = self.model.state_types(capacity.pages)
+        state = pairing.state_types(self._pair, capacity.pages, rows)
         for_choice = packing.size_of(steps.choice_layout(self._logit_rows))
         return {
             "state": state if self.model.mesh else jax.tree.map(lambda each: array(each.shape, each.dtype), state),
@@ -169,9 +197,22 @@ class Programs:
             arguments = pending, rows, words(1, self._logit_rows, 2 + 2 * name), bias, allowed
             return recipe(steps.choose, (self.capacity.shapes.choices, name, target), arguments, donated=(1, 2))
         step = self.step(name)
-        function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (pending, rows[0]))
         weights = self.weights if name.room is None else (self.weights, bank_types(self.model, name.room))
-        return recipe(function, (step,), (weights, state, *middle, words(packing.size_of(step.layout))), donated=(1, 2))
+        inputs = words(packing.size_of(step.layout))
+        if name.drafts:
+            arguments = weights, state, rows, self.lane_types(name), bias, inputs
+            return recipe(rounds.run, (step,), arguments, donated=(1, 2, 3))
+        function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (pending, rows[0]))
+        return recipe(function, (step,), (weights, state, *middle, inputs), donated=(1, 2))
+
+
+def _is_ready(reference: "weakref.ref[Programs]", shape: Shape, requests: Sequence[Request]) -> bool:
+    """A large model goes on with plain steps while its rounds compile. Processes would not agree on when that ends."""
+    programs = reference()
+    if programs is None or not programs.is_large or spans_processes(programs.model.mesh):
+        return True
+    room = programs.room if any(request.adapter for request in requests) else None
+    return not programs.request([shape._replace(room=room)], Urgency.SOON)
 
 
 def _zeros(types: Any) -> Any:

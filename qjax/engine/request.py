@@ -46,6 +46,8 @@ class Request:
     failure: str | None = None
     admitted: bool = False
     reused_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     _failure_type: type[Exception] = RuntimeError
 
     token_ids: list[int] = dataclasses.field(default_factory=list)
@@ -133,6 +135,8 @@ class Request:
             prompt_token_ids=list(self.prompt_token_ids),
             finish_reason=self.finish_reason,
             logprobs=None if self.sampling.logprobs is None else self._logprobs,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
             timing=Timing(self._started, self._first_token_time, self._last_token_time),
         )
 

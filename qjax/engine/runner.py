@@ -11,6 +11,7 @@ from qjax.engine import hosts, packing, steps
 from qjax.engine.masks import allowed_tokens
 from qjax.engine.programs import Name, Programs
 from qjax.engine.request import Request, ScoringRequest
+from qjax.engine.rounds import Lanes
 from qjax.engine.scheduler import Slot, Work
 from qjax.engine.steps import SETTINGS
 from qjax.model.banks import Room
@@ -100,11 +101,11 @@ class Runner:
 
     def programs_for(self, work: Work, wanted: Wanted) -> list[Name]:
         adjusts = any(span.slot.request.adjusts for span in work.chunks)
-        names: list[Name] = [work.shape, *[self.programs.choice(wanted.num_top)] * (work.shape.steps == 1)]
+        names: list[Name] = [work.shape, *[self.programs.choice(wanted.num_top)] * (not work.shape.chooses)]
         return [*names, *["tables"] * adjusts, *([work.shape.room] if work.shape.room else [])]
 
     def launch(self, work: Work, wanted: Wanted) -> Launch:
-        arrays, (shape, singles, chunks) = self._arrays, work
+        arrays, (shape, singles, chunks, _) = self._arrays, work
         if not arrays:
             arrays.update(self.programs.new_arrays())
         words, inputs = packing.blank(self.programs.step(shape).layout)
@@ -121,13 +122,17 @@ class Runner:
             self._fill_adapters(inputs, work, shape.room)
             weights = self.programs.weights, arrays["banks"]
         launch, program = Launch(work, wanted, int(inputs["branch"])), self.programs[shape]
-        if shape.steps == 1:
+        if not shape.chooses:
             results = program(weights, arrays["state"], arrays["pending"], arrays["rows"][0], self._put(words))
             arrays["state"], arrays["pending"] = results
             return launch
         inputs["counts"][: len(singles)] = [stop - start for _, start, stop in singles]
-        results = program(weights, arrays["state"], arrays["rows"], arrays["bias"], self._put(words))
-        arrays["state"], arrays["rows"], launch.report = results
+        if shape.drafts and not work.follows:
+            arrays["lanes"] = self._lanes(work)
+        kept = ("state", "rows", "lanes") if shape.drafts else ("state", "rows")
+        results = program(weights, *(arrays[name] for name in kept), arrays["bias"], self._put(words))
+        arrays.update(zip(kept, results[:-1], strict=True))
+        launch.report = results[-1]
         results[-1].copy_to_host_async()
         return launch
 
@@ -162,6 +167,13 @@ class Runner:
                     len(holding.pages),
                 )
         return row
+
+    def _lanes(self, work: Work) -> Lanes:
+        recent, position = (np.full(each.shape, -1, np.int32) for each in self.programs.lane_types(work.shape))
+        for lane, (slot, start, _) in enumerate(work.singles):
+            latest = slot.outlook.latest(recent.shape[1])
+            recent[lane, -len(latest) :], position[lane] = latest, start
+        return self._put(recent), self._put(position)
 
     def _set_tables(self, slot: Slot) -> None:
         request, arrays = slot.request, self._arrays
@@ -217,6 +229,9 @@ def _lay_out_chunks(inputs: dict[str, np.ndarray], work: Work) -> None:
     for sequence, (slot, start, stop) in enumerate(work.chunks, len(work.singles)):
         end = place + stop - start
         inputs["token_ids"][place:end], inputs["positions"][place:end] = slot.prefix[start:stop], np.arange(start, stop)
+        if "following" in inputs:
+            following = slot.prefix[start + 1 : stop + 1]
+            inputs["following"][place : place + len(following)] = following
         inputs["strips"][place // STRIP : ceil_div(end, STRIP)] = sequence
         wanted += range(place if slot.is_scored else end - 1, end)
         place = round_up(end, STRIP)

@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pallas_kernels import PAGE_SIZE, STRIP, pages_for, round_up
 from qjax.engine.capacity import Capacity
+from qjax.engine.drafts import Drafting, Outlook
 from qjax.engine.pools import Holding, Key, Marks, PagePool, StatePool, extend_keys
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.shapes import Shape
@@ -27,7 +29,7 @@ class Slot:
         marks: Where it leaves its recurrent state for others.
         row: Where the device keeps its last token and its tables for penalties.
         holdings: Its pages in each pool.
-        launched: How many tokens are in the cache once the device has caught up.
+        launched: How many tokens are in the cache once the device has caught up. During rounds, at most.
         confirmed: How many of those are known to have given finite logits. Only they are offered for reuse.
     """
 
@@ -39,6 +41,10 @@ class Slot:
     holdings: list[Holding] = dataclasses.field(default_factory=list)
     launched: int = 0
     confirmed: int = 0
+
+    @functools.cached_property
+    def outlook(self) -> Outlook:
+        return Outlook(self.request)
 
     @property
     def is_scored(self) -> bool:
@@ -54,11 +60,16 @@ class Span(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Sequences that decode, each by a token for every step of the launch, and chunks of prompts."""
+    """Sequences that decode, each by a token for every step of the launch, and chunks of prompts.
+
+    Attributes:
+        follows: These rounds go on from wherever those that are under way end.
+    """
 
     shape: Shape
     singles: Sequence[Span] = ()
     chunks: Sequence[Span] = ()
+    follows: bool = False
 
 
 class Scheduler:
@@ -67,7 +78,7 @@ class Scheduler:
     Each step is `plan`, then `launch` if the plan is carried out, and `confirm` for each span once it has been read.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, drafting: Drafting | None = None) -> None:
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Slot] = []
         self.preemptions = self.prompt_tokens_computed = self.prompt_tokens_reused = 0
@@ -75,6 +86,7 @@ class Scheduler:
         self._capacity = capacity
         self._shapes = capacity.shapes
         self._has_just_scored = False
+        self._drafting = drafting
         self.restart()
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -91,9 +103,10 @@ class Scheduler:
             self.waiting.appendleft(self.running[-1].request)
             self._release(self.running[-1])
             self.preemptions += 1
-        return work
+        return work if work is None or self._drafting is None else self._with_drafts(work, self._drafting, all_read)
 
     def launch(self, work: Work) -> None:
+        self._last = work
         for slot, _, stop in (*work.singles, *work.chunks):
             slot.launched = stop
         self.prompt_tokens_computed += sum(stop - start for _, start, stop in work.chunks)
@@ -110,6 +123,10 @@ class Scheduler:
             for index, key in enumerate((slot.keys or [])[before:after], before):
                 pool.publish(holding, index, key)
             pool.release_behind(holding, length)
+
+    def take_back(self, slot: Slot, count: int) -> None:
+        """For the positions that rounds had room for, and did not reach."""
+        slot.launched -= count
 
     def release_done(self) -> None:
         """Takes back the rows and pages of requests that have ended.
@@ -129,6 +146,7 @@ class Scheduler:
         self.pools = [StatePool(count) if pool.recurrent else PagePool(count, pool.window) for pool, count in sizes]
         self._free_rows = list(reversed(range(self._capacity.max_num_seqs)))
         self._next: Slot | None = None
+        self._last: Work | None = None
 
     def _admit(self) -> None:
         while self.waiting and self._free_rows:
@@ -213,6 +231,19 @@ class Scheduler:
             len(singles), singles[0].start, may_run=all(slot.request.samples_alone for slot in decoding)
         )
         return Work(shape, singles if shape.steps == 1 else [self._span(slot, shape.steps) for slot in decoding])
+
+    def _with_drafts(self, plain: Work, drafting: Drafting, all_read: bool) -> Work | None:
+        """Only the device knows where rounds end. So anything else that follows them, or leads to them, waits."""
+        slots, shape = [span.slot for span in plain.singles], None
+        if not plain.chunks and all(slot.request.samples_alone for slot in slots):
+            shape = drafting.shape_for([slot.outlook for slot in slots])
+        if not all_read and self._last is not None and (shape is not None or self._last.shape.drafts):
+            are_same = [span.slot for span in self._last.singles] == slots
+            if shape is None or not (are_same and self._last.shape.drafts):
+                return None
+        if shape is None:
+            return plain
+        return Work(shape, [self._span(slot, shape.steps * (shape.drafts + 1)) for slot in slots], (), not all_read)
 
     def _a_prompt_is_stuck(self) -> bool:
         """Windowed pages are taken as a prompt goes along. Each that has read its last chunk takes its next one now."""

@@ -19,6 +19,7 @@ class Shape(NamedTuple):
         steps: More than 1 is a run, in which the program chooses tokens by itself and feeds them back.
         pages: The width of its tables, if they are narrower than the longest context.
         room: That of its banks, if some of its tokens have adapters.
+        drafts: Each step is a round, in which every token is followed by so many.
     """
 
     tokens: int
@@ -27,6 +28,12 @@ class Shape(NamedTuple):
     steps: int = 1
     pages: int | None = None
     room: Room | None = None
+    drafts: int = 0
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it chooses tokens by itself."""
+        return self.steps > 1 or self.drafts > 0
 
     def __str__(self) -> str:
         if self.room is not None:
@@ -34,7 +41,8 @@ class Shape(NamedTuple):
         if self.has_chunks:
             return f"a step of {self.tokens} tokens"
         context = f", context {self.pages * PAGE_SIZE}" if self.pages else ""
-        return f"decoding, batch {self.tokens}{context}" + (f", {self.steps} steps" if self.steps > 1 else "")
+        drafts = f", {self.drafts} drafts" if self.drafts else ""
+        return f"decoding, batch {self.tokens}{context}{drafts}" + (f", {self.steps} steps" if self.steps > 1 else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Sizes:
         streaming: The most tokens in a step while someone watches a completion that is in it.
         choices: The batches for which the sampler is compiled.
         lone_pages: Narrower tables for a sequence that decodes alone, each with programs of its own.
+        row_cost: What each further token adds to the time of a lone one's step, as a share of that.
     """
 
     batches: tuple[int, ...]
@@ -57,6 +66,7 @@ class Sizes:
     runs: tuple[int, ...] = ()
     run_steps: int = 4
     lone_pages: tuple[int, ...] = ()
+    row_cost: float = 0.3
 
 
 HOST_SIZES = Sizes(batches=(1, 4, 16), chunks=(64, 128, 256, 512), streaming=256, scoring=128, choices=(1, 8))
@@ -67,6 +77,7 @@ ACCELERATOR_SIZES = Sizes(
     scoring=256,
     choices=(8, 32, 128),
     runs=(1, 8, 32, 64, 128),
+    row_cost=0.02,
 )
 
 

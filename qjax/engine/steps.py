@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from pallas_kernels import STRIP, Target, pad_to
+from qjax.drafting import pairing
 from qjax.engine.packing import Layout, held_still, unpack
 from qjax.engine.shapes import Shape
 from qjax.model import Decoder
@@ -50,6 +51,7 @@ class Step:
     Attributes:
         sequences: The rows of each of the `pools`' tables, which have `width` entries.
         choosing: The rows of settings for the sampler.
+        looks_ahead: Whether a drafter needs the token after each of a chunk's.
     """
 
     structure: Any
@@ -59,17 +61,19 @@ class Step:
     width: int
     choosing: int
     num_top: int
+    looks_ahead: bool = False
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """A negative token id stands for the last token of row `~id`. `counts` are the steps that each row makes."""
-        tokens, wanted, has_chunks, steps, *_ = self.shape
+        """A negative token id stands for the last token of row `~id`. `counts` are the most that each row caches."""
+        tokens, wanted, has_chunks, *_ = self.shape
         layout = {"token_ids": (tokens,), "positions": (tokens,), "tables": (self.pools, self.sequences, self.width)}
         if has_chunks:
             layout |= {"strips": (tokens // STRIP,), "wanted": (wanted,)}
+            layout |= {"following": (tokens,)} if self.looks_ahead else {}
         if self.shape.room is not None:
             layout |= {"adapters": (tokens,)}
-        return layout | ({"counts": (tokens,)} if steps > 1 else {}) | choice_layout(self.choosing)
+        return layout | ({"counts": (tokens,)} if self.shape.chooses else {}) | choice_layout(self.choosing)
 
 
 def choice_layout(rows: int) -> dict[str, tuple[int, ...]]:
@@ -84,8 +88,8 @@ def forward(
     step: Step, weights: Weights, state: State, pending: Pending, last: Int32[Array, " S"], words: Array
 ) -> tuple[State, Pending]:
     """Overwrites the first rows of logits. A new buffer of that size would push XLA's scratch memory to and fro."""
-    inputs = _inputs(words, step)
-    own, state = _model(step, weights, inputs).step(_batch(inputs, last), state)
+    inputs = inputs_of(words, step)
+    own, state = _step(model_of(step, weights, inputs), _batch(inputs, last), inputs, state)
     for_choice = jnp.concatenate([inputs[name].ravel() for name in choice_layout(step.choosing)])
     return state, (jax.lax.dynamic_update_slice(pending[0], own, (0, 0)), for_choice)
 
@@ -106,15 +110,15 @@ def choose(
 
     def among(size: int, mask: UInt32[Array, "size words"] | None) -> Int32[Array, "H fields"]:
         def settings() -> tuple[Draws, Needs]:
-            draws, needs = _draws(inputs["settings"][:size], bias, history, 0), Needs(*(inputs["needs"] > 0))
+            draws, needs = draws_of(inputs["settings"][:size], bias, history, 0), Needs(*(inputs["needs"] > 0))
             return draws._replace(allowed=mask), Needs(reports=True, ranks=needs.ranks) if mask is None else needs
 
         is_greedy = mask is not None and inputs["is_greedy"] > 0
         choice = sampler.choose(logits[:size], is_greedy, settings, inputs["num_tokens"], num_top, target)
-        return pad_to(_as_words(choice), (len(logits), 2 + 2 * num_top))
+        return pad_to(as_words(choice), (len(logits), 2 + 2 * num_top))
 
     branches = [functools.partial(among, *each) for each in (*zip(sizes, allowed, strict=True), (len(logits), None))]
-    report, settings = jax.lax.switch(inputs["branch"], branches), _fields(inputs["settings"])
+    report, settings = jax.lax.switch(inputs["branch"], branches), fields(inputs["settings"])
     last = last.at[settings["row"]].set(report[:, 0], mode="drop")
     return (last, history.at[settings["table"], report[:, 0]].add(GENERATED, mode="drop")), report[None]
 
@@ -122,25 +126,25 @@ def choose(
 def run(
     step: Step, weights: Weights, state: State, rows: Rows, bias: Float32[Array, "S V"], words: Array
 ) -> tuple[State, Rows, Report]:
-    inputs = _inputs(words, step)
-    model, first, settings = _model(step, weights, inputs), _batch(inputs, rows[0]), _fields(inputs["settings"])
+    inputs = inputs_of(words, step)
+    model, first, settings = model_of(step, weights, inputs), _batch(inputs, rows[0]), fields(inputs["settings"])
 
     def advance(index: Int32[Array, ""], carry: Any) -> Any:
         state, history, tokens, report = carry
         goes_on = index < inputs["counts"]
         positions = jnp.where(goes_on[:, None], first.positions + index, -1)
-        logits, state = model.step(first._replace(token_ids=tokens[:, None], positions=positions), state)
+        logits, state = _step(model, first._replace(token_ids=tokens[:, None], positions=positions), inputs, state)
         choice = sampler.choose(
             logits,
             inputs["is_greedy"] > 0,
-            lambda: (_draws(inputs["settings"], bias, history, index), Needs(*(inputs["needs"] > 0))),
+            lambda: (draws_of(inputs["settings"], bias, history, index), Needs(*(inputs["needs"] > 0))),
             inputs["num_tokens"],
             step.num_top,
             model.target,
         )
         history = history.at[settings["table"], choice.tokens].add(GENERATED * goes_on, mode="drop")
         # XLA would make an update by index a copy on a stream of its own, outside the graph.
-        report = jnp.where(jnp.arange(len(report))[:, None, None] == index, _as_words(choice), report)
+        report = jnp.where(jnp.arange(len(report))[:, None, None] == index, as_words(choice), report)
         return state, history, jnp.where(goes_on, choice.tokens, tokens), report
 
     nothing = jnp.zeros((step.shape.steps, step.shape.wanted, 2 + 2 * step.num_top), jnp.int32)
@@ -171,21 +175,27 @@ def read_choice(words: Int32[np.ndarray, "*batch fields"]) -> Any:
     return Choice(words[..., 0], words[..., 1].view(np.float32), top_ids, top.view(np.float32))  # type: ignore[arg-type]
 
 
-def _as_words(choice: Choice) -> Int32[Array, "R fields"]:
+def as_words(choice: Choice) -> Int32[Array, "R fields"]:
     return jnp.hstack([each.reshape(len(each), -1).view(jnp.int32) for each in choice])
 
 
-def _inputs(words: Int32[Array, " words"], step: Step) -> dict[str, Array]:
+def inputs_of(words: Int32[Array, " words"], step: Step) -> dict[str, Array]:
     """The barrier has them cut apart once, and not again in each layer's launch."""
     return jax.lax.optimization_barrier(unpack(held_still(words), step.layout))
 
 
-def _model(step: Step, weights: Weights, inputs: dict[str, Array]) -> Decoder:
+def model_of(step: Step, weights: Weights, inputs: dict[str, Array]) -> Decoder:
     if not isinstance(weights, tuple):
         return jax.tree.unflatten(step.structure, weights)
     model = jax.tree.unflatten(step.structure, weights[0])
-    lend_banks(model, weights[1], inputs["adapters"], inputs.get("wanted"))
+    lend_banks(model, weights[1], inputs["adapters"].repeat(step.shape.drafts + 1), inputs.get("wanted"))
     return model
+
+
+def _step(model: Decoder, batch: Batch, inputs: dict[str, Array], state: State) -> tuple[Array, State]:
+    if model.drafter is None or not model.drafter.blocks:
+        return model.step(batch, state)
+    return pairing.step(model, batch, inputs.get("following"), fields(inputs["settings"])["row"], state)
 
 
 def _batch(inputs: dict[str, Array], last: Int32[Array, " S"]) -> Batch:
@@ -195,12 +205,12 @@ def _batch(inputs: dict[str, Array], last: Int32[Array, " S"]) -> Batch:
     return Batch(*places, tables=tuple(inputs["tables"]), strips=inputs.get("strips"), wanted=inputs.get("wanted"))
 
 
-def _fields(settings: Int32[Array, "R fields"]) -> dict[str, Array]:
+def fields(settings: Int32[Array, "R fields"]) -> dict[str, Array]:
     return {name: settings[:, index].view(SETTINGS[name]) for index, name in enumerate(SETTINGS.names or ())}
 
 
-def _draws(settings: Int32[Array, "R fields"], bias: Array, history: Array, later: Any) -> Draws:
-    own = _fields(settings)
+def draws_of(settings: Int32[Array, "R fields"], bias: Array, history: Array, later: Any) -> Draws:
+    own = fields(settings)
     steps = own["step"] + later
     penalties = Penalties(own["repetition"], own["presence"], own["frequency"], steps < own["min_tokens"])
     filters, keys = Filters(own["top_k"], own["top_p"], own["min_p"]), jnp.stack([own["key_high"], own["key_low"]], 1)

@@ -1,6 +1,7 @@
 """The decoder that serves every family."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,7 @@ class Decoder(nnx.Module):
         self.project_in = nnx.data(project_in)
         self.project_out = nnx.data(project_out)
         self.lm_head = lm_head
+        self.drafter: Any = nnx.data(None)  # only in the engine's own copy
         self.origins: tuple[Origin, ...] = ()  # of the head and of each of the config's tensors
 
     def __call__(
@@ -111,17 +113,27 @@ class Decoder(nnx.Module):
     @on_each_device(cuts_batch=False)
     def step(self, batch: Batch, state: State) -> tuple[Float32[Array, "R vocab"], State]:
         """Caches the batch's tokens, and gives the logits after those that it wants."""
+        logits, _, state = self.tapped_step(batch, state, ())
+        return logits, state
+
+    def tapped_step(
+        self, batch: Batch, state: State, taps: Sequence[int]
+    ) -> tuple[Float32[Array, "R vocab"], Float32[Array, "B T tapped"] | None, State]:
+        """On one device. It also gives those of `hidden_states` that `taps` lists, side by side, for every token."""
         x, wanted, blocks, states = self._embed(batch), batch.wanted, list(self.layers), []
+        streams = [x]
         inputs = self.own_inputs(x, batch)
         x = x.typed_like(jax.eval_shape(_run_block, blocks[0], x, batch, state[0], None, inputs[0])[0])
         tokens = batch.token_ids.size
         drops_early = wanted is not None and tokens > _FEW_TOKENS and len(wanted) <= tokens * _FEW_WANTED_SHARE
         for block, own, own_input in zip(blocks, state, inputs, strict=True):
-            only = wanted if drops_early and block is blocks[-1] else None
+            only = wanted if drops_early and block is blocks[-1] and len(blocks) not in taps else None
             x, own = _run_block(block, x, batch, state_seen(block, own, states), only, own_input)
             states.append(own)
-        logits = self.logits(x if wanted is None or drops_early else x.take(wanted))
-        return logits.reshape(-1, logits.shape[-1]), tuple(states)
+            streams.append(x)
+        logits = self.logits(x if wanted is None or only is not None else x.take(wanted))
+        tapped = [streams[tap].total() if tap < len(blocks) else self._last_hidden(x) for tap in taps]
+        return logits.reshape(-1, logits.shape[-1]), jnp.concatenate(tapped, axis=-1) if taps else None, tuple(states)
 
     def layer_outputs(self, batch: Batch, *, remat: bool = False) -> list[Float32[Array, "B T width"]]:
         """On one device, with no cache: the embeddings, and each layer's output.
@@ -155,8 +167,13 @@ class Decoder(nnx.Module):
         return padded[..., : self.config.vocab_size]
 
     @property
+    def blocks(self) -> list[Block]:
+        """All that have a state: its layers, and then any drafter's."""
+        return [*self.layers, *(() if self.drafter is None else self.drafter.blocks)]
+
+    @property
     def pools(self) -> tuple[Pool, ...]:
-        return pools_of([block.mixer.declared for block in self.layers])
+        return pools_of([block.mixer.declared for block in self.blocks])
 
     @property
     def attention(self) -> dict[int, Attending]:
@@ -168,7 +185,7 @@ class Decoder(nnx.Module):
         devices, sharding = 1, None
         if self.mesh is not None:
             devices, sharding = self.axes.count(self.mesh), NamedSharding(self.mesh, state_spec(self.axes))
-        types = tuple(block.mixer.declared.type(groups, pages[block.mixer.pool], devices) for block in self.layers)
+        types = tuple(block.mixer.declared.type(groups, pages[block.mixer.pool], devices) for block in self.blocks)
         return jax.tree.map(lambda each: each.update(sharding=sharding), types)
 
     def projections(self) -> Iterator[tuple[str, Projections, int]]:
@@ -244,8 +261,11 @@ class Decoder(nnx.Module):
     @on_each_device(cuts_batch=True)
     def _hidden_states(self, batch: Batch) -> tuple[Float32[Array, "B T width"], ...]:
         *inputs, last = self.layer_outputs(batch)
-        x = self._head_input(Sum.of(last, self.dtype))
-        return (*inputs, x.total() if x.norm is None else x.norm(x.total()))
+        return (*inputs, self._last_hidden(Sum.of(last, self.dtype)))
+
+    def _last_hidden(self, x: Sum) -> Float32[Array, "B T width"]:
+        x = self._head_input(x)
+        return x.total() if x.norm is None else x.norm(x.total())
 
     def _head_input(self, x: Sum) -> Sum:
         x = x.normed(self.final_norm)

@@ -17,6 +17,13 @@ LayerState = Any
 State = tuple[LayerState, ...]
 
 
+class Unsettled(NamedTuple):
+    """Recurrent state that a pass leaves as it was. It gives back its `tokens`, of which some may be added later."""
+
+    slots: LayerState
+    tokens: Any = None
+
+
 class Pool(NamedTuple):
     """The layers that share a table, and what one of its pages takes in all of them together.
 
@@ -95,6 +102,12 @@ def declaration(mixer: spec.Attention | spec.Latent | spec.Delta, devices: int, 
         return Pages(max(1, mixer.kv_heads // devices), 2 * mixer.head_size, cache_dtype, mixer.window)
     tail = mixer.taps - 1, sum(mixer.channels) // devices
     return Slots((tail, (mixer.value_heads // devices, mixer.value_size, mixer.key_size)))
+
+
+def unsettled(blocks: Sequence[Any], state: State) -> State:
+    """For a pass whose tokens may be taken back. Pages need nothing for that: later tokens overwrite them."""
+    pairs = zip(blocks, state, strict=True)
+    return tuple(Unsettled(own) if isinstance(block.mixer.declared, Slots) else own for block, own in pairs)
 
 
 def pools_of(layers: Sequence[Declared]) -> tuple[Pool, ...]:

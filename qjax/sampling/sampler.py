@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from pallas_kernels import Target
 from qjax.sampling import stages
-from qjax.sampling.stages import NOT_FINITE, Filters, Penalties
+from qjax.sampling.stages import GENERATED, NOT_FINITE, Filters, Penalties
 
 Flag = bool | Bool[Array, ""]
 
@@ -32,12 +32,17 @@ class Needs(NamedTuple):
 
 
 class Adjustments(NamedTuple):
-    """`rows` says where each row of logits is in the two tables. One that is beyond them is left as it is."""
+    """`rows` says where each row of logits is in the two tables. One that is beyond them is left as it is.
+
+    Attributes:
+        assumed: Tokens that count as generated too, though the history lacks them. A negative one is none.
+    """
 
     penalties: Penalties
     rows: Int32[Array, " B"]
     bias: Float32[Array, "S V"]
     history: Int32[Array, "S V"]
+    assumed: Int32[Array, "B drafts"] | None = None
 
 
 class Draws(NamedTuple):
@@ -95,8 +100,11 @@ def _tokens(
 ) -> Int32[Array, " B"]:
     def adjusted() -> Float32[Array, "B V"]:
         assert draws.adjustments is not None
-        penalties, rows, *tables = draws.adjustments
-        return stages.penalize(logits, penalties, *(each.at[rows].get(mode="fill", fill_value=0) for each in tables))
+        penalties, rows, *tables, assumed = draws.adjustments
+        bias, history = (each.at[rows].get(mode="fill", fill_value=0) for each in tables)
+        if assumed is not None:
+            history += GENERATED * (assumed[..., None] == jnp.arange(logits.shape[1])).sum(axis=1)
+        return stages.penalize(logits, penalties, bias, history)
 
     scores = stages.known_tokens(_if(needs.adjusts, adjusted, lambda: logits), num_tokens)
     if draws.allowed is not None:

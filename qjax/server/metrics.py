@@ -50,3 +50,5 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("qjax_prompt_tokens_computed", "Tokens prefilled.", stats.prompt_tokens_computed)
         yield CounterMetricFamily("qjax_prompt_tokens_reused", "Tokens found in the cache.", stats.prompt_tokens_reused)
         yield CounterMetricFamily("qjax_generated_tokens", "Tokens generated.", stats.generated_tokens)
+        yield CounterMetricFamily("qjax_drafted_tokens", "Drafts that the model checked.", stats.drafted_tokens)
+        yield CounterMetricFamily("qjax_accepted_tokens", "Drafts that it kept.", stats.accepted_tokens)

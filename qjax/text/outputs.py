@@ -56,6 +56,7 @@ class Completion:
         finish_reason: "stop" after an end token or a stop string, "length" at `max_tokens` or the end of the context,
             and "tool_calls" in place of "stop" if there are calls.
         logprobs: If asked for, `{token id: log-probability}` for each step: the likeliest tokens and the chosen one.
+        drafted_tokens: How many drafts the model checked. It kept `accepted_tokens` of them.
     """
 
     text: str
@@ -65,6 +66,8 @@ class Completion:
     logprobs: list[dict[int, float]] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    drafted_tokens: int = dataclasses.field(default=0, compare=False)
+    accepted_tokens: int = dataclasses.field(default=0, compare=False)
     timing: Timing | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:

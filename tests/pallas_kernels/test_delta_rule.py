@@ -165,15 +165,14 @@ def test_rows_continue_from_anywhere_and_an_empty_one_keeps_its_state():
     step_by_step(*rows_of(SMALL, *ROWS, assert_close))
 
 
-@pytest.mark.parametrize("width", [5, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_ring_of_four_slots_takes_back_up_to_three_tokens(width):
-    """Each run goes on with other tokens than those that it takes back."""
-    ends, runs = np.zeros(2, int), []
-    for back, counts in [(0, [5, 2]), ([2, 1], [5, 1]), (0, [4, 0]), ([3, 2], [3, 5]), (1, [1, 2]), (0, 1)]:
-        starts, counts = ends - back, np.minimum(counts, width) + 0 * ends
-        runs.append(list(zip(starts, counts, strict=True)))
-        ends = starts + counts
-    step_by_step(*rows_of(SMALL, [[[0, 1, 2, 3]], [[7, 5, 6, 4]]], width, runs, assert_close))
+def test_tokens_that_are_only_tried_leave_the_state_as_it_was():
+    text, table, target = SMALL.text(0, 9)[None], np.array([[1]]), Target.of("xla")
+    first, later = Places(np.arange(4)[None], table), Places(np.arange(4, 9)[None], table)
+    advance = jax.jit(delta_rule, static_argnames=("target", "keeps"))
+    _, state = advance(SMALL.tokens(text[:, :4]), SMALL.used_slots(2), first, target)
+    out, after = advance(SMALL.tokens(text[:, 4:]), state, later, target, keeps=False)
+    assert_close(out[0], SMALL.defined(text[0])[4:])
+    jax.tree.map(np.testing.assert_array_equal, after, state)
 
 
 def test_the_kernels_in_rows(check):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import DeltaState, DeltaTokens, Norm, Sum, Target, delta_rule, delta_rule_texts, explain_delta
 from qjax.model.batch import Batch
 from qjax.model.projections import ColumnParallel, RowParallel
-from qjax.model.state import LayerState, Slots
+from qjax.model.state import LayerState, Slots, Unsettled
 
 
 class Expanded(NamedTuple):
@@ -78,9 +78,21 @@ class Delta(nnx.Module):
         if state is None:
             assert batch.texts is not None
             mixed = delta_rule_texts(tokens, batch.texts)
+        elif isinstance(state, Unsettled):
+            mixed, slots = self._advance(tokens, state.slots, batch, keeps=False)
+            state = Unsettled(slots, tokens)
         else:
-            slots = DeltaState(*(each.reshape(-1, *each.shape[2:]) for each in state))
-            mixed, slots = delta_rule(tokens, slots, batch.places(self.pool), self.target)
-            state = tuple(new.reshape(old.shape) for new, old in zip(slots, state, strict=True))
+            mixed, state = self._advance(tokens, state, batch, keeps=True)
         mixed = Norm(self.gain, eps=self.eps)(mixed).reshape(gates.shape) * jax.nn.silu(gates.astype(jnp.float32))
         return Sum.of(mixed.astype(gates.dtype)), state
+
+    def settle(self, state: Unsettled, kept: Batch) -> LayerState:
+        """Adds those of its tokens that are not padding in `kept`."""
+        return self._advance(state.tokens, state.slots, kept, keeps=True)[1]
+
+    def _advance(
+        self, tokens: DeltaTokens, state: LayerState, batch: Batch, *, keeps: bool
+    ) -> tuple[Array, LayerState]:
+        slots = DeltaState(*(each.reshape(-1, *each.shape[2:]) for each in state))
+        mixed, slots = delta_rule(tokens, slots, batch.places(self.pool), self.target, keeps=keeps)
+        return mixed, tuple(new.reshape(old.shape) for new, old in zip(slots, state, strict=True))

@@ -1,0 +1,1 @@
+"""Drafters, which guess the next few tokens for the model to check in one step."""

@@ -1,0 +1,127 @@
+"""How many drafts the next steps verify, from how many were accepted. It reads no clock, so that hosts plan alike."""
+
+import array
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Int32
+
+from qjax.engine.request import Request
+from qjax.engine.shapes import Shape, Sizes
+from qjax.model import Decoder
+
+MOST_DRAFTS = 15
+LONGEST_HISTORY = 32768
+_BATCHES, _MOST_ROWS = (1, 4, 16), 64
+# Each further row of a mixture meets more experts.
+_EXPERT_ROW_COST = 0.1
+# However dear drafts seem, they go on while this share is accepted.
+_ENOUGH_ACCEPTED = 0.5
+_LEAST_GAIN = 1.05
+# How much of a sequence's record is left after each round.
+_MEMORY = 0.7
+# Drafts are tried again once the text's last so many tokens have stood before, or else after so many tokens.
+_LEAST_MATCH, _LEAST_REST = 4, 16
+# Both grow by this factor after a try that gained fewer tokens than this.
+_BACKING_OFF, _WORTH_A_TRY = 4, 8
+
+
+@dataclasses.dataclass
+class Outlook:
+    """How well drafts do for one request, and when they are worth another try.
+
+    Attributes:
+        resting_since: How many tokens it had when drafts were given up. None during a try.
+        gained: The drafts accepted in this try.
+    """
+
+    request: Request
+    hits: float = 0.0
+    misses: float = 0.0
+    gained: int = 0
+    patience: int = 1
+    resting_since: int | None = -_LEAST_REST
+    _text: bytearray = dataclasses.field(default_factory=bytearray)
+
+    def record(self, accepted: int, drafts: int) -> None:
+        """After a round that had room for so many `drafts`."""
+        self.hits, self.misses = self.hits * _MEMORY + accepted, self.misses * _MEMORY + (accepted < drafts)
+        self.gained, self.resting_since = self.gained + accepted, None
+
+    def acceptance(self, *, by_match: bool) -> float:
+        """The chance that a draft is accepted, if those before it are."""
+        if self.resting_since is not None:
+            if by_match:
+                text = self._tokens()
+                is_due = text.rfind(text[-4 * _LEAST_MATCH * min(self.patience, 16) :], 0, len(text) - 4) >= 0
+            else:
+                is_due = len(self.request.token_ids) - self.resting_since >= _LEAST_REST * self.patience
+            if not is_due:
+                return 0.0
+            self.hits, self.misses = 4.0, 1.0
+        return self.hits / (self.hits + self.misses)
+
+    def rest(self) -> None:
+        if self.resting_since is None:
+            self.patience = 1 if self.gained >= _WORTH_A_TRY else self.patience * _BACKING_OFF
+            self.gained, self.resting_since = 0, len(self.request.token_ids)
+
+    def latest(self, count: int) -> Int32[np.ndarray, " at_most_count"]:
+        return np.frombuffer(self._tokens()[-4 * count :], np.int32)
+
+    def _tokens(self) -> bytearray:
+        """Four bytes each, which Python searches far more quickly than a list."""
+        have, prompt = len(self._text) // 4, self.request.prompt_token_ids
+        self._text += array.array("i", prompt[have:] + self.request.token_ids[max(have - len(prompt), 0) :])
+        return self._text
+
+
+@dataclasses.dataclass(frozen=True)
+class Drafting:
+    """The shapes of rounds, each with its cost in plain steps.
+
+    Attributes:
+        is_ready: Whether a shape may be launched. Asking starts its compile.
+    """
+
+    costs: dict[Shape, float]
+    by_match: bool
+    is_ready: Callable[[Shape, Sequence[Request]], bool] = lambda shape, requests: True
+
+    @classmethod
+    def of(cls, model: Decoder, count: int | None, sizes: Sizes, sequences: int) -> "Drafting":
+        """For a model with its drafter, and at most `count` drafts."""
+        drafter = model.drafter
+        own, head, both = map(_nbytes, (drafter, model.lm_head, model))
+        row_cost, costs = sizes.row_cost + _EXPERT_ROW_COST * bool(model.config.num_experts), {}
+        for batch in {min(batch, sequences) for batch in _BATCHES}:
+            most = min(count or drafter.usual_count, drafter.most_count or MOST_DRAFTS, _MOST_ROWS // batch - 1)
+            for drafts in {most, most // 2} - {0}:
+                verifying = (1 + row_cost * (batch * (drafts + 1) - 1)) / (1 + row_cost * (batch - 1))
+                cost = verifying + drafter.bytes_read(drafts, own, head) / (both - own)
+                shape = Shape(batch, batch, steps=sizes.run_steps if sizes.runs else 1, drafts=drafts)
+                costs[shape] = min(cost, 1 + _ENOUGH_ACCEPTED * drafts)
+        return cls(dict(sorted(costs.items())), drafter.reads_tokens)
+
+    def shape_for(self, outlooks: Sequence[Outlook]) -> Shape | None:
+        """None if plain steps promise more."""
+        batch = next((shape.tokens for shape in self.costs if shape.tokens >= len(outlooks)), None)
+        if batch is None:
+            return None
+        chances = [each.acceptance(by_match=self.by_match) for each in outlooks]
+
+        def gain(shape: Shape) -> float:
+            tokens = sum(chance**index for chance in chances for index in range(shape.drafts + 1))
+            return tokens / len(chances) / self.costs[shape]
+
+        if gain(best := max((shape for shape in self.costs if shape.tokens == batch), key=gain)) >= _LEAST_GAIN:
+            return best if self.is_ready(best, [each.request for each in outlooks]) else None
+        for each in outlooks:
+            each.rest()
+        return None
+
+
+def _nbytes(tree: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
