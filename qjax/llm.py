@@ -206,15 +206,15 @@ class LLM:
         prompt = checks.plain(prompt_or_messages)
         if prompts.is_batch(prompt) or "n" in options:
             raise ValueError("stream makes one completion of one prompt. Use generate or chat for a list or for n.")
-        (options,) = for_each_prompt(options, 1)
+        (own,) = for_each_prompt(options, 1)
         if prompts.is_chat(prompt):
             chat = self._builder.render(
-                prompt, options, tools=tools, template=chat_template, variables=chat_template_kwargs
+                prompt, own, tools=tools, template=chat_template, variables=chat_template_kwargs
             )
-            return _parsed(self.engine.stream(*self._builder.build([chat], 1, options)), ReplyParser(chat))
+            return _parsed(self.engine.stream(*self._builder.build([chat], 1, own)), ReplyParser(chat))
         if any(given is not None for given in (tools, chat_template, chat_template_kwargs)):
             raise ValueError("tools, chat_template and chat_template_kwargs need a list of messages, not a prompt.")
-        return self.engine.stream(*self._builder.build([prompt], 1, options))
+        return self.engine.stream(*self._builder.build([prompt], 1, own))
 
     @overload
     def score(self, prompt: Prompt, *, top_k: int = 0, adapter: Each[str | None] = None) -> Score: ...  # type: ignore[overload-overlap]

@@ -64,7 +64,7 @@ def _inverse(lower: Float32[Array, "*batch T T"]) -> Float32[Array, "*batch T T"
         rows, columns = index[:, None] // size, index // size
         return jnp.where((rows % 2 == 1) & (columns == rows - 1), lower, 0)
 
-    inverse = np.eye(len(index), dtype=np.float32) - joining(1)
+    inverse = -joining(1) + np.eye(len(index), dtype=np.float32)
     for level in range(1, (len(index) - 1).bit_length()):
         inverse -= _product(_product(inverse, joining(2**level)), inverse)
     return inverse

@@ -74,8 +74,9 @@ class DeltaTokens:
 
     def rearranged(self, change: Callable[[Array], Array]) -> "DeltaTokens":
         """With each array that has the tokens in front changed alike."""
-        fields = {name: change(getattr(self, name)) for name in ("qkv", "log_decay", "strength")}
-        return dataclasses.replace(self, **fields)
+        return dataclasses.replace(
+            self, qkv=change(self.qkv), log_decay=change(self.log_decay), strength=change(self.strength)
+        )
 
     def updates(
         self, tails: Float32[Array, "B taps-1 channels"], positions: Int32[Array, "B T"]

@@ -200,8 +200,8 @@ class Programs:
         weights = self.weights if name.room is None else (self.weights, bank_types(self.model, name.room))
         inputs = words(packing.size_of(step.layout))
         if name.drafts:
-            arguments = weights, state, rows, self.lane_types(name), bias, inputs
-            return recipe(rounds.run, (step,), arguments, donated=(1, 2, 3))
+            lanes = self.lane_types(name)
+            return recipe(rounds.run, (step,), (weights, state, rows, lanes, bias, inputs), donated=(1, 2, 3))
         function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (pending, rows[0]))
         return recipe(function, (step,), (weights, state, *middle, inputs), donated=(1, 2))
 

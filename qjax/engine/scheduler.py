@@ -106,7 +106,7 @@ class Scheduler:
         return work if work is None or self._drafting is None else self._with_drafts(work, self._drafting, all_read)
 
     def launch(self, work: Work) -> None:
-        self._last = work
+        self._last: Work | None = work
         for slot, _, stop in (*work.singles, *work.chunks):
             slot.launched = stop
         self.prompt_tokens_computed += sum(stop - start for _, start, stop in work.chunks)
@@ -146,7 +146,7 @@ class Scheduler:
         self.pools = [StatePool(count) if pool.recurrent else PagePool(count, pool.window) for pool, count in sizes]
         self._free_rows = list(reversed(range(self._capacity.max_num_seqs)))
         self._next: Slot | None = None
-        self._last: Work | None = None
+        self._last = None
 
     def _admit(self) -> None:
         while self.waiting and self._free_rows:

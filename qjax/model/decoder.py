@@ -120,7 +120,8 @@ class Decoder(nnx.Module):
         self, batch: Batch, state: State, taps: Sequence[int]
     ) -> tuple[Float32[Array, "R vocab"], Float32[Array, "B T tapped"] | None, State]:
         """On one device. It also gives those of `hidden_states` that `taps` lists, side by side, for every token."""
-        x, wanted, blocks, states = self._embed(batch), batch.wanted, list(self.layers), []
+        x, wanted, blocks = self._embed(batch), batch.wanted, list(self.layers)
+        states: list[LayerState] = []
         streams = [x]
         inputs = self.own_inputs(x, batch)
         x = x.typed_like(jax.eval_shape(_run_block, blocks[0], x, batch, state[0], None, inputs[0])[0])
@@ -141,7 +142,8 @@ class Decoder(nnx.Module):
         With `remat`, a backward pass keeps only each layer's input, and works the rest out again.
         """
         x, run = self._embed(batch), _rerun_block if remat else _run_block
-        outputs, lent = [x.total()], []
+        outputs = [x.total()]
+        lent: list[LayerState] = []
         for block, own_input in zip(self.layers, self.own_inputs(x, batch), strict=True):
             x, own = run(block, Sum.of(outputs[-1], self.dtype), batch, state_seen(block, None, lent), None, own_input)
             outputs.append(x.total())

@@ -206,7 +206,7 @@ class _Writer:
         if '"$ref"' not in json.dumps(node):
             return node
         alone, root = copy.deepcopy((node, self._root))
-        holders = [alone, root]
+        holders: list[Any] = [alone, root]
         for holder in holders:  # which grows
             holders += [
                 each

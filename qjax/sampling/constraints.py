@@ -46,8 +46,8 @@ class GrammarCompiler:
         # A grammar must name these as tokens, since no text matches them.
         self._whole_markers = {
             spelling: token_id
-            for convention in (*THOUGHTS.values(), *CALLS.values())
-            for spelling in convention.markers
+            for markers in [each.markers for each in THOUGHTS.values()] + [each.markers for each in CALLS.values()]
+            for spelling in markers
             if (token_id := backend.token_to_id(spelling)) is not None and self._vocabulary.is_special_token(token_id)
         }
 

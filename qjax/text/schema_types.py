@@ -18,7 +18,7 @@ def types_of_argument(parameters: Any, key: str) -> set[str]:
         properties = node.get("properties")
         is_named = isinstance(properties, Mapping) and key in properties
         found.append(properties[key] if is_named else node.get("additionalProperties"))  # type: ignore[index]
-    types = set()
+    types: set[str] = set()
     for node in _branches(found, parameters):
         constants = [node["const"]] if "const" in node else listed(node, "enum")
         types.update(map(type_of, constants) if constants else map(str, listed(node, "type")))

@@ -120,7 +120,7 @@ def _rounding(option: str, choice: Any) -> Rounding | None:
         pair = choice if checks.is_list(choice) else (choice, None)
         schemes = [Scheme(**each) if isinstance(each, Mapping) else each for each in pair]  # as JSON has them
         if len(schemes) == 2 and isinstance(schemes[0], Scheme) and isinstance(schemes[1], Scheme | None):
-            return _of_schemes(*schemes)
+            return _of_schemes(schemes[0], schemes[1])
     except (TypeError, ValueError) as error:
         raise ValueError(f"{option} cannot be {choice!r:.200}: {error}.") from None
     raise checks.refusal(option, _EXPECTED, choice)

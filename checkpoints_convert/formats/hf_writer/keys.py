@@ -51,7 +51,7 @@ def _attention(part: spec.Attention, config: ModelConfig) -> Keys:
     mixers = {index: each for index, each in config.attention.items() if isinstance(each, spec.Attention)}
     by_type = {_layer_type(each): each for each in reversed(mixers.values())}
     local, full, scalar = by_type.get(_SLIDING, part), by_type.get(_FULL, part), part.scale and tidy(part.scale**-2)
-    keys = {
+    keys: Keys = {
         "num_attention_heads": part.heads,
         "num_key_value_heads": local.kv_heads,
         "head_dim": local.head_size,

@@ -46,7 +46,8 @@ def advance(updates: Updates, matrices: Matrices, route: Route) -> tuple[Outputs
             return along_columns(plgpu.load(ref.at[b, 0, key_head], layout=PER_COLUMN, optimized=False), ROWS)
 
         q, k = of_key_head(updates_gmem.q), of_key_head(updates_gmem.k)
-        v = plgpu.load(updates_gmem.v.at[b, 0, h, rows], layout=PER_ROW, optimized=False)
+        values_gmem: Ref = updates_gmem.v
+        v = plgpu.load(values_gmem.at[b, 0, h, rows], layout=PER_ROW, optimized=False)
         decay, strength = jnp.exp(updates_gmem.log_decay[b, 0, h]), updates_gmem.strength[b, 0, h]
         matrix = load_rows(held, route_gmem.sources[b, 0], h, rows) * decay
         matrix += along_rows((v - (matrix * k).sum(axis=1)) * strength, key_size) * k

@@ -18,7 +18,7 @@ from qjax.evaluation.checking.reference import NUM_TOP, CannotTellError, Probe
 from qjax.loading import Source
 from qjax.summary import Summary
 
-_FILES_ONLY = {"trust_remote_code": False}
+_FILES_ONLY: dict[str, Any] = {"trust_remote_code": False}
 # Without these it runs a plain cache, which the tolerance allows for.
 _CACHE_SCALE = re.compile(r"\.(k|v|kv)_scale$|\.[kv]_proj\.output_scale$")
 
@@ -26,7 +26,8 @@ _CACHE_SCALE = re.compile(r"\.(k|v|kv)_scale$|\.[kv]_proj\.output_scale$")
 class TransformersReference:
     """Opens the files by itself. `ours` is only asked whether they hold what transformers is known to misread."""
 
-    name, context = "transformers", None
+    name = "transformers"
+    context: int | None = None
 
     def __init__(self, source: Source, revision: str | None, dtype: str | None, ours: Summary) -> None:
         files = resolve(source, revision)

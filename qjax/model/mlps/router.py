@@ -19,6 +19,7 @@ def route(scores: Float32[Array, "M experts"], part: spec.Experts, bias: Float[A
         weights = jnp.exp(best - best[:, :1])
         total = _sum(weights) if part.normalizes else jnp.exp(scores - best[:, :1]).sum(-1, keepdims=True)
     else:
+        assert bias is not None
         scores = jax.nn.sigmoid(scores)
         chosen = jax.lax.top_k(_within_best_groups(scores + bias, part.groups), part.per_token)[1]
         weights = jnp.take_along_axis(scores, chosen, axis=1)
