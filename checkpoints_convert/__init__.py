@@ -13,7 +13,15 @@ from checkpoints_convert.formats.saved.folder import check_destination
 from checkpoints_convert.formats.saved.reader import SavedCheckpoint
 from checkpoints_convert.formats.saved.writer import write_checkpoint
 from checkpoints_convert.formats.synthetic import FORMATS, random_checkpoint
-from checkpoints_convert.load import load_checkpoint, load_tokenizer, read_config, read_source, read_tokenizer, survey
+from checkpoints_convert.load import (
+    load_checkpoint,
+    load_tokenizer,
+    read_config,
+    read_drafter,
+    read_source,
+    read_tokenizer,
+    survey,
+)
 from checkpoints_convert.spec import ModelConfig
 
 __all__ = [
@@ -38,6 +46,7 @@ __all__ = [
     "read_adapter_files",
     "read_arrays",
     "read_config",
+    "read_drafter",
     "read_kv_scales_file",
     "read_source",
     "read_tokenizer",

@@ -84,6 +84,7 @@ class Checkpoint:
         input_schemes: For each linear layer that rounds its input, by its path, how it does so. A stack has a stored
             scale for each expert.
         kv_scales: The cache scales that the checkpoint stores, if any.
+        open_head: If it has a head for drafting tokens, checks that and gives it.
     """
 
     config: ModelConfig
@@ -91,6 +92,7 @@ class Checkpoint:
     input_schemes: Mapping[str, InputQuantizer] = dataclasses.field(default_factory=dict, repr=False)
     kv_scales: KVScales | None = None
     generation: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
+    open_head: Callable[[], "Checkpoint"] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # Readers cut, stack and convert views of their files. Only what is still a view after that is copied.

@@ -13,6 +13,7 @@ from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.shards import weight_file_names
 from checkpoints_convert.files.sources import MANIFEST, Source, SourceLike, resolve
 from checkpoints_convert.formats.gguf import reader as gguf_reader
+from checkpoints_convert.formats.hf import drafters as hf_drafters
 from checkpoints_convert.formats.hf import reader as hf_reader
 from checkpoints_convert.formats.hf.methods import choose_format
 from checkpoints_convert.formats.peft import read_adapter_config
@@ -51,6 +52,12 @@ def read_source(source: Source) -> Checkpoint:
         checkpoint = (saved_reader if MANIFEST in repository else hf_reader).read_checkpoint(repository)
     config = dataclasses.replace(checkpoint.config, name_or_path=source.name, revision=source.revision)
     return dataclasses.replace(checkpoint, config=config)
+
+
+def read_drafter(source: Source, target: ModelConfig) -> Checkpoint:
+    """A drafter that was trained for `target`, whose config is a `DrafterConfig`, or else an ordinary model."""
+    is_hf = not source.gguf_names and MANIFEST not in source.repository
+    return (hf_drafters.read_drafter(source.repository, target) if is_hf else None) or read_source(source)
 
 
 def read_config(keys: Mapping[str, Any]) -> ModelConfig:

@@ -273,7 +273,10 @@ def _build(
 
     ahead = options.compile_ahead and not options.enforce_eager and not model_options.target.is_cpu
     with contextlib.ExitStack() as loading:
-        is_plain = adapter is None and model_options.adapter is None and options.draft in (None, "ngram")
+        drafts_need_no_weights = options.draft in (None, "ngram") or (
+            options.draft == "auto" and checkpoint.open_head is None
+        )
+        is_plain = adapter is None and model_options.adapter is None and drafts_need_no_weights
         if ahead and is_plain and all(each.outline for each in checkpoint.tensors.values()):
             # The real model takes over the compiles that turn out to fit it, which is nearly always all.
             outline = outline_model(checkpoint, model_options)

@@ -9,7 +9,18 @@ from checkpoints_convert.families.common import gguf, hf, hf_rope, rope
 from checkpoints_convert.families.common.family import VISION, Architecture, Family, changed, wrapped
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import TensorPool
-from checkpoints_convert.spec import LARGEST_HEAD, Dense, Experts, Groups, Latent, LayerSpec, ModelConfig, Norms
+from checkpoints_convert.spec import (
+    LARGEST_HEAD,
+    Dense,
+    DrafterConfig,
+    Experts,
+    Groups,
+    Latent,
+    LayerSpec,
+    ModelConfig,
+    MtpConfig,
+    Norms,
+)
 
 _NAMES = {f"shared.{role}": f"mlp.shared_experts.{role}_proj" for role in ("gate", "up", "down")}
 _SIGMOID = 2
@@ -67,6 +78,14 @@ def _drafting_layers(config: ModelConfig) -> str:
     return rf"model\.layers\.({'|'.join(str(len(config.layers) + index) for index in range(8))})\..*"
 
 
+def _own_head(config: ModelConfig) -> DrafterConfig:
+    """The first of those. Its embeddings and its head are copies of the model's."""
+    names = {"final_norm": "shared_head.norm", "draft.join": "eh_proj"}
+    names |= {"draft.token_norm": "enorm", "draft.hidden_norm": "hnorm"}
+    count = len(config.layers)
+    return MtpConfig.of(config, {role: f"model.layers.{count}.{name}" for role, name in names.items()}, count)
+
+
 def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
     # Like llama.cpp, know the first files of GLM-4.7-Flash by their sizes.
     vocabulary, blocks = pool.peek("token_embd.weight").shape[0], settings.count("block_count")
@@ -113,7 +132,9 @@ def _gguf_mixer(settings: Settings, pool: TensorPool, config: ModelConfig) -> La
 def _family(model_type: str, name: str, defaults: dict[str, Any]) -> Family:
     common = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "n_shared_experts": 1, "num_local_experts": None}
     common |= {"norm_topk_prob": True, "rope_interleave": True}
-    return Family(model_type, f"{name}ForCausalLM", _read, common | defaults, spare=_drafting_layers)
+    return Family(
+        model_type, f"{name}ForCausalLM", _read, common | defaults, spare=_drafting_layers, own_head=_own_head
+    )
 
 
 _DEEPSEEK = _family(

@@ -12,10 +12,12 @@ from checkpoints_convert.families.common.family import Architecture, Family, Ord
 from checkpoints_convert.families.common.hf_rope import read_rope, without
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
-from checkpoints_convert.spec import Delta, Dense, ModelConfig, Tensor
+from checkpoints_convert.spec import Delta, Dense, ModelConfig, MtpConfig, Tensor
 
 _KINDS = ("linear_attention", "full_attention")
 _RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+_HEAD_NAMES = {"layers": "mtp.layers", "final_norm": "mtp.norm", "draft.join": "mtp.fc"}
+_HEAD_NAMES |= {"draft.token_norm": "mtp.pre_fc_norm_embedding", "draft.hidden_norm": "mtp.pre_fc_norm_hidden"}
 
 
 def _hybrid(config: ModelConfig, delta: Delta, settings: Settings, recurrent: Sequence[bool] | None) -> ModelConfig:
@@ -90,9 +92,10 @@ def _log_of_rate(stored: RawTensor) -> RawTensor:
 
 
 def _families(model_type: str, name: str, read: Any, defaults: dict[str, Any]) -> tuple[Family, Family]:
-    """A text model may keep the names that it had in the multimodal one. `mtp` drafts tokens."""
-    prefixes, skipped = (("model.", "model.language_model."),), r"(model\.)?(visual|mtp)\..*"
+    """A text model may keep the names that it had in the multimodal one."""
+    prefixes, skipped = (("model.", "model.language_model."), ("mtp.", "model.mtp.")), r"(model\.)?visual\..*|mtp\..*"
     text = Family(f"{model_type}_text", f"{name}ForCausalLM", read, defaults, prefixes, skipped=skipped)
+    text = text._replace(own_head=lambda config: MtpConfig.of(config, _HEAD_NAMES))
     return text, text._replace(
         model_type=model_type,
         torch_class=f"{name}ForConditionalGeneration",

@@ -3,6 +3,7 @@
 Saved models hold these classes field by field, so a field keeps its name, and a new one has a neutral default.
 """
 
+from checkpoints_convert.spec.drafters import AssistantConfig, DFlashConfig, DrafterConfig, Eagle3Config, MtpConfig
 from checkpoints_convert.spec.mixers import (
     LARGEST_HEAD,
     LATENT_NORM_EPS,
@@ -24,11 +25,15 @@ __all__ = [
     "MOST_LAYERS",
     "USUAL_NAMES",
     "Activation",
+    "AssistantConfig",
     "Attention",
     "Clipping",
     "Cut",
+    "DFlashConfig",
     "Delta",
     "Dense",
+    "DrafterConfig",
+    "Eagle3Config",
     "Experts",
     "Fused",
     "Groups",
@@ -36,6 +41,7 @@ __all__ = [
     "Latent",
     "LayerSpec",
     "ModelConfig",
+    "MtpConfig",
     "Norms",
     "Rope",
     "Sharpening",

@@ -1,8 +1,10 @@
 """Layers, and the model that they make up."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from types import UnionType
+from typing import Self
 
 from checkpoints_convert.spec.mixers import Attention, Delta, Index, Latent
 from checkpoints_convert.spec.mlps import Dense, Experts
@@ -128,7 +130,7 @@ class ModelConfig:
         is_tied = tensor.kind == "head" and self.tie_word_embeddings
         return f"{self.names['embed_tokens']}.weight" if is_tied else tensor.name
 
-    def named(self, names: dict[str, str]) -> "ModelConfig":
+    def named(self, names: dict[str, str]) -> Self:
         return dataclasses.replace(self, renamed=tuple(sorted((self.names | names).items() - USUAL_NAMES.items())))
 
     def for_context(self, length: int | None) -> "ModelConfig":
@@ -149,6 +151,7 @@ class ModelConfig:
         return max((getattr(part, size) for part in parts if isinstance(part, kind)), default=0)
 
 
+@functools.singledispatch
 def tensors(config: ModelConfig) -> Iterator[Tensor]:
     """Every weight of the model, in the order in which it runs."""
     names, width, head = config.names, config.hidden_size, config.head

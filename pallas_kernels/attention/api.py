@@ -133,7 +133,7 @@ def attend(
     has_sinks = heads.sinks is not None
     choice = explain_attention(heads.dtype, pages.format, heads.size, scoring.soft_cap, target, sinks=has_sinks)
     is_partly_rotated = heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size
-    is_plain = heads.kv_heads and heads.size <= WIDEST_NEW_HEAD and not is_partly_rotated
+    is_plain = heads.kv_heads and heads.size <= WIDEST_NEW_HEAD and not is_partly_rotated and places.horizons is None
     if choice.single != "pallas" or places.positions.shape[1] > 1 or not is_plain:
         return in_turn(heads, pages, places)
     from pallas_kernels.attention.sm90.decode import decode_step
@@ -155,13 +155,14 @@ def read_pages(
     scoring, (batch, tokens, *head) = scoring.over(places.table.shape[1] * PAGE_SIZE), q.shape
     if places.strips is not None:
         return _mixed(q[0], pages, places, choice, scoring, target, sinks)[None]
-    table, positions = places.table, places.positions
+    is_causal = places.horizons is None
+    table, positions = places.table, places.positions if places.horizons is None else places.horizons
     if choice.chunks != "pallas":
-        backend = choice.single if tokens == 1 else choice.chunks
+        backend = choice.single if tokens == 1 else choice.chunks if is_causal else "xla"
         return gathering.attend(backend, q, pages, table, positions, scoring, target, sinks)
     from pallas_kernels.attention.sm90 import chunk, decode
 
-    if tokens <= MOST_DECODE_TOKENS:  # each is a sequence of its own, which ends at that token
+    if tokens <= MOST_DECODE_TOKENS or not is_causal:  # each is a sequence of its own, which ends at that token
         each = q.reshape(-1, *head), pages, table.repeat(tokens, axis=0), positions.reshape(-1) + 1
         return decode.decode_attention(*each, scoring, target, sinks).reshape(*q.shape[:3], -1)
     padded = round_up(tokens, STRIP)

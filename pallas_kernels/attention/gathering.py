@@ -32,7 +32,7 @@ def attend(
     target: Target,
     sinks: Sinks = None,
 ) -> Float[Array, "B T heads D"]:
-    """Row b's queries stand at consecutive `positions[b]` of the pages in `table[b]`. A negative one is padding."""
+    """Row b's queries see up to `positions[b]` of `table[b]`, which for cuDNN are consecutive. Padding is negative."""
     if scoring.window is not None:
         earliest = jnp.where(positions >= 0, positions, positions.max(axis=1, keepdims=True)).min(axis=1)
         first = jnp.maximum(earliest - scoring.window + 1, 0)[:, None] // PAGE_SIZE

@@ -45,11 +45,13 @@ class Places:
     Attributes:
         positions: Consecutive within a row or a chunk. A negative one marks padding.
         strips: In a mixed step, the sequence whose chunk each strip holds, or -1 for single tokens or padding.
+        horizons: The last position that each token sees, if that is not its own. Not in a mixed step.
     """
 
     positions: Int32[Array, "B T"]
     table: Int32[Array, "sequences W"]
     strips: Int32[Array, " T/64"] | None = None
+    horizons: Int32[Array, "B T"] | None = None
 
     @property
     def most_singles(self) -> int:

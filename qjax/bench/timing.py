@@ -70,7 +70,8 @@ def build(
     longest = max(workload.input_len + workload.output_len, workload.prefill_tokens(context) + 1)
     if longest > context:
         raise ValueError(f"The workload needs {longest} tokens, but the model's context is {context}.")
-    options = {"max_model_len": longest, "max_num_seqs": workload.batch_size, "generation_config": None} | load_options
+    options: dict[str, Any] = {"max_model_len": longest, "max_num_seqs": workload.batch_size, "generation_config": None}
+    options |= {"draft": None} | load_options  # random weights repeat themselves, which would flatter drafts
     llm = from_checkpoint(checkpoint, tokenizer, compile_ahead=False, **options)  # which would disturb the timing
     jax.block_until_ready(llm.model)
     return llm

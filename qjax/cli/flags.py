@@ -64,6 +64,7 @@ class Load(Group):
 
 # Those that only a server has use for.
 FOR_SERVING = ("max_num_seqs", "max_loras", "max_lora_rank")
+DRAFTS = ("draft", "num_speculative_tokens")
 # Those that say what a saved model holds.
 STORED = ("revision", "tokenizer", "dtype", "quantization", "calibration", "kv_cache_dtype", "quantization_param_path")
 

@@ -62,17 +62,18 @@ def bench(
         str,
         Argument(
             help="A checkpoint, or a shape: llama-3-8b, llama-3-70b, llama-3.2-1b, qwen2.5-7b, qwen3-30b-a3b, "
-            "gemma-3-12b, smollm2-135m or tiny."
+            "qwen3.8-27b, qwen3.6-35b-a3b, gemma-3-12b, gemma-4-31b, gemma-4-26b-a4b, gpt-oss-20b, glm-4.7-flash, "
+            "smollm2-135m or tiny."
         ),
     ],
     format: Annotated[
         str | None,
-        Option(help="A shape's random weights: bf16, w4a16, w8a16, w8a8, fp8, fp8_block, q4_k_m, iq4_xs or q8_0."),
+        Option(help="A shape's weights: bf16, w4a16, w8a16, w8a8, fp8, fp8_block, mxfp4, q4_k_m, iq4_xs or q8_0."),
     ] = None,
     as_json: flags.AsJson = False,
     *,
     workload: _Workload,
-    load: Annotated[flags.Load, Some(without=["tokenizer", "generation_config", *flags.FOR_SERVING])],
+    load: Annotated[flags.Load, Some(without=["tokenizer", "generation_config", *flags.FOR_SERVING, *flags.DRAFTS])],
 ) -> None:
     """Measure tokens per second, compile time and memory."""
     from qjax.bench import Workload, run

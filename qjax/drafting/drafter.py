@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
@@ -31,6 +32,10 @@ class Round(NamedTuple):
     tables: tuple[Int32[Array, "B W"], ...]
     features: Float[Array, "B features"] | None
     num_tokens: Int32[Array, ""]
+
+    def known(self, token_ids: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
+        """With -1 for any id that cannot be chosen, and may have no embedding."""
+        return jnp.where(token_ids < self.num_tokens, token_ids, -1)
 
     def batch(self, token_ids: Int32[Array, "B T"], start: Int32[Array, ""] | int = 0) -> Batch:
         """Of tokens from so far after the last one. A negative id, and any beyond the room, is padding."""
@@ -77,3 +82,7 @@ class Drafter(nnx.Module):
     def propose(self, at: Round, count: int, state: State) -> tuple[Int32[Array, "B count"], State]:
         """The next tokens, up to the first negative one. It may overwrite its pages from the token before the last."""
         raise NotImplementedError
+
+
+def nbytes(tree: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,16 +1,23 @@
 """From the option `draft` to a drafter."""
 
 import dataclasses
+import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from checkpoints_convert import Checkpoint, read_source, read_tokenizer, resolve
+from checkpoints_convert import Checkpoint, CheckpointError, read_drafter, read_tokenizer, resolve, spec
+from qjax.drafting.chains import Assistant, Eagle3, Mtp
+from qjax.drafting.dflash import DFlash
 from qjax.drafting.drafter import Drafter
 from qjax.drafting.ngram import NGram
 from qjax.drafting.small_model import SmallModel
 from qjax.model import Decoder
+from qjax.model.mesh import Devices
 from qjax.weights import ModelOptions, build_model
+from qjax.weights.loader import WeightLoader
+from qjax.weights.read_ahead import ReadAhead
 from qjax.weights.saving import with_saved_options
 
 if TYPE_CHECKING:
@@ -21,6 +28,12 @@ Draft = str | os.PathLike[str] | None
 Builder = Callable[[Decoder], Drafter]
 # Models of one family often differ in a few control tokens.
 _LEAST_SHARED_TOKENS = 0.98
+_TRAINED: dict[type, Callable[[WeightLoader, Decoder], Drafter]] = {
+    spec.MtpConfig: Mtp,
+    spec.Eagle3Config: Eagle3,
+    spec.DFlashConfig: DFlash,
+    spec.AssistantConfig: Assistant,
+}
 
 
 def open_drafter(
@@ -30,15 +43,40 @@ def open_drafter(
     if draft is None:
         return None
     if draft in ("auto", "ngram"):
-        return lambda model: NGram()
+        checkpoint = _own_head(target) if draft == "auto" else None
+        return (lambda model: NGram()) if checkpoint is None else functools.partial(build_drafter, checkpoint, options)
     files = resolve(draft, None)
-    checkpoint = read_source(files)
-    if (own := tokenizer()) is not None:
+    checkpoint = read_drafter(files, target.config)
+    if checkpoint.open_head is not None and _sizes(checkpoint) == _sizes(target):  # the model in another format
+        checkpoint = checkpoint.open_head()
+    elif not isinstance(checkpoint.config, spec.DrafterConfig) and (own := tokenizer()) is not None:
         _check_vocabulary(str(draft), read_tokenizer(files), own)
-    return lambda model: SmallModel(build_model(checkpoint, with_saved_options(beside(model, options), checkpoint)))
+    return functools.partial(build_drafter, checkpoint, options)
 
 
-def beside(target: Decoder, options: ModelOptions) -> ModelOptions:
+def build_drafter(checkpoint: Checkpoint, options: ModelOptions, target: Decoder) -> Drafter:
+    options = _beside(target, options)
+    if (kind := _TRAINED.get(type(checkpoint.config))) is None:
+        return SmallModel(build_model(checkpoint, with_saved_options(options, checkpoint)))
+    with ReadAhead(checkpoint.tensors, None, on_host=target.mesh is not None) as reader:
+        return kind(WeightLoader(checkpoint, options, Devices(target.mesh, target.axes), reader), target)
+
+
+def _own_head(target: Checkpoint) -> Checkpoint | None:
+    try:
+        return None if target.open_head is None else target.open_head()
+    except CheckpointError as error:
+        warnings.warn(
+            f"Drafts come from n-grams, since the checkpoint's own head cannot be read: {error}", stacklevel=7
+        )
+        return None
+
+
+def _sizes(checkpoint: Checkpoint) -> tuple[int, ...]:
+    return checkpoint.config.vocab_size, checkpoint.config.hidden_size, len(checkpoint.config.layers)
+
+
+def _beside(target: Decoder, options: ModelOptions) -> ModelOptions:
     """For weights that run as they are stored, where the target does."""
     placed = {"mesh": target.mesh, "tensor_axis": target.axes.tensor, "data_axis": None, "tensor_parallel_size": 1}
     return dataclasses.replace(options, dtype=target.dtype, quantization=None, adapter=None, **placed)  # type: ignore[arg-type]

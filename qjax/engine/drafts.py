@@ -4,10 +4,10 @@ import array
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 from jaxtyping import Int32
 
+from qjax.drafting.drafter import nbytes
 from qjax.engine.request import Request
 from qjax.engine.shapes import Shape, Sizes
 from qjax.model import Decoder
@@ -94,7 +94,7 @@ class Drafting:
     def of(cls, model: Decoder, count: int | None, sizes: Sizes, sequences: int) -> "Drafting":
         """For a model with its drafter, and at most `count` drafts."""
         drafter = model.drafter
-        own, head, both = map(_nbytes, (drafter, model.lm_head, model))
+        own, head, both = map(nbytes, (drafter, model.lm_head, model))
         row_cost, costs = sizes.row_cost + _EXPERT_ROW_COST * bool(model.config.num_experts), {}
         for batch in {min(batch, sequences) for batch in _BATCHES}:
             most = min(count or drafter.usual_count, drafter.most_count or MOST_DRAFTS, _MOST_ROWS // batch - 1)
@@ -121,7 +121,3 @@ class Drafting:
         for each in outlooks:
             each.rest()
         return None
-
-
-def _nbytes(tree: object) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

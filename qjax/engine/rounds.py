@@ -66,7 +66,7 @@ def _rounds(
         features, tables = parts.features_of(settings["row"]), tuple(inputs["tables"])
         at = Round(plain, parts.target, recent, position, room, tables, features, inputs["num_tokens"])
         drafts, own = model.drafter.propose(at, count, parts.drafter)
-        batch = at.batch(jnp.concatenate([recent[:, -1:], drafts], axis=1))
+        batch = at.batch(jnp.concatenate([recent[:, -1:], at.known(drafts)], axis=1))
         logits, features, parts = pairing.verify(model, batch, parts._replace(drafter=own))
         words = steps.as_words(choose(logits, drafts, position, history)).reshape(len(recent), count + 1, -1)
 

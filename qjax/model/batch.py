@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     strips: Int32[Array, " T/64"] | None = None
     wanted: Int32[Array, " R"] | None = None
     embeds: Float32[Array, "B T width"] | None = None
+    horizons: Int32[Array, "B T"] | None = None
 
     @classmethod
     def of_texts(
@@ -44,7 +45,7 @@ class Batch(NamedTuple):
         return cls(token_ids, positions, Texts(real, _segments_of(positions, real), _columns(token_ids)))
 
     def places(self, pool: int) -> Places:
-        return Places(self.positions, self.tables[pool], self.strips)
+        return Places(self.positions, self.tables[pool], self.strips, self.horizons)
 
 
 def _columns(like: Int32[Array, "B T"]) -> Int32[Array, "B T"]:

@@ -51,11 +51,18 @@ class Block(nnx.Module):
         state: LayerState | None,
         wanted: Int32[Array, " R"] | None = None,
         own_input: Sum | None = None,
+        mixer_input: Sum | None = None,
     ) -> tuple[Sum, LayerState | None]:
-        """If only some tokens are `wanted`, the others go no further than the mixer's state."""
+        """If only some tokens are `wanted`, the others go no further than the mixer's state.
+
+        A `mixer_input` takes the place of the normed stream.
+        """
         with jax.named_scope("mixer"):
             expanded: Any  # whatever this kind of mixer takes
-            expanded, x = self.mixer.expand(self._before(x, self.mixer_norm))
+            if mixer_input is None:
+                expanded, x = self.mixer.expand(self._before(x, self.mixer_norm))
+            else:
+                expanded, _ = self.mixer.expand(mixer_input)
             mixed, state = self.mixer.mix(expanded, batch, state)
             if wanted is not None:
                 x, mixed = x.take(wanted), mixed.take(wanted)

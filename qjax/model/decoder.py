@@ -14,7 +14,7 @@ from checkpoints_convert import ModelConfig
 from pallas_kernels import Norm, Sum, Target
 from qjax.model.batch import Batch
 from qjax.model.block import Block
-from qjax.model.embeddings import check_embeds, look_up
+from qjax.model.embeddings import check_embeds, joined_logits, look_up
 from qjax.model.layer_inputs import LayerInputs
 from qjax.model.linear import Weight
 from qjax.model.mesh import WHOLE, Axes, Devices, Tree, on_each_device, state_spec
@@ -150,6 +150,12 @@ class Decoder(nnx.Module):
             lent.append(own)
         return outputs
 
+    def embeddings(self, token_ids: Int32[Array, "B T"], *, scaled: bool = True) -> Float32[Array, "B T width"]:
+        """On one device."""
+        table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
+        x, scale = look_up(table, token_ids, self.config.vocab_size, self.axis_name), self.config.embedding_scale
+        return x * float(self.dtype.type(scale)) if scaled and scale != 1 else x  # rounded, as Gemma was trained
+
     def own_inputs(self, embedded: Sum, batch: Batch) -> list[Sum | None]:
         """What each layer is given beside the stream."""
         if self.layer_inputs is None or self.layer_embeddings is None:
@@ -163,10 +169,7 @@ class Decoder(nnx.Module):
         logits = self.lm_head(self._head_input(x), out_dtype=jnp.float32)[0].total()
         if (cap := self.config.logit_soft_cap) is not None:
             logits = cap * jnp.tanh(logits / cap)
-        if self.axis_name is None:
-            return logits
-        padded = jax.lax.all_gather(logits, self.axis_name, axis=logits.ndim - 1, tiled=True)
-        return padded[..., : self.config.vocab_size]
+        return joined_logits(logits, self.config.vocab_size, self.axis_name)
 
     @property
     def blocks(self) -> list[Block]:
@@ -275,9 +278,7 @@ class Decoder(nnx.Module):
 
     @on_each_device(cuts_batch=True)
     def _look_up(self, token_ids: Int32[Array, "B T"]) -> Float32[Array, "B T width"]:
-        table = self.lm_head.parts[0].weight if self.embed_tokens is None else self.embed_tokens
-        x, scale = look_up(table, token_ids, self.config.vocab_size, self.axis_name), self.config.embedding_scale
-        return x if scale == 1 else x * float(self.dtype.type(scale))  # rounded, as Gemma was trained
+        return self.embeddings(token_ids)
 
     def _embed(self, batch: Batch) -> Sum:
         config, x = self.config, self._look_up(batch.token_ids) if batch.embeds is None else batch.embeds

@@ -28,6 +28,13 @@ def look_up(table: Weight, ids: Int32[Array, "B T"], size: int, axis_name: str |
     return jnp.where(((ids >= 0) & (ids < size))[..., None], rows, jnp.nan)
 
 
+def joined_logits(
+    own: Float32[Array, "*tokens share"], size: int, axis_name: str | None
+) -> Float32[Array, "*tokens V"]:
+    """From those that each device has for its run of a head's `size` rows."""
+    return own if axis_name is None else jax.lax.all_gather(own, axis_name, axis=own.ndim - 1, tiled=True)[..., :size]
+
+
 def check_embeds(
     config: ModelConfig, token_ids: ArrayLike | None, inputs_embeds: ArrayLike | None
 ) -> tuple[ArrayLike, Float32[Array, "B T width"] | None]:

@@ -1,12 +1,13 @@
 """Runs a plan, and gives its pieces with reasoning and tool calls apart. Each API only writes them down."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from starlette.types import Send
 
+from qjax.engine.request import Request
 from qjax.server import limits
 from qjax.server.errors import ApiError
 from qjax.server.metrics import Metrics
@@ -21,6 +22,15 @@ class Usage(NamedTuple):
     prompt_tokens: int
     reused_tokens: int
     generated_tokens: int
+    drafts: dict[str, int]
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], n: int, generated_tokens: int) -> "Usage":
+        """Each `n` requests in a row share a prompt."""
+        firsts, counts = requests[::n], ("drafted_tokens", "accepted_tokens")
+        drafts = {name: sum(getattr(each, name) for each in requests) for name in counts}
+        prompt_tokens = sum(len(each.prompt_token_ids) for each in firsts)
+        return cls(prompt_tokens, sum(each.reused_tokens for each in firsts), generated_tokens, drafts)
 
 
 class Generation:
@@ -62,9 +72,7 @@ class Generation:
         return [whole.piece() for whole in wholes]
 
     def usage(self) -> Usage:
-        firsts = self.plan.requests[:: self.plan.n]
-        prompt_tokens = sum(len(request.prompt_token_ids) for request in firsts)
-        return Usage(prompt_tokens, sum(request.reused_tokens for request in firsts), self._stopwatch.num_tokens)
+        return Usage.of(self.plan.requests, self.plan.n, self._stopwatch.num_tokens)
 
     def stop_string(self) -> str | None:
         """The one of `stop` that ended the first request, if any did. Its last token completed it."""

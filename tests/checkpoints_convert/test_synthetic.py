@@ -51,8 +51,11 @@ def test_llama_3_8b_has_the_mix_of_llama_cpp(format, types):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_have_mean_zero_and_keep_the_size_of_activations(format):
-    config = shape_of("tiny", hidden_size=512)
-    weight = random_checkpoint(config, format).tensors[f"{DOWN}.weight"].read()
+    config, path = shape_of("tiny", hidden_size=512), DOWN
+    if format == "mxfp4":
+        config = shape_of("tiny", hidden_size=512, model_type="mixtral", num_local_experts=1, num_experts_per_tok=1)
+        path = f"model.layers.0.{config.names['experts.down']}"
+    weight = random_checkpoint(config, format).tensors[f"{path}.weight"].read()
     matrix = np.asarray(weight if format == "bf16" else weight.dequantize(), np.float32)
     assert matrix.shape == (512, 512)
     assert matrix.std() * 512**0.5 == pytest.approx(1, abs=0.25)

@@ -286,7 +286,7 @@ def weight_shapes(config):
     return weights | {f"{name}.bias": modules[name][:1] for name in biased}
 
 
-def seeded_weights(config):
+def seeded_weights(config, shapes=None):
     text = config.get("text_config", config)
 
     def draw(name, shape):
@@ -298,7 +298,9 @@ def seeded_weights(config):
             return 0.3 * noise + (("norm" in name and not adds_one) or "scal" in name)
         return noise * (1.5 if "proj" in name or "experts" in name else 2) / shape[1] ** 0.5
 
-    return {name: draw(name, shape).astype(ml_dtypes.bfloat16) for name, shape in weight_shapes(text).items()}
+    return {
+        name: draw(name, shape).astype(ml_dtypes.bfloat16) for name, shape in (shapes or weight_shapes(text)).items()
+    }
 
 
 def is_quantized(name):

@@ -58,7 +58,7 @@ def test_every_reason_is_given_but_damage_is_an_error(tmp_path):
         ("gemma-3-1b-it", "gemma3_text", True),
         ("gemma-7b", "gemma", True),
         ("granite-3.3-8b-ct-fp8-dynamic", "granite", False),
-        ("kimi-k2.5-ct-w4a16", "kimi_k25", False),
+        ("kimi-k2.5-ct-w4a16", "kimi_k25", True),
         ("mistral-7b-v0.1", "mistral", True),
         ("mixtral-8x7b", "mixtral", True),
         ("qwen3-30b-a3b-fp8", "qwen3_moe", True),

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
-from checkpoints_convert.spec import MOST_LAYERS, LayerSpec, ModelConfig, Tensor
+from checkpoints_convert.spec import MOST_LAYERS, DrafterConfig, LayerSpec, ModelConfig, Tensor
 
 Spellings = tuple[tuple[str, str], ...]
 Order = Int[np.ndarray, " size"] | None
@@ -64,6 +64,9 @@ GGUF_NAMES = {
     "input.out": "proj",
     "input.out_norm": "post_norm",
     "layer_scale": "layer_output_scale.weight",
+    "draft.token_norm": "enorm",
+    "draft.hidden_norm": "hnorm",
+    "draft.join": "eh_proj",
 }
 
 
@@ -79,6 +82,7 @@ class Family(NamedTuple):
         interleaves: Its stacks of experts have gates and ups by turns, and float ones are transposed.
         fuses: Whether transformers holds q, k and v as one layer, and gate and up. Adapters are written for those.
         adapter_prefix: What adapters must have in place of a path's "model.".
+        own_head: The head for drafting tokens that a model's files may hold.
     """
 
     model_type: str
@@ -92,6 +96,7 @@ class Family(NamedTuple):
     adapter_prefix: Callable[[ModelConfig], str] = lambda config: "model."
     spare: Callable[[ModelConfig], str] = lambda config: NOTHING
     interleaves: bool = False
+    own_head: Callable[[ModelConfig], DrafterConfig | None] = lambda config: None
 
     def with_our_prefix(self, path: str) -> str:
         return next((ours + path[len(other) :] for ours, other in self.prefixes if path.startswith(other)), path)

@@ -102,7 +102,7 @@ def with_window(settings: Settings, config: ModelConfig, slides: Callable[[int],
 
 
 def without_drafting(settings: Settings, pool: TensorPool, config: ModelConfig) -> ModelConfig:
-    """The last blocks may be for drafting tokens. They are skipped."""
+    """The last blocks may be for drafting tokens. They are no part of the model."""
     blocks = len(config.layers)
     if (count := blocks - (settings.count(DRAFTING) if settings.get(DRAFTING) else 0)) < 1:
         raise settings.invalid(DRAFTING, f"less than block_count, {blocks}")

@@ -1,6 +1,7 @@
 """The files of one GGUF model, read into a `Checkpoint`."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ import numpy as np
 from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import ARCHITECTURES, completed, read_gguf_config
-from checkpoints_convert.families.common.family import Architecture, Order
+from checkpoints_convert.families.common.family import GGUF_NAMES, Architecture, Order
 from checkpoints_convert.files.gguf_container import Header, map_tensors, read_header
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from checkpoints_convert.files.weight_file import WeightFile
@@ -17,7 +18,7 @@ from checkpoints_convert.formats.common import row_ranges
 from checkpoints_convert.formats.common.generation import read_gguf_generation
 from checkpoints_convert.formats.gguf.block_types import BLOCK_TYPES
 from checkpoints_convert.formats.gguf.tensors import stored_tensor, with_columns
-from checkpoints_convert.spec import ModelConfig, Tensor, tensors
+from checkpoints_convert.spec import ModelConfig, MtpConfig, Tensor, tensors
 from checkpoints_convert.tokenizers.vocabulary import end_token_ids
 
 MATRIX_TYPES = (*FLOAT_TYPES, *BLOCK_TYPES)
@@ -34,7 +35,28 @@ def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
     stored = dict(entry for tensor in tensors(config) for entry in _take(pool, tensor, config))
     pool.skip(ARCHITECTURES[config.model_type].skipped)
     pool.check_all_used()
-    return Checkpoint(config, stored, generation=read_gguf_generation(metadata, end_token_ids(metadata)))
+    has_head = f"blk.{len(config.layers)}.nextn.eh_proj.weight" in pool
+    return Checkpoint(
+        config,
+        stored,
+        generation=read_gguf_generation(metadata, end_token_ids(metadata)),
+        open_head=functools.partial(_own_head, pool, config) if has_head else None,
+    )
+
+
+def _own_head(pool: TensorPool, model: ModelConfig) -> Checkpoint:
+    """The block after the model's, read as if it had a file of its own."""
+    prefix, names = f"blk.{len(model.layers)}.", {role: role for role in GGUF_NAMES if role.startswith("draft.")}
+
+    def alone(name: str) -> RawTensor:
+        own = name.removeprefix(prefix).replace("shared_head_norm", "output_norm")
+        return dataclasses.replace(
+            pool.peek(name), name=own.removeprefix("nextn.") if own.startswith("nextn.") else f"blk.0.{own}"
+        )
+
+    own_pool = TensorPool(f"{pool.label}, in {prefix}", (alone(name) for name in pool.names if name.startswith(prefix)))
+    config = MtpConfig.of(model, names)
+    return Checkpoint(config, dict(entry for tensor in tensors(config) for entry in _take(own_pool, tensor, config)))
 
 
 def _check_part(header: Header, number: int, count: int) -> None:

@@ -9,7 +9,7 @@ from checkpoints_convert.files.tensor_pool import TensorPool
 from checkpoints_convert.formats.common import row_ranges
 from checkpoints_convert.formats.common.weight_format import Converted, Matrix, WeightFormat, take_float
 from checkpoints_convert.formats.hf.tensor_names import other_paths
-from checkpoints_convert.spec import ModelConfig, Tensor
+from checkpoints_convert.spec import ModelConfig, Tensor, tensors
 from pallas_kernels import InputQuantizer
 
 
@@ -65,6 +65,25 @@ class MatrixReader:
             if fused_path in self._stored_paths:
                 return fused_path, fused.total, fused.start
         return path, tensor.shape[0], 0
+
+
+def take_tensors(
+    pool: TensorPool, config: ModelConfig, weight_format: WeightFormat
+) -> tuple[dict[str, StoredTensor], dict[str, InputQuantizer]]:
+    stored, input_schemes, matrices = {}, {}, MatrixReader(pool, config, weight_format)
+    for tensor in tensors(config):
+        path = tensor.path
+        if tensor.kind in ("norm", "positions", "parameter"):
+            for name in (tensor.name, f"{path}.bias")[: 1 + tensor.biased]:
+                stored[name] = take_float(pool, name, tensor.shape)
+            continue
+        stored[tensor.name], inputs = matrices.weight(tensor)
+        if inputs is not None and tensor.multiplies:
+            input_schemes[path] = inputs
+        may_have_bias = tensor.biased or (tensor.kind == "linear" and tensor.layer is not None)
+        if may_have_bias and (bias := matrices.bias(tensor)):
+            stored[f"{path}.bias"] = bias
+    return stored, input_schemes
 
 
 def _one_of(stack: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
+from checkpoints_convert.checkpoint import Checkpoint
 from checkpoints_convert.families import FAMILIES, read_hf_config
 from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.repository import Repository
@@ -12,13 +12,12 @@ from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.shards import read_tensors
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from checkpoints_convert.formats.common.generation import read_generation_defaults
-from checkpoints_convert.formats.common.weight_format import WeightFormat, take_float
+from checkpoints_convert.formats.hf.drafters import own_head
 from checkpoints_convert.formats.hf.kv_scales import take_kv_scales
-from checkpoints_convert.formats.hf.matrices import MatrixReader
+from checkpoints_convert.formats.hf.matrices import take_tensors
 from checkpoints_convert.formats.hf.methods import choose_format
 from checkpoints_convert.formats.hf.tensor_names import renamed
 from checkpoints_convert.spec import ModelConfig, tensors
-from pallas_kernels import InputQuantizer
 
 # Old releases of transformers saved these buffers, which follow from the config.
 ROTARY_BUFFERS = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
@@ -35,7 +34,7 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     if config.tie_word_embeddings:
         raw_tensors, config = _settle_tied_head(raw_tensors, config)
     pool = TensorPool(repository.label, raw_tensors)
-    stored, input_schemes = _take_tensors(pool, config, weight_format)
+    stored, input_schemes = take_tensors(pool, config, weight_format)
     kv_scales = take_kv_scales(pool, config, weight_format.fp8_cache)
     pool.skip(ROTARY_BUFFERS)
     family = FAMILIES[config.model_type]
@@ -44,7 +43,7 @@ def read_checkpoint(repository: Repository) -> Checkpoint:
     if config.dtype is None:
         norm = next(each for each in tensors(config) if each.kind == "norm")
         config = dataclasses.replace(config, dtype=stored[norm.name].source)
-    return Checkpoint(config, stored, input_schemes, kv_scales, generation)
+    return Checkpoint(config, stored, input_schemes, kv_scales, generation, own_head(pool, config, weight_format))
 
 
 def _generation_settings(repository: Repository) -> Settings:
@@ -73,22 +72,3 @@ def _look_equal(a: RawTensor, b: RawTensor) -> bool:
         return True
     step = max(1, a.shape[0] // 256)
     return np.array_equal(a.array()[::step], b.array()[::step])
-
-
-def _take_tensors(
-    pool: TensorPool, config: ModelConfig, weight_format: WeightFormat
-) -> tuple[dict[str, StoredTensor], dict[str, InputQuantizer]]:
-    stored, input_schemes, matrices = {}, {}, MatrixReader(pool, config, weight_format)
-    for tensor in tensors(config):
-        path = tensor.path
-        if tensor.kind in ("norm", "positions", "parameter"):
-            for name in (tensor.name, f"{path}.bias")[: 1 + tensor.biased]:
-                stored[name] = take_float(pool, name, tensor.shape)
-            continue
-        stored[tensor.name], inputs = matrices.weight(tensor)
-        if inputs is not None and tensor.multiplies:
-            input_schemes[path] = inputs
-        may_have_bias = tensor.biased or (tensor.kind == "linear" and tensor.layer is not None)
-        if may_have_bias and (bias := matrices.bias(tensor)):
-            stored[f"{path}.bias"] = bias
-    return stored, input_schemes

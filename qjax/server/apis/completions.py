@@ -73,7 +73,7 @@ class _Events:
             )
             if self._plan.reporting.continuous_usage:  # As in vLLM, it is that of this choice alone.
                 request = self._plan.requests[index]
-                usage = Usage(len(request.prompt_token_ids), request.reused_tokens, self._tokens[index])
+                usage = Usage.of([request], 1, self._tokens[index])
                 envelope = envelope | {"usage": _usage(usage)}
             yield "data: "
             yield from _document(envelope, [part]) if is_first else [to_json({**envelope, "choices": [part]})]
@@ -91,4 +91,5 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.generated_tokens,
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.reused_tokens},
+        "completion_tokens_details": usage.drafts,
     }

@@ -84,6 +84,7 @@ class _MessageWriter:
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": usage.reused_tokens,
             "output_tokens": usage.generated_tokens,
+            **usage.drafts,
         }
 
 

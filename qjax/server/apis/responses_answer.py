@@ -97,7 +97,7 @@ class _ResponseWriter:
             "input_tokens": counts.prompt_tokens,
             "input_tokens_details": {"cached_tokens": counts.reused_tokens, "cache_write_tokens": 0},
             "output_tokens": counts.generated_tokens,
-            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens, **counts.drafts},
             "total_tokens": counts.prompt_tokens + counts.generated_tokens,
         }
         return self._response(

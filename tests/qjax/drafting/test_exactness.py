@@ -2,14 +2,17 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import qjax
 from checkpoints_convert import load_checkpoint
 from qjax.drafting.ngram import NGram
 from qjax.drafting.pairing import paired
 from qjax.drafting.small_model import SmallModel
+from qjax.drafting.trained import Trained
 from qjax.engine import drafts, pools
 from qjax.engine.capacity import Capacity
 from qjax.engine.engine import Engine
@@ -19,6 +22,8 @@ from qjax.engine.shapes import Sizes
 from qjax.sampling.options import Sampling
 from qjax.weights import ModelOptions, build_model
 from tests.families import tiny_models as tiny
+from tests.qjax.drafting.cases import CASES, POSITION
+from tests.qjax.drafting.test_trained import drafts_of, pair_for
 from tests.qjax.lora.test_many_adapters import written
 from tests.qjax.model.models import needs_devices
 
@@ -40,10 +45,10 @@ def always(monkeypatch):
     monkeypatch.setattr(drafts.Drafting, "shape_for", lambda self, outlooks: max(self.costs))
 
 
-def engine_of(model, drafter, pages):
+def engine_of(model, drafter, pages, count=None):
     kinds = paired(model, drafter).pools
     capacity = Capacity(kinds, tuple(24 if pool.recurrent else pages for pool in kinds), 384, 3, SIZES)
-    return Engine(Programs(model, capacity, drafter=drafter), tiny.VOCABULARY)
+    return Engine(Programs(model, capacity, drafter=drafter, drafts=count), tiny.VOCABULARY)
 
 
 def conversation(engine, ends=frozenset()):
@@ -99,6 +104,34 @@ def test_through_sampling_penalties_preemption_and_reuse(tmp_path, always, confi
     assert_same(conversation(drafting, ends), conversation(plain, ends))
     (greedy,) = drafting.complete([Request(prompt_token_ids=IDS[:50], max_tokens=90)])
     assert greedy.accepted_tokens == greedy.drafted_tokens > 65  # so its own cache has kept in step
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name == "eagle3" else exhaustive) for name in CASES]
+)
+def test_the_engine_gives_a_trained_drafter_what_its_reference_had(tmp_path, always, monkeypatch, name):
+    """Whatever came before a round, its drafts are those that the same text gives when it comes whole."""
+    pair, rounds = pair_for(name, tmp_path), {}
+    drafter, count = pair.drafter, CASES[name].count
+    model = jax.tree.map(lambda leaf: leaf, pair)
+    model.drafter = nnx.data(None)
+
+    def propose(self, at, count, state):
+        tokens, logits, state = self.draft(at, count, state)
+        jax.debug.callback(lambda at, own: rounds.setdefault(int(at[0]), own[0]), at.position, logits)
+        return tokens, state
+
+    monkeypatch.setattr(Trained, "propose", propose)
+    sampling = Sampling(logit_bias={7: 2.0}, logprobs=0)
+    plain, found = (
+        engine_of(model, each, 6, count).complete(
+            [Request(prompt_token_ids=IDS[:40], max_tokens=50, sampling=sampling)]
+        )
+        for each in (None, drafter)
+    )
+    assert_same(found, plain)
+    text = np.array(IDS[:40] + found[0].token_ids, np.int32)[: POSITION + 1]
+    np.testing.assert_allclose(rounds[POSITION][0], drafts_of(pair, count, text)[1][0], atol=2e-4)
 
 
 @pytest.mark.slow

@@ -52,6 +52,8 @@ class OnDevice(np.ndarray):
 class ToyPrograms:
     """Takes the words that the real programs take. In place of logits it keeps the token that they would choose."""
 
+    drafting = None
+
     def __init__(self, capacity):
         self.capacity, self.width, self.shapes, self.interrupts = capacity, capacity.max_model_len // 64, [], False
         self.model = types.SimpleNamespace(mesh=None, dtype=np.float32)

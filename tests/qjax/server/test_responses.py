@@ -65,7 +65,7 @@ def test_a_stream_builds_the_whole_answer(agent_server, script):
     thought, message, *found = Response.model_validate(whole).output
     assert (thought.content[0].text, message.content[0].text) == ("Hm.", "Looking.")
     assert [(call.name, json.loads(call.arguments)["city"]) for call in found] == [("rain", "Oslo"), ("wind", "Bern")]
-    assert whole["usage"]["output_tokens_details"] == {"reasoning_tokens": len("<think>Hm.")}
+    assert whole["usage"]["output_tokens_details"]["reasoning_tokens"] == len("<think>Hm.")
 
     last = events[-1]["response"]
     assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.completed")
