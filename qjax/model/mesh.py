@@ -234,7 +234,7 @@ def _mapped(function: Callable[..., Any], cuts_batch: bool, settings: tuple, mod
     batch = len(jax.tree.leaves({name: value for name, value in arrays.items() if name != "state"})[0])
     # A batch that the data axes do not divide is computed whole at every place along them.
     axes = model.axes.data if cuts_batch and batch % math.prod(map(mesh.shape.get, model.axes.data)) == 0 else ()
-    rows, pages = PartitionSpec(axes or None), state_spec(model.axes, axes)
+    rows, pages = PartitionSpec(axes) if axes else WHOLE, state_spec(model.axes, axes)
     specs = model_specs(model), {name: pages if name == "state" else rows for name in arrays}
 
     def own(model: Any, arrays: dict[str, Any]) -> Any:

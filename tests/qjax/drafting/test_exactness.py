@@ -9,6 +9,7 @@ from flax import nnx
 
 import qjax
 from checkpoints_convert import load_checkpoint
+from qjax.compiling import compiler
 from qjax.drafting.ngram import NGram
 from qjax.drafting.pairing import paired
 from qjax.drafting.small_model import SmallModel
@@ -45,10 +46,10 @@ def always(monkeypatch):
     monkeypatch.setattr(drafts.Drafting, "shape_for", lambda self, outlooks: max(self.costs))
 
 
-def engine_of(model, drafter, pages, count=None):
+def engine_of(model, drafter, pages, **options):
     kinds = paired(model, drafter).pools
     capacity = Capacity(kinds, tuple(24 if pool.recurrent else pages for pool in kinds), 384, 3, SIZES)
-    return Engine(Programs(model, capacity, drafter=drafter, drafts=count), tiny.VOCABULARY)
+    return Engine(Programs(model, capacity, drafter=drafter, **options), tiny.VOCABULARY)
 
 
 def conversation(engine, ends=frozenset()):
@@ -122,9 +123,10 @@ def test_the_engine_gives_a_trained_drafter_what_its_reference_had(tmp_path, alw
         return tokens, state
 
     monkeypatch.setattr(Trained, "propose", propose)
+    monkeypatch.setattr(compiler, "_exported", lambda *_: None)  # a callback cannot be
     sampling = Sampling(logit_bias={7: 2.0}, logprobs=0)
     plain, found = (
-        engine_of(model, each, 6, count).complete(
+        engine_of(model, each, 6, drafts=count).complete(
             [Request(prompt_token_ids=IDS[:40], max_tokens=50, sampling=sampling)]
         )
         for each in (None, drafter)
