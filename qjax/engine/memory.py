@@ -66,7 +66,11 @@ def _step_bytes(config: ModelConfig) -> int:
     # Each head of a delta net has a few rows for a token, and a step may gather every sequence's matrix.
     deltas = [layer.mixer for layer in config.layers if isinstance(layer.mixer, spec.Delta)]
     recurrent = max((each.value_heads * (each.key_size + 64) * each.value_size // 8 for each in deltas), default=0)
-    activations = ACCELERATOR_SIZES.chunks[-1] * (dense + routed + recurrent) * 4
+    # Latent attention's queries and outputs are as wide as the latent, for every head.
+    latent = max(
+        (3 * m.heads * m.head_size for m in config.attention.values() if isinstance(m, spec.Latent)), default=0
+    )
+    activations = ACCELERATOR_SIZES.chunks[-1] * (dense + routed + recurrent + latent) * 4
     return activations + 8 * _ACCELERATOR_MAX_NUM_SEQS * config.vocab_size * 4
 
 

@@ -114,6 +114,6 @@ def test_random_weights_route_evenly_in_deep_layers():
     model = build_model(checkpoint, ModelOptions(dtype="float32"))
     last = model.layers[-1]
     # Routing by the layer's input leaves out one attention's share, of sixteen.
-    scores = last.mlp.router(last.mlp_norm(model.hidden_states(np.arange(512)[None])[-2]))
+    scores = last.mlp.router.product(last.mlp_norm(model.hidden_states(np.arange(512)[None])[-2]), np.float32)
     counts = np.bincount(np.argsort(scores[0])[:, -2:].ravel(), minlength=16)
     assert counts.max() < 2 * counts.mean() < 4 * counts.min()
