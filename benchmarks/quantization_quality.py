@@ -30,7 +30,7 @@ MIXED = {
     "w5a16-g64, table w8a16": {"*": "w5a16-g64", "embed_tokens": "w8a16"},
     "w6a16-g64, table w8a16": {"*": "w6a16-g64", "embed_tokens": "w8a16"},
 }
-PLAIN = ("w4a16-minmax", "w4a16", "w4a16-g64", "w8a16", "w8a8", "fp8", "fp8_block", "ptpc_fp8", *MIXED)
+PLAIN = ("w4a16-minmax", "w4a16", "w4a16-g64", "w6a16-g64", "w8a16", "w8a8", "fp8", "fp8_block", "ptpc_fp8", *MIXED)
 CALIBRATED = ("w4a16-g64", "w5a16-g64, table w8a16")
 GGUF = ("Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0", "Q4_0, imatrix", "Q4_K_M, imatrix")
 ROWS = (

@@ -1,4 +1,4 @@
-"""Download a small chat model, quantize it to 4 bits as it loads, and stream an answer."""
+"""Download a small chat model, quantize it to 6 bits as it loads, and stream an answer."""
 
 import time
 
@@ -13,7 +13,7 @@ QUESTION = "Explain what photosynthesis is."
 MAX_TOKENS = 96
 
 print(f"Loading {MODEL}", flush=True)
-with qjax.load(MODEL, quantization="w4a16", max_num_seqs=1) as llm:
+with qjax.load(MODEL, quantization="w6a16-g64", max_num_seqs=1) as llm:
     print(f"{llm.summary()}\n\n> {QUESTION}\n", flush=True)
     arrivals = []
     for piece in llm.stream([{"role": "user", "content": QUESTION}], max_tokens=MAX_TOKENS, temperature=0):

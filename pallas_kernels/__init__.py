@@ -31,6 +31,7 @@ from pallas_kernels.linear.projection import Linear, project
 from pallas_kernels.recurrent.api import delta_rule, delta_rule_texts, explain_delta
 from pallas_kernels.recurrent.tokens import DeltaState, DeltaTokens
 from pallas_kernels.target import Target, default_device
+from pallas_kernels.trials import try_attention, try_delta_rule, try_experts, try_linear
 
 __all__ = [
     "PAGE_SIZE",
@@ -101,6 +102,10 @@ __all__ = [
     "stackable",
     "take_rows",
     "to_codes",
+    "try_attention",
+    "try_delta_rule",
+    "try_experts",
+    "try_linear",
     "unpack_planes",
     "view_rows",
     "w8a8_block_fp8_matmul",

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-BACKENDS = ("auto", "pallas", "xla")
-ATTENTION_BACKENDS = (*BACKENDS, "cudnn")
+BACKENDS = ("auto", "pallas", "mma", "xla")
+ATTENTION_BACKENDS = ("auto", "pallas", "xla", "cudnn")
 OLDEST_JAX_FOR_KERNELS = (0, 11, 2)
+# The most shared memory of a block, in KiB, where that is more than every card since Ampere has.
+_SHARED_KIB, _LEAST_SHARED_KIB = {8.0: 163, 8.7: 163, 9.0: 227, 10.0: 227, 10.3: 227}, 99
 
 
 def default_device() -> Any:
@@ -25,6 +27,7 @@ class Target:
     Attributes:
         capability: The CUDA compute capability, or 0 if there is none.
         attention_backend: "auto" follows `backend`, apart from using cuDNN where no kernel runs.
+        failed: The operations whose kernels have failed a trial on this device, and so give way to XLA.
     """
 
     platform: str
@@ -33,6 +36,7 @@ class Target:
     multiprocessors: int = 0
     backend: str = "auto"
     attention_backend: str = "auto"
+    failed: tuple[str, ...] = ()
 
     H100: ClassVar["Target"]
 
@@ -57,9 +61,33 @@ class Target:
         return self.platform == "cpu"
 
     @property
-    def has_kernels(self) -> bool:
-        """Whether programs are built on kernels, and on no library that only a process with the device can lower."""
-        return self._obstacle() is None and self.backend != "xla" and self.attention_backend in ("auto", "pallas")
+    def is_hopper(self) -> bool:
+        """Whether kernels are Hopper's own, on `wgmma`. Otherwise they are on `mma`."""
+        return self.capability == 9.0 and self.backend != "mma"
+
+    @property
+    def kernel_name(self) -> str:
+        return "pallas" if self.is_hopper else "mma"
+
+    @property
+    def has_tma(self) -> bool:
+        """Otherwise threads copy with `cp.async`."""
+        return self.capability >= 9.0
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= 8.9
+
+    @property
+    def shared_bytes(self) -> int:
+        """For a block's buffers, less what barriers, reductions and alignment take."""
+        return (_SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) - 8) * 1024
+
+    @property
+    def lowers_anywhere(self) -> bool:
+        """Whether programs are built on kernels, and on nothing that only a process with the device can lower."""
+        is_on_kernels = self.backend != "xla" and self.attention_backend in ("auto", "pallas") and not self.failed
+        return self.is_hopper and self._obstacle() is None and is_on_kernels
 
     @property
     def has_bfloat16(self) -> bool:
@@ -83,21 +111,25 @@ class Target:
 
     def load_runtime(self) -> None:
         """Lets this process compile kernels that it has not lowered itself."""
-        if self._obstacle() is None:
+        if self.lowers_anywhere:
             importlib.import_module("jax.experimental.mosaic.gpu")
 
-    def why_no_kernel(self, *obstacles: str | None) -> str | None:
-        """None if an operation is to use its kernel, else the reason. "pallas" raises rather than fall back."""
+    def why_no_kernel(self, *obstacles: str | None, operation: str | None = None) -> str | None:
+        """None if an operation is to use its kernel, else the reason. Asked for by name, it raises instead."""
         if self.backend == "xla":
             return "backend='xla' was asked for"
+        if operation in self.failed:
+            return f"the {operation} kernel has failed its trial on this device"
         obstacle = next(filter(None, (self._obstacle(), *obstacles)), None)
-        if obstacle and self.backend == "pallas":
-            raise ValueError(f"backend='pallas' cannot run: {obstacle}. Use backend='auto' or 'xla'.")
+        if obstacle and self.backend != "auto":
+            raise ValueError(f"backend={self.backend!r} cannot run: {obstacle}. Use backend='auto' or 'xla'.")
         return obstacle
 
     def _obstacle(self) -> str | None:
-        if self.capability != 9.0:
-            return f"the kernels need a Hopper GPU, and the device is {self.name}"
+        if self.capability < 8.0:
+            return f"the kernels need an NVIDIA GPU from Ampere on, and the device is {self.name}"
+        if not self.is_hopper and self.backend == "auto":
+            return "the kernels for this GPU have never been run, so they are used only with backend='mma'"
         if jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:
             return f"the kernels need jax 0.11.2 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
         return None

@@ -41,6 +41,7 @@ from qjax.model.mesh import outside_any_mesh
 from qjax.sampling.options import refuse_unknown
 from qjax.text.progress import progress_bar
 from qjax.text.prompts import Prompt
+from qjax.trials import after_trials
 from qjax.weights import ModelOptions, build_model, outline_model
 from qjax.weights.adapters import with_stored_adapter
 from qjax.weights.recipes import Quantization, Recipe
@@ -154,8 +155,9 @@ def load(
             drafter or of a small model, or "auto" for the checkpoint's own head, and failing that "ngram".
         num_speculative_tokens: The most drafts in a step. The engine takes fewer, or none, where that is quicker.
         generation_config: None ignores the checkpoint's sampling defaults, but not its end tokens.
-        backend: "pallas" (Hopper GPUs) or "xla". "auto" picks for each operation.
-        attention_backend: The same for attention, which also takes "cudnn".
+        backend: "pallas" (the best kernels for the card), "mma" (those for any card since Ampere) or "xla". "auto"
+            picks for each operation, and takes kernels only on Hopper.
+        attention_backend: "pallas", "xla" or "cudnn", for attention alone.
         enforce_eager: Runs each step without its outer `jit`, for debugging.
         progress: Whether to show progress bars and compiles. By default only in a terminal or a notebook.
 
@@ -258,6 +260,7 @@ def _build(
 
     wanted = CacheOptions(**{field.name: getattr(options, field.name) for field in dataclasses.fields(CacheOptions)})
     refuse_what_cannot_fit(checkpoint, model_options, wanted)
+    model_options = after_trials(checkpoint, model_options, options.progress)
     get_tokenizer = functools.cache(get_tokenizer)
     build_drafter = open_drafter(options.draft, checkpoint, model_options, get_tokenizer)
     if options.calibration is not None:

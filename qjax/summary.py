@@ -76,7 +76,7 @@ class LayerSummary:
 
     Attributes:
         source: Its stored form, such as "Q4_K".
-        kernel: "pallas" or "xla".
+        kernel: "pallas" for Hopper's kernels, "mma" or "xla".
         reason: Why it is not on a kernel, if it is not.
         weights: None for float weights.
         inputs: None if the input is not rounded.
@@ -204,10 +204,12 @@ def _layers(model: Decoder) -> Iterator[tuple[str, LayerSummary]]:
     for origin in (each for each in model.origins if each.tensor.multiplies):
         stored = tensors[model.config.weight_name(origin.tensor)]
         for index, path in enumerate(origin.tensor.unstacked):
-            yield path, _layer(origin, stored, inputs.get(origin.tensor.path), index)
+            yield path, _layer(origin, stored, inputs.get(origin.tensor.path), index, model.target.kernel_name)
 
 
-def _layer(origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, index: int) -> LayerSummary:
+def _layer(
+    origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, index: int, kernel: str
+) -> LayerSummary:
     """Expert `index` of a stack. Any other layer is a stack of one."""
     (height, width), count = origin.tensor.shape, origin.tensor.experts
 
@@ -223,7 +225,7 @@ def _layer(origin: Origin, tensor: StoredTensor, inputs: InputQuantizer | None, 
 
     return LayerSummary(
         source=origin.source,
-        kernel="xla" if origin.no_kernel else "pallas",
+        kernel="xla" if origin.no_kernel else kernel,
         reason=origin.no_kernel,
         weights=Quantization._of(origin.scheme, functools.cache(of_weights)) if origin.scheme else None,
         inputs=Quantization._of(inputs.scheme, functools.partial(of_inputs, inputs)) if inputs else None,

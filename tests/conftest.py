@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     group.addoption("--backend", choices=["auto", "pallas", "xla"], default="auto", help="as in qjax.load")
     group.addoption("--tensor-parallel-size", type=int, default=1, metavar="N", help="as in qjax.load")
     group.addoption("--optimize", action="store_true", help="let XLA optimize a CPU's machine code")
+    group.addoption("--card", type=float, metavar="8.6", help="run the tests that compile for this compute capability")
     group.addoption("--exhaustive", action="store_true", help="the whole parity suite, not a sample")
 
 
@@ -35,6 +36,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hub: downloads a real checkpoint; runs only if -m names this marker")
     config.addinivalue_line(
         "markers", "exhaustive: outside the parity suite's default sample; runs only with --exhaustive"
+    )
+    config.addinivalue_line(
+        "markers", "ptxas(*cards): compiles for the --card, if that is one of these or none is named"
     )
     config.addinivalue_line("markers", "slow: too long for `make test`; runs only if -m names this marker, as CI does")
 
@@ -46,9 +50,12 @@ def names_marker(config, name):
 def pytest_collection_modifyitems(config, items):
     wanted = {name: names_marker(config, name) for name in ("hub", "slow")}
     wanted["exhaustive"] = config.getoption("exhaustive")
-    kept, dropped = [], []
+    kept, dropped, card = [], [], config.getoption("card")
     for item in items:
-        (kept if all(wanted.get(marker.name, True) for marker in item.iter_markers()) else dropped).append(item)
+        ptxas = item.get_closest_marker("ptxas")
+        is_for_the_card = ptxas is not None and (not ptxas.args or card in ptxas.args) if card else ptxas is None
+        is_wanted = is_for_the_card and all(wanted.get(marker.name, True) for marker in item.iter_markers())
+        (kept if is_wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 
@@ -88,6 +95,11 @@ def quick_compiles(pytestconfig, tmp_path_factory):
 @pytest.fixture(scope="session")
 def on_hopper():
     return has_hopper()
+
+
+@pytest.fixture(scope="session")
+def card(pytestconfig):
+    return pytestconfig.getoption("card")
 
 
 @pytest.fixture(scope="session")

@@ -13,10 +13,10 @@ import pallas_kernels
 REPOSITORY = Path(__file__).resolve().parent.parent
 # Each package and part may import only those before it.
 ORDER = {
-    "pallas_kernels": "target arrays sm90 block_fp8 linear experts attention recurrent __init__",
+    "pallas_kernels": "target arrays gpu block_fp8 linear experts attention recurrent trials __init__",
     "checkpoints_convert": "errors files spec checkpoint families tokenizers formats load __init__",
-    "qjax": "checks text sampling model weights calibration drafting compiling transforms engine summary llm loading "
-    "evaluation lora testing __init__ bench lm_eval server cli __main__",
+    "qjax": "checks text sampling model weights calibration drafting compiling trials transforms engine summary llm "
+    "loading evaluation lora testing __init__ bench lm_eval server cli __main__",
 }
 
 FILES = {

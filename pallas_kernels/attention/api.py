@@ -15,7 +15,8 @@ from pallas_kernels.attention.heads import Heads, Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVFormat, KVPages, write_tokens
 from pallas_kernels.attention.places import STRIP, Places, Texts
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.target import ATTENTION_BACKENDS, Target, dtype_obstacle
+from pallas_kernels.attention.sm80.room import room_for_pages
+from pallas_kernels.target import BACKENDS, Target, dtype_obstacle
 
 KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256, 512)
 KERNEL_LATENT = 576, 512  # a key, and its part that is the value
@@ -59,10 +60,13 @@ def explain_attention(
         fits = (head_size, stored.latent) == KERNEL_LATENT
         sizes = f"the attention kernel takes latent keys and values of {KERNEL_LATENT}, not {head_size, stored.latent}"
     types = f"the attention kernel takes an fp8 cache or one in the queries' dtype, not {stored.dtype.name}"
+    no_room = f"this GPU's shared memory cannot hold a page with heads of {head_size}"
     no_kernel = dataclasses.replace(target, backend=asked).why_no_kernel(
         dtype_obstacle(dtype),
         None if fits else sizes,
         None if stored.dtype.itemsize == 1 or stored.dtype == dtype else types,
+        None if room_for_pages(stored, head_size, 8, target) > 0 else no_room,
+        operation="attention",
     )
     texts = "xla" if no_cudnn or target.attention_backend == "xla" else "cudnn"
     notes = [f"Decode attention is not on its kernel: {no_kernel}."] if no_kernel else []
@@ -70,7 +74,7 @@ def explain_attention(
         notes.append(f"Attention with no cache, as in llm.model(ids), runs on XLA: {no_cudnn}.")
     if no_kernel:
         return AttentionChoice("xla", texts, texts, tuple(notes), () if target.is_cpu else gathering.WIDTHS)
-    return AttentionChoice("pallas", "pallas", texts, tuple(notes))
+    return AttentionChoice(target.kernel_name, "pallas" if target.is_hopper else texts, texts, tuple(notes))
 
 
 def paged_attention(
@@ -94,16 +98,17 @@ def paged_attention(
         scale: Multiplies the scores. The default is `D ** -0.5`.
         window: A token sees only this many: itself and those just before it. Earlier pages are not read.
         soft_cap: Turns each scaled score `s` into `soft_cap * tanh(s / soft_cap)`.
-        backend: "auto", "pallas", "xla" or "cudnn".
+        backend: "auto", "pallas", "mma", "xla" or "cudnn".
     """
     page_table, lengths = jnp.asarray(page_table, jnp.int32), jnp.asarray(lengths, jnp.int32)
     if q.ndim != 4 or q.shape[2] % pages.kv_heads or q.shape[3] != pages.head_size:
         raise ValueError(f"q must be [batch, tokens, a multiple of {pages.kv_heads}, {pages.head_size}], not {q.shape}")
     if page_table.ndim != 2 or len(page_table) != len(q) or lengths.shape != (len(q),):
         raise ValueError(f"page_table {page_table.shape} and lengths {lengths.shape} must each have q's {len(q)} rows")
-    if not isinstance(backend, Target) and backend not in ATTENTION_BACKENDS:
-        raise ValueError(f"backend must be one of {ATTENTION_BACKENDS}, not {backend!r}")
-    target = backend if isinstance(backend, Target) else Target.of(attention_backend=backend)
+    if not isinstance(backend, Target) and backend not in (known := (*BACKENDS, "cudnn")):
+        raise ValueError(f"backend must be one of {known}, not {backend!r}")
+    target = Target.of(attention_backend="cudnn") if backend == "cudnn" else Target.of(backend)
+    target = dataclasses.replace(target, attention_backend="xla") if backend == "xla" else target
     places = Places(lengths[:, None] + jnp.arange(-q.shape[1], 0), page_table)
     return read_pages(q, pages, places, Scoring.of(q.shape[3], scale, window, soft_cap), target)
 
@@ -134,9 +139,10 @@ def attend(
     choice = explain_attention(heads.dtype, pages.format, heads.size, scoring.soft_cap, target, sinks=has_sinks)
     is_partly_rotated = heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size
     is_plain = heads.kv_heads and heads.size <= WIDEST_NEW_HEAD and not is_partly_rotated and places.horizons is None
-    if choice.single != "pallas" or places.positions.shape[1] > 1 or not is_plain:
+    can_round = pages.format.dtype.itemsize > 1 or target.converts_fp8
+    if choice.single != target.kernel_name or not can_round or places.positions.shape[1] > 1 or not is_plain:
         return in_turn(heads, pages, places)
-    from pallas_kernels.attention.sm90.decode import decode_step
+    from pallas_kernels.attention.sm80.decode import decode_step
 
     at_once = functools.partial(decode_step, scoring=scoring.over(places.table.shape[1] * PAGE_SIZE), target=target)
     return mapped_as(at_once, in_turn)(heads, pages, places)  # a kernel that writes in place cannot be mapped
@@ -157,14 +163,17 @@ def read_pages(
         return _mixed(q[0], pages, places, choice, scoring, target, sinks)[None]
     is_causal = places.horizons is None
     table, positions = places.table, places.positions if places.horizons is None else places.horizons
+    if choice.single == target.kernel_name and (tokens <= MOST_DECODE_TOKENS or not is_causal):
+        from pallas_kernels.attention.sm80.decode import decode_attention
+
+        # Each token is a sequence of its own, which ends with the last that it sees.
+        each = q.reshape(-1, *head), pages, table.repeat(tokens, axis=0), positions.reshape(-1) + 1
+        return decode_attention(*each, scoring, target, sinks).reshape(*q.shape[:3], -1)
     if choice.chunks != "pallas":
         backend = choice.single if tokens == 1 else choice.chunks if is_causal else "xla"
         return gathering.attend(backend, q, pages, table, positions, scoring, target, sinks)
-    from pallas_kernels.attention.sm90 import chunk, decode
+    from pallas_kernels.attention.sm90 import chunk
 
-    if tokens <= MOST_DECODE_TOKENS or not is_causal:  # each is a sequence of its own, which ends at that token
-        each = q.reshape(-1, *head), pages, table.repeat(tokens, axis=0), positions.reshape(-1) + 1
-        return decode.decode_attention(*each, scoring, target, sinks).reshape(*q.shape[:3], -1)
     padded = round_up(tokens, STRIP)
     strips = jnp.arange(batch, dtype=jnp.int32).repeat(padded // STRIP)
     places = Places(pad_to(positions, (padded,), -1).reshape(1, -1), table, strips)

@@ -73,7 +73,7 @@ def w8a8_block_fp8_matmul(
             f"the kernel takes blocks in multiples of 128 and gives 16- or 32-bit floats, not {block}, {out_dtype}"
         )
     target = Target.of(backend)
-    multiply = reference.block_matmul if target.why_no_kernel(obstacle) else kernel_matmul
+    multiply = reference.block_matmul if _why_no_kernel(target, obstacle) else kernel_matmul
     return multiply(rows, b, a_grid, b_grid, out_dtype, target).reshape(*a.shape[:-1], -1)
 
 
@@ -119,8 +119,12 @@ def _round_to_fp8(
             "the kernel rounds 16- or 32-bit floats in groups of up to 512 columns or blocks of up to 128 x 256, "
             f"all multiples of 64, not {x.dtype} in {rows} x {columns}"
         )
-    if Target.of(backend).why_no_kernel(obstacle):
+    if _why_no_kernel(Target.of(backend), obstacle):
         return _round_blocks(x, scheme, block)[:2]
     from pallas_kernels.block_fp8.sm90.quantize import round_to_fp8
 
     return round_to_fp8(x, block)
+
+
+def _why_no_kernel(target: Target, obstacle: str | None) -> str | None:
+    return target.why_no_kernel(None if target.is_hopper else "this kernel is only for Hopper", obstacle)

@@ -19,9 +19,9 @@ from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import IDLE, Dispatch
 from pallas_kernels.experts.reference import Stack
 from pallas_kernels.linear import api as linear
+from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, WordLayout
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
-from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
-from pallas_kernels.linear.sm90.word_layout import ROW_TILE, WordLayout
 from pallas_kernels.target import Target
 
 
@@ -64,17 +64,21 @@ def route_experts(
 def explain_experts(w: Stack, rows_each: int, dtype: DTypeLike, target: Target) -> str | None:
     """Why no kernel multiplies this stack by `dtype` activations, or None if one does."""
     uneven = f"the kernel takes experts of a multiple of {ROW_TILE} rows, not {rows_each}"
-    return linear.explain_linear(w, dtype, target) or target.why_no_kernel(uneven if rows_each % ROW_TILE else None)
+    return linear.explain_linear(w, dtype, target, "experts") or target.why_no_kernel(
+        uneven if rows_each % ROW_TILE else None
+    )
 
 
 def prepare_experts(
     w: Stack, stacking: Stacking, dtype: DTypeLike, inputs: InputQuantizer | None, target: Target
 ) -> Stack:
     """The stack in the layout of whatever will multiply it. `w.canonical()` undoes this."""
-    if isinstance(w, QuantizedArray) and explain_experts(w, stacking.rows, dtype, target):
+    if not isinstance(w, QuantizedArray):
+        return w
+    if explain_experts(w, stacking.rows, dtype, target):
         return w.canonical()
     # The byte kernels need experts of whole blocks. Others are widened, and meet inputs that are rounded just the same.
-    return linear.prepare(w, dtype, None if stacking.rows % BLOCK else inputs, target)
+    return linear.lay_out(w, None if stacking.rows % BLOCK else inputs, target)
 
 
 @functools.partial(jax.jit, static_argnames=("stacking", "target"))
@@ -130,7 +134,7 @@ def _product(
         return grouped_byte_matmul(rounded, inputs.group_size(x.shape[1]), w, tile_experts, stacking, x.dtype, target)
     rows = _rounded(x, tile_experts, inputs)
     if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout | FoldedLayout):
-        from pallas_kernels.experts.sm90.word_product import grouped_word_matmul
+        from pallas_kernels.experts.words import grouped_word_matmul
 
         return grouped_word_matmul(rows.astype(x.dtype), w, tile_experts, stacking, target)
     return reference.grouped_product(rows, w, tile_experts, stacking, x.dtype, target)

@@ -1,4 +1,4 @@
-"""The grouped matmul in plain XLA: the definition, and what every device but Hopper runs.
+"""The grouped matmul in plain XLA: the definition, and what runs where no kernel does.
 
 A loop takes one tile at a time and cuts its expert out of the stack. No other expert is read, and no two are
 widened at once.

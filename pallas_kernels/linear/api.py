@@ -14,10 +14,10 @@ from pallas_kernels.arrays.quantizers import InputQuantizer, RowCut
 from pallas_kernels.arrays.scheme import Scheme
 from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.linear import reference
+from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
+from pallas_kernels.linear.sm80.word_layout import WordLayout
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
-from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
 from pallas_kernels.linear.sm90.vector import api as vector
-from pallas_kernels.linear.sm90.word_layout import WordLayout
 from pallas_kernels.linear.transforms import Matrix, differentiable
 from pallas_kernels.target import Target, dtype_obstacle
 
@@ -39,25 +39,30 @@ def quantized_matmul(
 
     Args:
         inputs: Quantize `x` first: by a dynamic `Scheme`, or by an entry of a checkpoint's `input_schemes`.
-        backend: "auto", "pallas" or "xla".
+        backend: "auto", "pallas", "mma" or "xla".
     """
     x, quantizer, target = jnp.asarray(x), InputQuantizer.of(inputs), Target.of(backend)
     return matmul(x, prepare(w, x.dtype, quantizer, target), quantizer, target=target)
 
 
-def explain_linear(w: Matrix, dtype: DTypeLike, target: Target) -> str | None:
+def explain_linear(w: Matrix, dtype: DTypeLike, target: Target, operation: str = "linear") -> str | None:
     """Why no kernel multiplies this weight by `dtype` activations, or None if one does."""
     if not isinstance(w, QuantizedArray):
         return "float weights need no kernel"
-    return target.why_no_kernel(dtype_obstacle(dtype), WordLayout.obstacle(w) if w.layout is None else None)
+    return target.why_no_kernel(
+        dtype_obstacle(dtype), WordLayout.obstacle(w) if w.layout is None else None, operation=operation
+    )
 
 
 def prepare(w: Matrix, dtype: DTypeLike, inputs: InputQuantizer | None, target: Target) -> Matrix:
     """`w` in the layout of whatever will multiply it by `dtype` activations. `w.canonical()` undoes this."""
     if not isinstance(w, QuantizedArray):
         return w
-    if explain_linear(w, dtype, target):
-        return w.canonical()
+    return w.canonical() if explain_linear(w, dtype, target) else lay_out(w, inputs, target)
+
+
+def lay_out(w: QuantizedArray, inputs: InputQuantizer | None, target: Target) -> QuantizedArray:
+    inputs = inputs if target.is_hopper else None  # `mma` is given widened weights, and inputs that are rounded as ever
     if isinstance(w.layout, WordLayout | FoldedLayout) or (isinstance(w.layout, ByteLayout) and w.layout.takes(inputs)):
         return w
     w = w.canonical()
@@ -107,7 +112,7 @@ def _product(
     out_dtype: DTypeLike,
     cut: RowCut | None,
 ) -> Float[Array, "M N"]:
-    if len(x) == 1 and cut is None and vector.suits(w, inputs):
+    if len(x) == 1 and cut is None and target.is_hopper and vector.suits(w, inputs):
         assert isinstance(w, QuantizedArray)
         return sum_terms(vector.vector_matmul(Sum.of(x[0]), [(w, inputs)], target))[None].astype(out_dtype)
     if isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout):
@@ -121,14 +126,14 @@ def _product(
         return reference.float_matmul(rows.astype(x.dtype), w, out_dtype, target)
     if w.layout is None:
         return reference.packed_matmul(rows, w, x.dtype, out_dtype, target)
-    from pallas_kernels.linear.sm90.word_product import word_matmul
+    from pallas_kernels.linear.words import word_matmul
 
     return word_matmul(rows.astype(x.dtype), w, out_dtype, target)
 
 
 def _transposed_product(y: Float[Array, "M N"], w: Matrix, target: Target) -> Float[Array, "M K"]:
     if isinstance(w, QuantizedArray) and isinstance(w.layout, WordLayout | FoldedLayout):
-        from pallas_kernels.linear.sm90.word_product import transposed_word_matmul
+        from pallas_kernels.linear.words import transposed_word_matmul
 
         return transposed_word_matmul(y, w, target)
     return reference.transposed_matmul(y, w, target)

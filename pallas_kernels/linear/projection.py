@@ -46,9 +46,10 @@ def project(
         cut: How K is cut across devices, if an input's scale covers several. The caller sums across them.
     """
     out_dtype = jnp.dtype(out_dtype or x.dtype)
-    if cut is None and math.prod(x.tokens) == 1 and all(vector.suits(each.weight, each.inputs) for each in linears):
+    may_fuse = cut is None and target.is_hopper
+    if may_fuse and math.prod(x.tokens) == 1 and all(vector.suits(each.weight, each.inputs) for each in linears):
         return _single_token(x, linears, target, onto)
-    if cut is None and len(linears) == 1 and vector.rounds_rows(x, linears[0].weight, linears[0].inputs):
+    if may_fuse and len(linears) == 1 and vector.rounds_rows(x, linears[0].weight, linears[0].inputs):
         y, total = _rounded_in_a_kernel(x, linears[0], target, out_dtype)
     else:
         value, total = x.value(), x.total()

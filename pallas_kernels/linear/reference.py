@@ -1,4 +1,4 @@
-"""The matmul in plain XLA: the definition, and what every device but Hopper runs."""
+"""The matmul in plain XLA: the definition, and what runs where no kernel does."""
 
 import functools
 import math

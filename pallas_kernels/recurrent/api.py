@@ -21,7 +21,9 @@ def explain_delta(dtype: DTypeLike, key_size: int, value_size: int, target: Targ
     fits = key_size in KERNEL_KEY_SIZES and value_size % KERNEL_VALUE_MULTIPLE == 0
     sizes = f"keys of {KERNEL_KEY_SIZES} and values of a multiple of {KERNEL_VALUE_MULTIPLE}"
     misfit = f"the delta rule's kernels take {sizes}, not {key_size} and {value_size}"
-    return target.why_no_kernel(dtype_obstacle(dtype), None if fits else misfit)
+    if not target.is_hopper and not target.why_no_kernel():
+        return "the delta rule has kernels only for Hopper"
+    return target.why_no_kernel(dtype_obstacle(dtype), None if fits else misfit, operation="delta rule")
 
 
 def delta_rule(

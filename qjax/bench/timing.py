@@ -158,7 +158,7 @@ def run(
         kv_cache_dtype=summary.kv_cache_dtype,
         attention=dict(summary.attention),
         layers=len(summary.layers),
-        layers_on_kernels=sum(layer.kernel == "pallas" for layer in summary.layers.values()),
+        layers_on_kernels=sum(layer.kernel != "xla" for layer in summary.layers.values()),
         **dataclasses.asdict(workload),
         decode_tokens_per_second=decode_rate,
         prefill_tokens_per_second=prefill_rate,

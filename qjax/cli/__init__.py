@@ -12,6 +12,7 @@ import qjax
 from qjax.cli.chatting import chat
 from qjax.cli.checking import check
 from qjax.cli.checkpoints import convert, inspect
+from qjax.cli.doctor import doctor
 from qjax.cli.evaluating import compare, perplexity
 from qjax.cli.generating import bench, generate
 from qjax.cli.serving import serve
@@ -47,7 +48,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve, inspect, convert, check, perplexity, compare, bench):
+for command in (generate, chat, serve, inspect, convert, check, perplexity, compare, bench, doctor):
     app.command(cls=_Command)(command)
 
 

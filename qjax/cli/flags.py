@@ -47,7 +47,7 @@ class Load(Group):
     ] = None
     num_speculative_tokens: Annotated[int | None, Option(help="The most drafts in a step.")] = None
     generation_config: Annotated[str | None, Option(help="none ignores the checkpoint's sampling defaults.")] = None
-    backend: Annotated[str | None, Option(help="auto, pallas (Hopper GPUs) or xla.")] = None
+    backend: Annotated[str | None, Option(help="auto, pallas, mma (NVIDIA GPUs since Ampere) or xla.")] = None
     attention_backend: Annotated[str | None, Option(help="auto, pallas, xla or cudnn.")] = None
     enforce_eager: Annotated[
         bool | None, Option("--enforce-eager", help="Run steps without their outer jit, for debugging.")

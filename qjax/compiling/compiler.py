@@ -140,7 +140,7 @@ def _run(job: Job) -> None:
 def _exported(job: Job) -> bytes | None:
     """From its file if that is whole. None if there is no reason to export it."""
     recipe, folder = job.recipe, cache.programs_folder()
-    apart = job.apart and recipe.target.has_kernels and recipe.mesh is None
+    apart = job.apart and recipe.target.lowers_anywhere and recipe.mesh is None
     if not (apart or folder) or (key := recipe.key()) is None:
         return None
     if folder and (exported := cache.read_program(folder, key)):

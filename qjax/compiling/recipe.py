@@ -86,7 +86,9 @@ class Recipe:
         """Changes with anything that could change the program. None if that includes code which is not ours."""
         stream = io.BytesIO()
         try:
-            _Describer(stream).dump((_code(), jax.config.jax_use_shardy_partitioner, self.mesh, self.portable()))
+            _Describer(stream).dump(
+                (code_versions(), jax.config.jax_use_shardy_partitioner, self.mesh, self.portable())
+            )
         except (pickle.PicklingError, TypeError, AttributeError):
             return None
         return hashlib.sha256(stream.getvalue()).hexdigest()
@@ -160,7 +162,7 @@ class _Describer(pickle.Pickler):
 
 
 @functools.cache
-def _code() -> tuple[str, ...]:
+def code_versions() -> tuple[str, ...]:
     digest = hashlib.sha256()
     for package in OUR_PACKAGES:
         spec = importlib.util.find_spec(package)
@@ -170,4 +172,4 @@ def _code() -> tuple[str, ...]:
     return digest.hexdigest(), *(importlib.metadata.version(name) for name in _LIBRARIES)
 
 
-_code()  # now, since the files may be replaced while this process goes on with the code that it has imported
+code_versions()  # now, since the files may be replaced while this process goes on with the code that it has imported

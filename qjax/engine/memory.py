@@ -11,13 +11,15 @@ from pathlib import Path
 import jax
 
 from checkpoints_convert import ModelConfig, spec
-from qjax.engine.shapes import ACCELERATOR_SIZES, HOST_SIZES, Sizes
+from qjax.engine.shapes import ACCELERATOR_SIZES, HOST_SIZES, SMALL_CARD_SIZES, Sizes
 
 _HOST_MAX_NUM_SEQS, _ACCELERATOR_MAX_NUM_SEQS = 32, 256
 # By default the cache leaves most of an accelerator to a second model and the user's own arrays.
 _DEFAULT_SHARE_OF_FREE = 0.25
 # Even on request it leaves some for the activations.
 MAX_SHARE_OF_FREE = 0.9
+# Where the usual steps would take more of what is free, they are made smaller.
+_MOST_SHARE_FOR_STEPS = 1 / 3
 _DEFAULT_HOST_BYTES = 512 * 2**20
 # The host's memory is shared with every other program, so even a server takes only part of it.
 _SERVING_SHARE_OF_HOST = 0.25
@@ -40,8 +42,13 @@ class Memory:
         if on_host:
             share = int(free * _SERVING_SHARE_OF_HOST) if take_free else 0
             return cls(max(_DEFAULT_HOST_BYTES, _rounded_down(share)), most, _HOST_MAX_NUM_SEQS)
-        default = min(most, free - _step_bytes(config)) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
-        return cls(_rounded_down(default), most, _ACCELERATOR_MAX_NUM_SEQS, ACCELERATOR_SIZES)
+        sizes, sequences = ACCELERATOR_SIZES, _ACCELERATOR_MAX_NUM_SEQS
+        if (for_steps := _step_bytes(config, sizes, sequences)) > free * _MOST_SHARE_FOR_STEPS:
+            sizes, sequences = SMALL_CARD_SIZES, _HOST_MAX_NUM_SEQS
+            # Without kernels the head is widened, which outweighs so small a step.
+            for_steps = _step_bytes(config, sizes, sequences) + 2 * config.vocab_size * config.hidden_size
+        default = min(most, free - for_steps) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
+        return cls(_rounded_down(default), most, sequences, sizes)
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:
@@ -58,7 +65,7 @@ def _rounded_down(nbytes: int) -> int:
     return nbytes // unit * unit
 
 
-def _step_bytes(config: ModelConfig) -> int:
+def _step_bytes(config: ModelConfig, sizes: Sizes, sequences: int) -> int:
     """An estimate of what the largest steps need for a layer's activations and for the sampler's tables."""
     dense = 3 * config.intermediate_size + 6 * config.hidden_size
     # Each chosen expert gets a copy of the token, and partly filled tiles may double that.
@@ -70,8 +77,8 @@ def _step_bytes(config: ModelConfig) -> int:
     latent = max(
         (3 * m.heads * m.head_size for m in config.attention.values() if isinstance(m, spec.Latent)), default=0
     )
-    activations = ACCELERATOR_SIZES.chunks[-1] * (dense + routed + recurrent + latent) * 4
-    return activations + 8 * _ACCELERATOR_MAX_NUM_SEQS * config.vocab_size * 4
+    activations = sizes.chunks[-1] * (dense + routed + recurrent + latent) * 4
+    return activations + 8 * sequences * config.vocab_size * 4
 
 
 def _free_host_bytes() -> int:

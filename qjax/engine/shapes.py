@@ -79,6 +79,7 @@ ACCELERATOR_SIZES = Sizes(
     runs=(1, 8, 32, 64, 128),
     row_cost=0.02,
 )
+SMALL_CARD_SIZES = dataclasses.replace(ACCELERATOR_SIZES, chunks=(128, 256, 512))
 
 
 class Shapes:

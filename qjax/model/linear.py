@@ -18,7 +18,7 @@ class QuantizedLinear(nnx.Module):
         weight: A `QuantizedArray`, or a float matrix, of shape [out, in].
         bias: Added to the result.
         inputs: Quantize `x` first: by a dynamic `Scheme`, or by an entry of a checkpoint's `input_schemes`.
-        backend: "auto", "pallas" or "xla".
+        backend: "auto", "pallas", "mma" or "xla".
         dtype: The activations' dtype, for which the weight is laid out. Others work, but may rearrange it each call.
     """
 

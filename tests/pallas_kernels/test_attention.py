@@ -236,8 +236,8 @@ def test_real_shapes(backend, cache_dtype, lengths):
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
 @pytest.mark.parametrize("splits", [3, 20])
 def test_shares_merge_by_their_weights(splits):
-    from pallas_kernels.attention.sm90.decode import HIDDEN
-    from pallas_kernels.attention.sm90.merge import merge_shares
+    from pallas_kernels.attention.sm80.decode import HIDDEN
+    from pallas_kernels.attention.sm80.merge import merge_shares
 
     rng = np.random.default_rng(0)
     means, log_weights = rng.normal(size=(splits, 2, 5)), rng.normal(size=(splits, 2, 1))

@@ -13,6 +13,8 @@ from pallas_kernels import per_block_cast_to_fp8, per_token_group_quant_fp8, w8a
 from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
 
+pytestmark = pytest.mark.hopper_only
+
 BOUND = 0.001
 SIZES = (1, 7, 8, 83, 84, 4096), (128, 512, 7168, 7748, 13824), (256, 3884, 4096, 13824, 16384)
 

@@ -11,6 +11,8 @@ from tests.pallas_kernels.conftest import execute
 from tests.pallas_kernels.references import BF16, E4M3, relative_error
 from tests.pallas_kernels.test_attention import chunk_attention
 
+pytestmark = pytest.mark.hopper_only
+
 E5M2, F16 = ml_dtypes.float8_e5m2, np.float16
 TOLERANCE = {"bfloat16": 2**-7 * 0.75, "float16": 2**-10}
 

@@ -11,6 +11,8 @@ from pallas_kernels import DeltaState, DeltaTokens, Places, Target, Texts, delta
 from tests.pallas_kernels.conftest import HOPPER, execute, interpret, interprets
 from tests.pallas_kernels.references import BF16
 
+pytestmark = pytest.mark.hopper_only
+
 TAPS = 4
 
 

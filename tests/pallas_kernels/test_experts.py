@@ -8,7 +8,7 @@ import pytest
 from pallas_kernels import InputQuantizer, Scheme, Stacking, Target, prepare_experts, quantize
 from pallas_kernels.experts.api import grouped_matmul
 from pallas_kernels.experts.dispatch import IDLE, Dispatch
-from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
+from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
 from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, random_weight, relative_error, rounded
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels import InputQuantizer, Scheme, prepare, quantized_matmul, take_rows
+from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
-from pallas_kernels.linear.sm90.folded_layout import FoldedLayout
 from tests.pallas_kernels.conftest import HOPPER, lowers
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error
 from tests.pallas_kernels.test_matmul import TOLERANCE, activations

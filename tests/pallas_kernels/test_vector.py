@@ -14,6 +14,8 @@ from pallas_kernels.linear.sm90.vector import api
 from tests.pallas_kernels.conftest import execute
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
+pytestmark = pytest.mark.hopper_only
+
 INPUTS = {
     "int8-channel": InputQuantizer(Scheme(8, "int", "token", dynamic=True)),
     "fp8-channel": InputQuantizer(Scheme(8, "float", "token", dynamic=True)),

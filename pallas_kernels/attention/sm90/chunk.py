@@ -28,11 +28,11 @@ from pallas_kernels.attention.heads import Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.places import STRIP, Places
 from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.sm80.merge import merge_shares, with_sink
+from pallas_kernels.attention.sm80.wide import for_pieces, is_wide
 from pallas_kernels.attention.sm90.chunk_tiles import Extent, Tile, Tiling, list_tiles
-from pallas_kernels.attention.sm90.merge import merge_shares, with_sink
-from pallas_kernels.attention.sm90.wide import for_pieces, is_wide
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import PER_ROW, WGMMA, Ref, along_rows
+from pallas_kernels.gpu import mosaic, streaming
+from pallas_kernels.gpu.mosaic import PER_ROW, WGMMA, Ref, along_rows
 from pallas_kernels.target import Target
 
 STAGES = 2
@@ -147,7 +147,7 @@ def attend_tiles(
         b, earliest, latest = tile.sequence, tile.earliest, tile.latest
         first_page = 0 if scoring.window is None else lax.div(jnp.maximum(earliest - scoring.window + 1, 0), PAGE_SIZE)
         all_steps = lax.div(jnp.maximum(latest - first_page * PAGE_SIZE + step_keys, 0), step_keys)
-        skipped, steps = mosaic.share(all_steps, part, splits)
+        skipped, steps = streaming.share(all_steps, part, splits)
         first_page += skipped * step_pages
 
         def first_key(step: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int32
 from pallas_kernels.arrays.basics import ceil_div
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.places import STRIP, Places
-from pallas_kernels.attention.sm90.wide import is_wide
+from pallas_kernels.attention.sm80.wide import is_wide
 from pallas_kernels.target import Target
 
 MOST_SPLITS = 16

@@ -22,9 +22,9 @@ from jaxtyping import Array, Float32, Shaped
 from pallas_kernels.arrays.basics import pad_to
 from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
-from pallas_kernels.sm90.split_k import WEIGHT_ROWS, Plan, sum_splits
+from pallas_kernels.gpu import mosaic, streaming
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.gpu.split_k import WEIGHT_ROWS, Plan, sum_splits
 from pallas_kernels.target import Target
 
 
@@ -96,10 +96,10 @@ def streamed_product(
                 total += partial
             return total, upcoming
 
-        first, count = mosaic.share(steps, part, plan.splits)
+        first, count = streaming.share(steps, part, plan.splits)
         count = count if e_gmem is None else jnp.where(e_gmem.is_busy(tile), count, 0)
         start = mosaic.zeros((WEIGHT_ROWS, plan.tokens), sum_dtype), load_scales(first)
-        total, _ = mosaic.stream(first, count, ready, plan.stages, fetch, consume, lambda: start)
+        total, _ = streaming.stream(first, count, ready, plan.stages, fetch, consume, lambda: start)
         mosaic.store(out_gmem.at[part, my_tokens, my_outputs].T, mosaic.transposed(total.astype(out_gmem.dtype)))
 
     return plgpu.kernel(

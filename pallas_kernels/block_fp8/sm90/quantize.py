@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.basics import ceil_div, pad_to, round_up
 from pallas_kernels.arrays.quantizers import SMALLEST_RANGE
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
 
 E4M3, LARGEST_CODE, CHUNK = jnp.float8_e4m3fn, 448, 64
 

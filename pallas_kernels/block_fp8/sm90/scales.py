@@ -14,8 +14,8 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.arrays.basics import ceil_div, pad_to, round_up
 from pallas_kernels.block_fp8.reference import BlockScales
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
 
 RUN = 8
 

@@ -31,9 +31,9 @@ from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales, OuterScales
 from pallas_kernels.block_fp8.sm90.scales import TileScales, Totals, padded_for_runs
 from pallas_kernels.block_fp8.sm90.tiling import ROWS_EACH, Round, Tile, Tiling, dense_rounds, expert_rounds
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
-from pallas_kernels.sm90.split_k import sum_splits
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.gpu.split_k import sum_splits
 from pallas_kernels.target import Target
 
 

@@ -12,7 +12,7 @@ from pallas_kernels.arrays.stacks import Stacking, TileExperts
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales, OuterScales
 from pallas_kernels.block_fp8.sm90 import narrow, wide
 from pallas_kernels.block_fp8.sm90.tiling import Tiling
-from pallas_kernels.experts.sm90.tiling import narrow_plan, padded_tiles, sum_tiles
+from pallas_kernels.experts.sm80.tiling import narrow_plan, padded_tiles, sum_tiles
 from pallas_kernels.target import Target
 
 

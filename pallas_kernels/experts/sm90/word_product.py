@@ -1,12 +1,8 @@
-"""Tiles of 16-bit activations times a stack in `WordLayout` or `FoldedLayout`, on Hopper.
+"""Tiles of 128 rows of 16-bit activations times a stack in `WordLayout` or `FoldedLayout`, on Hopper.
 
-Small tiles: a block is one warpgroup, with one tile, 64 rows of its expert and a share of K. It streams both
-into shared memory itself, and widens the weights in registers as wgmma's wide operand. An idle tile's blocks
-read nothing.
-
-Tiles of 128: one block stays on each multiprocessor and works through the busy tiles, 128 weight rows at a
-time. Its third warpgroup copies into a ring of slots. The other two widen 64 weight rows each, and multiply
-them by the same activations. A folded last step needs other activations for each, so it comes twice.
+One block stays on each multiprocessor and works through the busy tiles, 128 weight rows at a time. Its third warpgroup
+copies into a ring of slots. The other two widen 64 weight rows each, and multiply them by the same activations. A
+folded last step needs other activations for each, so it comes twice.
 """
 
 import functools
@@ -19,20 +15,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.arrays.basics import pad_to
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.stacks import Stacking, TileExperts
 from pallas_kernels.experts.dispatch import LARGEST_TILE
-from pallas_kernels.experts.sm90.tiling import narrow_plan, padded_tiles, sum_tiles
-from pallas_kernels.linear.sm90 import word_tile
-from pallas_kernels.linear.sm90.folded_layout import Folding
-from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP, WordLayout
-from pallas_kernels.linear.sm90.word_product import extent, kernel_parts, locate
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
-from pallas_kernels.sm90.split_k import Plan
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.linear.sm80 import word_tile
+from pallas_kernels.linear.sm80.folded_layout import Folding
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP
+from pallas_kernels.linear.sm80.word_product import locate
 from pallas_kernels.target import Target
 
 MULTIPLIERS = 2
@@ -43,70 +36,9 @@ STORED_TOKENS = 64
 MOST_STEP_BYTES = 320
 
 
-def grouped_word_matmul(
-    x: Float[Array, "rows K"],
-    w: QuantizedArray,
-    tile_experts: Int32[Array, " tiles"],
-    stacking: Stacking,
-    target: Target,
-) -> Float[Array, "rows N"]:
-    (tiled, folding, row_scale), experts = kernel_parts(w), TileExperts(tile_experts, stacking)
-    assert isinstance(tiled.layout, WordLayout)
-    (steps, _), size = extent(tiled, folding), len(x) // len(tile_experts)
-    x = tiled.layout.to_positions(pad_to(x, (steps * STEP,)) if folding is None else folding.spread(x))
-    row_scale = None if row_scale is None else row_scale.astype(jnp.float32)
-    is_small = tiled.nbytes <= MOST_STEP_BYTES * math.prod(tiled.planes[0].shape[:2])
-    fits = stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and is_small
-    if size == LARGEST_TILE and fits:
-        return tiled_product(x, tiled, row_scale, experts, folding, target)
-    plan = narrow_plan(size, len(tile_experts), stacking.outputs, steps, target)
-    y = sum_tiles(streamed_product(padded_tiles(x, plan), tiled, experts, folding, plan), plan, len(x))
-    return (y if row_scale is None else y * experts.for_each_row(row_scale, len(x))).astype(x.dtype)
-
-
-@functools.partial(jax.jit, static_argnames=("folding", "plan"))
-def streamed_product(
-    x: Float[Array, "rows K"], w: QuantizedArray, experts: TileExperts, folding: Folding | None, plan: Plan
-) -> Float32[Array, "splits rows N"]:
-    (steps, _), outputs = extent(w, folding), experts.stacking.outputs
-    w_buffers = word_tile.buffers(w, plan.stages)
-
-    def grouped_word_matmul(x_gmem: Ref, w_gmem: Ref, e_gmem: TileExperts, out_gmem: Ref, *scratch: Ref) -> None:
-        x_smem, w_smem, ready = scratch
-        tile, part, first_output = lax.axis_index("tile"), lax.axis_index("split"), lax.axis_index("rows") * ROW_TILE
-        my_tokens, w_tile = pl.ds(tile * plan.tokens, plan.tokens), lax.div(e_gmem.row(tile, first_output), ROW_TILE)
-        first, count = mosaic.share(steps, part, plan.splits)
-        count = jnp.where(e_gmem.is_busy(tile), count, 0)
-
-        def fetch(step: Any, slot: Any) -> None:
-            stored, w_step, x_step = locate(folding, w_tile, step)
-            word_tile.fetch(w_gmem, w_smem, stored, w_step, slot, ready.at[slot])
-            plgpu.copy_gmem_to_smem(x_gmem.at[my_tokens, pl.ds(x_step * STEP, STEP)], x_smem.at[slot], ready.at[slot])
-
-        def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
-            def consume(step: Any, slot: Any, _: None) -> None:
-                plgpu.wgmma(total, word_tile.values(w_gmem, w_smem, slot, x.dtype), x_smem.at[slot].T)
-                plgpu.wgmma_wait(0)
-
-            mosaic.stream(first, count, ready, plan.stages, fetch, consume)
-            return total[...]
-
-        total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))
-        mosaic.store(out_gmem.at[part, my_tokens, pl.ds(first_output, ROW_TILE)].T, mosaic.transposed(total))
-
-    return plgpu.kernel(
-        grouped_word_matmul,
-        out_type=jax.ShapeDtypeStruct((plan.splits, len(x), outputs), jnp.float32),
-        scratch_types=[
-            mosaic.swizzled((plan.stages, plan.tokens, STEP), x.dtype),
-            w_buffers,
-            plgpu.Barrier(num_arrivals=1 + len(w_buffers), num_barriers=plan.stages),
-        ],
-        grid=(plan.splits, outputs // ROW_TILE, plan.token_tiles),
-        grid_names=("split", "rows", "tile"),
-        # Threads only read shared memory, and `stream` commits before each refill.
-        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
-    )(x, w, experts)
+def suits(size: int, w: QuantizedArray, stacking: Stacking) -> bool:
+    is_small = w.nbytes <= MOST_STEP_BYTES * math.prod(w.planes[0].shape[:2])
+    return size == LARGEST_TILE and stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and is_small
 
 
 @functools.partial(jax.jit, static_argnames=("folding", "target"))
@@ -157,7 +89,8 @@ def tiled_product(
                 def consume(step: Any, is_mine: Any = None) -> None:
                     slot = lax.rem(done + step, STAGES)
                     plgpu.barrier_wait(ready.at[slot])
-                    values = word_tile.values(w_gmem, w_smem, slot * MULTIPLIERS + role, x.dtype)
+                    own = word_tile.in_slot(w_gmem, w_smem, slot * MULTIPLIERS + role)
+                    values = word_tile.values(own, x.dtype, target)
                     values = values if is_mine is None else values * is_mine.astype(jnp.float32).astype(x.dtype)
                     plgpu.wgmma(total, values, x_smem.at[slot].T)
                     plgpu.wgmma_wait(0)

@@ -1,1 +1,1 @@
-"""Linear layers on Hopper: the layouts of their weights, and the kernels that read them."""
+"""The kernels for linear layers that only Hopper runs."""

@@ -20,11 +20,11 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.quantized_array import QuantizedArray
-from pallas_kernels.linear.sm90 import word_tile
-from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
-from pallas_kernels.sm90.split_k import MOST_TOKENS, Plan
+from pallas_kernels.gpu import mosaic, streaming
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.gpu.split_k import MOST_TOKENS, Plan
+from pallas_kernels.linear.sm80 import word_tile
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP
 from pallas_kernels.target import Target
 
 TILES = 2
@@ -75,7 +75,7 @@ def band_product(
         x_smem, w_smem, x_ready, x_free, w_ready, turn = scratch
         role, part, me = lax.axis_index("role"), lax.axis_index("split"), lax.axis_index("worker")
         turns, my_jobs = mosaic.Turns(turn, role, TILES), lax.div(jobs - me + workers - 1, workers)
-        first, count = mosaic.share(steps, part, plan.splits) if plan.splits > 1 else (0, steps)
+        first, count = streaming.share(steps, part, plan.splits) if plan.splits > 1 else (0, steps)
         # Steps, and the pieces of their activations, are counted through all of the block's jobs.
         all_steps, all_pieces = my_jobs * count, my_jobs * count * pieces
 
@@ -115,7 +115,7 @@ def band_product(
                 def _(step: Any) -> None:
                     index = job * count + step
                     plgpu.barrier_wait(w_ready.at[role])
-                    values = word_tile.values(w_gmem, w_smem, role, x.dtype)
+                    values = word_tile.values(word_tile.in_slot(w_gmem, w_smem, role), x.dtype, target)
                     plgpu.commit_smem()  # orders the tile's loads before the copy that replaces it
                     pl.when(index + 1 < all_steps)(lambda: fetch_w(index + 1))
                     for piece in range(pieces):

@@ -10,7 +10,7 @@ from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.quantizers import Rounded
 from pallas_kernels.block_fp8.api import MOST_NARROW_ROWS, kernel_matmul
 from pallas_kernels.block_fp8.sm90.narrow import narrow_matmul
-from pallas_kernels.sm90.split_k import MOST_TOKENS
+from pallas_kernels.gpu.split_k import MOST_TOKENS
 from pallas_kernels.target import Target
 
 

@@ -19,10 +19,10 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.basics import pad_to, round_up
 from pallas_kernels.attention.places import STRIP
+from pallas_kernels.gpu import mosaic, streaming
+from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, along_columns, along_rows, multiply
 from pallas_kernels.recurrent.sm90.single import ROWS, load_rows, store_rows
 from pallas_kernels.recurrent.tokens import CARRIED, Matrices, Outputs, Route, Updates
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, along_columns, along_rows, multiply
 
 STAGES = 2
 # This leaves 1e-13, and keeps a strip's running sum small enough for its differences to be within 3e-4.
@@ -139,7 +139,7 @@ def _scan(
             store_rows(held, target, h, rows, matrix)
             return matrix
 
-        mosaic.stream(0, strips, ready, STAGES, fetch, consume, lambda: mosaic.zeros((ROWS, key_size)))
+        streaming.stream(0, strips, ready, STAGES, fetch, consume, lambda: mosaic.zeros((ROWS, key_size)))
 
     slots = [mosaic.swizzled((STAGES, STRIP, size), dtype) for size in (key_size, key_size, ROWS, STRIP, STRIP)]
     slots.append(plgpu.SMEM((STAGES, STRIP), jnp.float32))

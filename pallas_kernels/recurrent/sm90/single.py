@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, along_columns, along_rows
 from pallas_kernels.recurrent.tokens import Matrices, Outputs, Route, Updates
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, along_columns, along_rows
 
 ROWS = 64
 

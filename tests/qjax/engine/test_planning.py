@@ -85,6 +85,16 @@ def test_an_accelerator_keeps_room_for_others_unless_it_serves():
     assert default_bytes(40 * 2**30 + 10**8, False) == 10 * 2**30
 
 
+@pytest.mark.parametrize("take_free", [False, True])
+def test_an_8b_leaves_room_for_its_steps_in_seven_gigabytes(take_free):
+    config, free = bench.SHAPES["llama-3-8b"], 7 * 10**9 - 5_014_000_000  # in Q4_K_M
+    room = Memory.of(free, config, on_host=False, take_free=take_free)
+    capacity = plan_capacity(room, [Pool(None, 32 * 8 * 64 * 256 * 2)], model_context=131072)
+    assert capacity.max_model_len >= 4096 and capacity.max_num_seqs == 32
+    assert max(shape.tokens for shape in capacity.shapes.all) == 512
+    assert free - capacity.nbytes > 1.25e9  # XLA plans 1.06 GB for such a step
+
+
 def test_a_server_takes_more_than_load_does(zoo, monkeypatch):
     monkeypatch.setattr(memory, "_free_host_bytes", lambda: 2**33)
     options = {"max_num_seqs": 10**4}

@@ -37,14 +37,18 @@ def bytes_on_a_device(model):
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(model))
 
 
-def traced_step(model, rows=1, tokens=1, *, pages=8, width=1, mixed=False):
+def step_arguments(model, rows=1, tokens=1, *, pages=8, width=1, mixed=False):
     """As the engine takes it: one group of so many `pages`, which is donated, and tables `width` pages wide."""
     ids, wanted = np.zeros((1 if mixed else rows, tokens), np.int32), np.zeros(rows, np.int32)
     tables = (np.zeros((rows, width), np.int32),) * len(model.pools)
     strips = np.zeros(tokens // STRIP, np.int32) if mixed else None
     batch = Batch(ids, ids, tables=tables, strips=strips, wanted=wanted if tokens > 1 else None)
+    return batch, model.state_types([pages] * len(model.pools))
+
+
+def traced_step(model, *sizes, **options):
     step = jax.jit(Decoder.step, donate_argnums=2, compiler_options=Target.of().compiler_options)
-    return step.trace(model, batch, model.state_types([pages] * len(model.pools)))
+    return step.trace(model, *step_arguments(model, *sizes, **options))
 
 
 def for_cuda(traced):

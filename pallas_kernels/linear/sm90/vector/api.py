@@ -12,9 +12,9 @@ from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.arrays.sums import Sum, Terms
 from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout, row_scale, without_row_scale
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
 from pallas_kernels.linear.sm90.vector.plan import chunk_for
-from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP, WordLayout, row_scale, without_row_scale
 from pallas_kernels.target import Target
 
 # A block's threads may hold the whole row in their registers.

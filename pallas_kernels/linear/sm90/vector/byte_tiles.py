@@ -18,10 +18,10 @@ from jaxtyping import Array, Float32, Shaped
 from pallas_kernels.arrays.grid import Grid
 from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.linear.sm80.word_layout import LANES, ROW_TILE, STEP
 from pallas_kernels.linear.sm90.vector import row_work, threads
-from pallas_kernels.linear.sm90.word_layout import LANES, ROW_TILE, STEP
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
 
 BLOCKS = STEP // BLOCK
 

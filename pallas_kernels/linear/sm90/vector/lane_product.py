@@ -15,8 +15,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.linear.sm90.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
-from pallas_kernels.sm90.mosaic import WGMMA, Ref, address, interpreting
+from pallas_kernels.gpu.mosaic import WGMMA, Ref, address, interpreting
+from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
 
 # The positions that one instruction multiplies.
 DEPTH = 16

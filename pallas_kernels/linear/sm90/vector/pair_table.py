@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 from jaxtyping import Array, Float, Int16, Int32
 
-from pallas_kernels.sm90.mosaic import WGMMA, Ref, address, interpreting
+from pallas_kernels.gpu.mosaic import WGMMA, Ref, address, interpreting
 
 # Each thread of a warp has a copy in a bank of its own, so that no two wait for each other.
 COPIES = 32

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from pallas_kernels.arrays.basics import ceil_div
-from pallas_kernels.linear.sm90.word_layout import STEP
+from pallas_kernels.linear.sm80.word_layout import STEP
 
 WARPGROUPS = 4
 # Whoever reads the result reads every split of it.

@@ -25,13 +25,13 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.basics import ceil_div
 from pallas_kernels.arrays.sums import Sum, Terms
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.linear.sm80.word_layout import LANES, ROW_TILE, STEP
 from pallas_kernels.linear.sm90.vector import row_work, threads
 from pallas_kernels.linear.sm90.vector.byte_tiles import ByteTiles
 from pallas_kernels.linear.sm90.vector.plan import WARPGROUPS, Plan
 from pallas_kernels.linear.sm90.vector.word_tiles import WordTiles
-from pallas_kernels.linear.sm90.word_layout import LANES, ROW_TILE, STEP
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
 from pallas_kernels.target import Target
 
 Tiles = WordTiles | ByteTiles

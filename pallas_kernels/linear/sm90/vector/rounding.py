@@ -17,10 +17,10 @@ from jaxtyping import Array, Float32
 from pallas_kernels.arrays.quantizers import InputQuantizer, Rounded
 from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.linear.sm90.vector import row_work, threads
 from pallas_kernels.linear.sm90.vector.plan import WARPGROUPS
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
 
 
 @jax.jit

@@ -15,10 +15,10 @@ from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.quantizers import SMALLEST_RANGE, InputQuantizer
 from pallas_kernels.arrays.sums import ACTIVATIONS, Sum
 from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.linear.sm90.vector import threads
 from pallas_kernels.linear.sm90.vector.plan import WARPGROUPS, chunk_for
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref
 
 # Each warp's sum of squares, and its largest magnitude.
 POOL_SHAPE = (2, WARPGROUPS * threads.WARPS)

@@ -15,8 +15,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float32, Int8, Int32, Shaped
 
+from pallas_kernels.gpu.mosaic import Ref, address, interpreting, swizzle
 from pallas_kernels.linear.sm90.vector.plan import chunk_for
-from pallas_kernels.sm90.mosaic import Ref, address, interpreting, swizzle
 
 WARPS, WARP_THREADS = 4, 32
 THREADS = WARPS * WARP_THREADS

@@ -22,15 +22,15 @@ from jaxtyping import Array, Float32, Int32
 from pallas_kernels.arrays.basics import AnyArray
 from pallas_kernels.arrays.grid import Grid, combine
 from pallas_kernels.arrays.quantized_array import QuantizedArray
-from pallas_kernels.linear.sm90 import word_tile
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import WGMMA, Ref
+from pallas_kernels.linear.sm80 import word_tile
+from pallas_kernels.linear.sm80.widen import cheapest_centre, widen
+from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
 from pallas_kernels.linear.sm90.vector import threads
 from pallas_kernels.linear.sm90.vector.lane_product import lane_products
 from pallas_kernels.linear.sm90.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, pair_table
 from pallas_kernels.linear.sm90.vector.plan import WARPGROUPS
-from pallas_kernels.linear.sm90.widen import cheapest_centre, widen
-from pallas_kernels.linear.sm90.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import WGMMA, Ref
 
 
 @jax.tree_util.register_dataclass

@@ -18,7 +18,7 @@ from pallas_kernels.arrays.basics import AnyArray, ceil_div, pad_to, round_up
 from pallas_kernels.arrays.bit_planes import pack_planes, unpack_planes
 from pallas_kernels.arrays.grid import Grid
 from pallas_kernels.arrays.quantized_array import QuantizedArray
-from pallas_kernels.linear.sm90.word_layout import ROW_TILE, STEP, WordLayout, row_scale
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout, row_scale
 
 SLOTS = (64, 128)
 # Folding costs a pass over the widened matrix when there are many rows, so it has to save this share of the bytes.

@@ -12,8 +12,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 from jaxtyping import Array, Float
 
-from pallas_kernels.linear.sm90.word_layout import LANE_COLUMNS, LANES
-from pallas_kernels.sm90.mosaic import WGMMA, Ref, address, interpreting, swizzle
+from pallas_kernels.gpu.mosaic import WGMMA, Ref, address, interpreting, swizzle
+from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES
 
 
 def store_by_column(ref: Ref, tile: Float[Array, "64 256"]) -> None:

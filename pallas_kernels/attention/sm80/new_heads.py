@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.attention.heads import Heads
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref, along_columns, along_rows
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref, along_columns, along_rows
 
 
 class Loaded(NamedTuple):

@@ -11,6 +11,14 @@ from pallas_kernels.target import Target
 
 WEIGHT_ROWS = 64
 MOST_TOKENS = 128
+# A step of a block's activations, for each token, and of its weights at most.
+_TOKEN_BYTES, _WEIGHT_BYTES = 512, 24 * 1024
+
+
+def most_tokens(target: Target) -> int:
+    """In a block. On `mma`, whose operands all lie in registers, half as many at most, as two stages have room for."""
+    fitting = (target.shared_bytes // 2 - _WEIGHT_BYTES) // _TOKEN_BYTES
+    return MOST_TOKENS if target.is_hopper else min(MOST_TOKENS // 2, 1 << fitting.bit_length() - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +32,11 @@ class Plan:
 
     @classmethod
     def of(cls, tokens: int, rows: int, steps: int, target: Target) -> "Plan":
-        token_tiles = ceil_div(tokens, MOST_TOKENS)
+        token_tiles = ceil_div(tokens, most_tokens(target))
         tile = round_up(ceil_div(tokens, token_tiles), 8)
         # Wide token tiles leave shared memory for fewer blocks, and make partial sums dear.
-        resident = target.multiprocessors * (4 if tile <= 16 else 2 if tile <= 64 else 1)
+        crowding = tile * (Target.H100.shared_bytes // target.shared_bytes)
+        resident = target.multiprocessors * (4 if crowding <= 16 else 2 if crowding <= 64 else 1)
         splits = max(1, min(resident // (token_tiles * rows // WEIGHT_ROWS), steps // 2, 8))
         return cls(tile, token_tiles, splits, stages=min(2, ceil_div(steps, splits)))
 

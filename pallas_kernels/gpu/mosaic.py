@@ -1,4 +1,4 @@
-"""Pieces that the Hopper kernels share. Importing this needs jax 0.11.2 or later.
+"""Pieces that the kernels share. Importing this needs jax 0.11.2 or later.
 
 Do not keep a wgmma operand in registers across a loop. ptxas may reuse those registers inside it, and only a GPU shows
 the wrong result.
@@ -6,7 +6,7 @@ the wrong result.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,15 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float32, Shaped
+from jaxtyping import Array, Float, Float32, Shaped
+
+from pallas_kernels.target import Target
 
 # A reference to global or shared memory, a barrier or an accumulator.
 Ref = Any
 
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
-# Of a block's 227 kB, less what barriers and the alignment of a few buffers take.
-SHARED_BYTES = 219 * 1024
+SHARED_BYTES = Target.H100.shared_bytes
 
 
 def interpreting() -> bool:
@@ -83,6 +84,17 @@ def multiply_onto(total: Float32[Array, "R C"], lhs: Any, rhs: Ref) -> Float32[A
     return pl.run_state(lambda sums: plgpu.wgmma(sums, lhs, rhs))(plgpu.ACC.init(total))
 
 
+def from_fp8(x: Float[Array, "R C"], dtype: DTypeLike, *, converts: bool) -> Float[Array, "R C"]:
+    """Unless the card `converts` fp8, its bits are moved to their places in a float16. NaN then becomes a number."""
+    if converts or x.dtype not in (jnp.float8_e4m3fn, jnp.float8_e5m2):
+        return x.astype(dtype)
+    bits = lax.bitcast_convert_type(x, jnp.int8).astype(jnp.int16)
+    if x.dtype == jnp.float8_e5m2:
+        return lax.bitcast_convert_type(bits << 8, jnp.float16).astype(dtype)
+    # The sign's copy would be the exponent's highest bit. The exponents' biases are 8 apart.
+    return (lax.bitcast_convert_type(bits << 7 & ~0x4000, jnp.float16) * 256).astype(dtype)
+
+
 class Turns(NamedTuple):
     """Warpgroup `role` of one or two `takers` of turns at the tensor cores. Each has a barrier.
 
@@ -125,43 +137,6 @@ def divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | float) -> Float3
         return a / lax.optimization_barrier(jnp.asarray(b, jnp.float32))  # or XLA uses a constant's reciprocal
     quotient = a / b
     return quotient + (a - quotient * b) / b
-
-
-def share(total: Any, part: Any, parts: int) -> tuple[Any, Any]:
-    """The first of `total` steps that falls to `part`, and how many do."""
-    first = lax.div(total * part, parts)
-    return first, lax.div(total * (part + 1), parts) - first
-
-
-def stream(
-    first: Any,
-    count: Any,
-    ready: Ref,
-    stages: int,
-    fetch: Callable[[Any, Any], None],
-    consume: Callable[[Any, Any, Any], Any],
-    start: Callable[[], Any] = lambda: None,
-) -> Any:
-    """Fold `consume(step, slot, carry)` over `count` steps, with the next `stages` already on their way.
-
-    `fetch(step, slot)` starts the copies that arrive on `ready.at[slot]`. `consume` waits for its own wgmmas.
-    `start` makes the first carry, while the first copies travel.
-    """
-
-    def fetch_if_any(index: Any, slot: Any) -> None:
-        pl.when(index < count)(lambda: fetch(first + index, slot))
-
-    pl.loop(0, stages)(lambda slot: fetch_if_any(slot, slot))
-
-    def advance(index: Any, carry: Any) -> Any:
-        slot = lax.rem(index, stages)
-        plgpu.barrier_wait(ready.at[slot])
-        carry = consume(first + index, slot, carry)
-        plgpu.commit_smem()  # orders this slot's loads before the copy that refills it
-        fetch_if_any(index + stages, slot)
-        return carry
-
-    return lax.fori_loop(0, count, advance, start())
 
 
 def store(ref: Ref, values: Shaped[Array, "..."]) -> None:

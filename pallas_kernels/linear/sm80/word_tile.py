@@ -5,28 +5,42 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.grid import Grid, combine
 from pallas_kernels.arrays.quantized_array import QuantizedArray
-from pallas_kernels.linear.sm90.widen import widen
-from pallas_kernels.linear.sm90.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
-from pallas_kernels.sm90.mosaic import PER_ROW, WGMMA, Ref, along_rows, interpreting, swizzled
+from pallas_kernels.gpu.mosaic import PER_ROW, WGMMA, Ref, along_rows, from_fp8, interpreting, swizzled
+from pallas_kernels.gpu.streaming import copy
+from pallas_kernels.linear.sm80.widen import widen
+from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
+from pallas_kernels.target import Target
 
 # Here a QuantizedArray's leaves are references: to the whole weight, or to its tiles in shared memory.
 
 
-def buffers(w: QuantizedArray, stages: int) -> list[Ref]:
-    """Shared memory for `stages` tiles, in the order of the weight's leaves."""
+def buffers(w: QuantizedArray, stages: int, has_tma: bool = True) -> list[Ref]:
+    """Shared memory for `stages` tiles, in the order of the weight's leaves.
+
+    `cp.async` takes only contiguous tiles of a grid. Any other has no buffer, and is read from global memory.
+    """
     planes = [swizzled((stages, ROW_TILE, plane.shape[-1]), plane.dtype) for plane in w.planes]
-    return planes + [plgpu.SMEM((stages, *_tile_shape(grid)), grid.values.dtype) for grid in w.grids]
+    return planes + [
+        plgpu.SMEM((stages, *_tile_shape(grid)), grid.values.dtype) if has_tma or _by_lane(grid) else None
+        for grid in w.grids
+    ]
 
 
-def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
-    """Start one copy for each leaf."""
+def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref | None) -> None:
+    """Start one copy for each buffer."""
+    for source, buffer in zip(_sources(w_gmem, tile, step), w_smem, strict=True):
+        if buffer is not None:
+            copy(source, buffer.at[slot], barrier, in_bounds=True)
 
+
+def _sources(w_gmem: QuantizedArray, tile: Any, step: Any) -> list[Ref]:
     def part(ref: Ref, count: int = ROW_TILE, rows_last: bool = False) -> Ref:
         mine = pl.ds(tile * count, count)
         return ref.at[step, :, mine] if rows_last else ref.at[step, mine]
@@ -34,17 +48,17 @@ def fetch(w_gmem: QuantizedArray, w_smem: list[Ref], tile: Any, step: Any, slot:
     sources = [part(plane) for plane in w_gmem.planes]
     for grid in w_gmem.grids:
         sources.append(part(grid.values, _tile_shape(grid)[0]) if _by_lane(grid) else part(grid.values, rows_last=True))
-    for source, buffer in zip(sources, w_smem, strict=True):
-        plgpu.copy_gmem_to_smem(source, buffer.at[slot], barrier, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+    return sources
 
 
-def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any) -> Any:
-    return jax.tree.unflatten(jax.tree.structure(w_gmem), [buffer.at[slot] for buffer in w_smem])
+def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, place: tuple[Any, Any] | None = None) -> Any:
+    """Grids without a buffer need the `place`: the tile and the step."""
+    leaves = [_sources(w_gmem, *place)[i] if each is None else each.at[slot] for i, each in enumerate(w_smem)]  # type: ignore[misc]
+    return jax.tree.unflatten(jax.tree.structure(w_gmem), leaves)
 
 
-def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype) -> Float[Array, "64 256"]:
-    """The weights in a slot. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
-    w = in_slot(w_gmem, w_smem, slot)
+def values(w: Any, dtype: np.dtype, target: Target) -> Float[Array, "64 256"]:
+    """The weights `in_slot`. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
     # Codes that start at 0 are centred, and their offset moved to match, so that rounding the scale costs least.
     centre = 2 ** (w.scheme.bits - 1) - w.encoding.bias if w.offset and w.encoding.table is None else 0
     planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
@@ -56,14 +70,16 @@ def values(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, dtype: np.dtype
     for start in range(0, STEP, run):
 
         def factor(*grids: Grid, first_divides: bool = False, start: int = start) -> Float32[Array, "64 8"]:
-            return combine((load_factor(grid, start) for grid in grids), first_divides)
+            return combine((load_factor(grid, start, target.converts_fp8) for grid in grids), first_divides)
 
         def spread(lanes: Float32[Array, "64 8"]) -> Float[Array, "64 run"]:
             return jnp.concatenate([lanes.astype(dtype)] * (run // LANES), axis=1)
 
         tile = codes[:, start : start + run]
         if w.zero_point is not None:
-            tile -= spread(factor(w.zero_point))
+            zero = factor(w.zero_point)
+            # Mosaic would join the two conversions, into instructions that came with Hopper.
+            tile -= spread(zero if target.capability >= 9.0 else lax.optimization_barrier(zero))
         if w.scale:
             scale = factor(*w.scale, first_divides=w.scale_divides)
             tile *= spread(scale)
@@ -82,16 +98,16 @@ def _tile_shape(grid: Grid) -> tuple[int, int]:
     return (ROW_TILE * groups // stored_width, stored_width) if _by_lane(grid) else (groups, ROW_TILE)
 
 
-def load_factor(grid: Grid, position: int) -> Float32[Array, "64 8"]:
+def load_factor(grid: Grid, position: int, converts_fp8: bool = True) -> Float32[Array, "64 8"]:
     """A grid's numbers for the 8 positions that start at `position`."""
     ref: Ref = grid.values
     if not _by_lane(grid):
         per_row = plgpu.load(ref.at[position // grid.block[1]], layout=PER_ROW, optimized=False)
-        return along_rows(per_row.astype(jnp.float32), LANES)
+        return along_rows(from_fp8(per_row, jnp.float32, converts=converts_fp8), LANES)
     shape = ROW_TILE, STEP // grid.block[1]
     if interpreting():  # which cannot reshape a reference
         lanes = ref[...].reshape(shape)
     else:
         lanes = plgpu.load(ref if ref.shape == shape else ref.reshape(shape), layout=WGMMA, optimized=False)
     first = position // (grid.block[1] * LANES) * LANES
-    return lanes[:, first : first + LANES].astype(jnp.float32)
+    return from_fp8(lanes[:, first : first + LANES], jnp.float32, converts=converts_fp8)

@@ -5,7 +5,7 @@ import dataclasses
 from jaxtyping import Array, Shaped
 
 from pallas_kernels.arrays.basics import pad_to
-from pallas_kernels.sm90.split_k import Plan, sum_splits
+from pallas_kernels.gpu.split_k import Plan, sum_splits
 from pallas_kernels.target import Target
 
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int16
 
 from pallas_kernels.arrays.bit_planes import plane_fields
 from pallas_kernels.arrays.quantized_array import Encoding
-from pallas_kernels.sm90.mosaic import WGMMA, interpreting
+from pallas_kernels.gpu.mosaic import WGMMA, interpreting
 
 Words = Int16[Array, "R C"]
 Tile = Float[Array, "R C"]

@@ -15,10 +15,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.sm90 import new_heads
-from pallas_kernels.attention.sm90.wide import piece_width, pieces
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import Ref, along_columns, along_rows
+from pallas_kernels.attention.sm80 import new_heads
+from pallas_kernels.attention.sm80.wide import piece_width, pieces
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref, along_columns, along_rows
 
 FEW_SPLITS = 16
 SPLIT_MULTIPLE = 8  # the rows of a tile in `new_heads.layout`

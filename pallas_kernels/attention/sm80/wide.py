@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.sm90.mosaic import Ref
+from pallas_kernels.gpu.mosaic import Ref
 
 WIDEST_WHOLE = 256
 

@@ -1,8 +1,8 @@
-"""Paged attention for one new token a sequence, on Hopper.
+"""Paged attention for one new token a sequence.
 
 A block is one warpgroup, with one sequence, one head of the cache and a share of its pages, which it
 streams into shared memory itself. Everything is transposed (scores are K q^T, the output is V^T p), so a
-page's 64 tokens are wgmma's wide side and the few query heads that share them its narrow one. fp8 pages
+page's 64 tokens are the tensor cores' wide side, and the few query heads that share them its narrow one. fp8 pages
 are widened to float16, keys in registers and values through shared memory, so tensor cores never sum in
 fp8. When there are too few sequences to fill the card, their pages are split among blocks, and
 `merge` joins the results. With a window, only the pages that reach into it are shared out.
@@ -35,11 +35,12 @@ from pallas_kernels.attention.heads import Heads, Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
 from pallas_kernels.attention.places import Places
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm90 import new_heads
-from pallas_kernels.attention.sm90.merge import FEW_SPLITS, SPLIT_MULTIPLE, merge_decoded, with_sink
-from pallas_kernels.attention.sm90.wide import for_pieces, is_wide, piece_width, pieces
-from pallas_kernels.sm90 import mosaic
-from pallas_kernels.sm90.mosaic import WGMMA, Ref, along_columns
+from pallas_kernels.attention.sm80 import new_heads
+from pallas_kernels.attention.sm80.merge import FEW_SPLITS, SPLIT_MULTIPLE, merge_decoded, with_sink
+from pallas_kernels.attention.sm80.room import room_for_pages
+from pallas_kernels.attention.sm80.wide import for_pieces, is_wide, piece_width, pieces
+from pallas_kernels.gpu import mma, mosaic, streaming
+from pallas_kernels.gpu.mosaic import WGMMA, Ref, along_columns
 from pallas_kernels.target import Target
 
 HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
@@ -62,7 +63,8 @@ def decode_attention(
     batch, heads, size = q.shape
     group = sharing = heads // pages.kv_heads
     if is_wide(size):
-        group = max(count for count in range(1, MOST_WIDE_QUERIES + 1) if sharing % count == 0)
+        most = MOST_WIDE_QUERIES if target.is_hopper else 8
+        group = max(count for count in range(1, most + 1) if sharing % count == 0)
     grouped = q.reshape(batch, -1, group, size).astype(_operand_dtype(q.dtype, pages))
     grouped = pad_to(grouped, (round_up(group, 8), size))
     means, log_weights, _ = attend_shares(grouped, pages, page_table, lengths, sinks, scoring, target)
@@ -134,6 +136,9 @@ def attend_shares(
     stages = 3 if narrow and size <= 128 and batch * kv_heads > 4 * target.multiprocessors else 2
     if is_wide(size) and not latent and not (narrow and group <= 16):  # there is no room for a second
         stages = 1
+    if not target.is_hopper:
+        stages = max(1, min(stages, room_for_pages(pages.format, size, group, target)))
+    cores, copies = mosaic if target.is_hopper else mma, 1 if latent else 2
 
     rows = lax.bitcast_convert_type(pages.rows, stored)
     written_rows = jax.new_ref(rows) if writes else None
@@ -153,27 +158,28 @@ def attend_shares(
         if writes:
             loaded, is_new = new_heads.load(q_gmem, b, h, group), (full_length > 0) & (full_length <= capacity)
             cached, adds_new = length - is_new.astype(jnp.int32), is_new & (part == splits - 1)
-        else:
+        elif target.has_tma:
             plgpu.copy_gmem_to_smem(q_gmem.at[b, g], q_smem, q_ready)
         page_count = lax.div(length + PAGE_SIZE - 1, PAGE_SIZE)
         if scoring.window is None:
-            first, count = mosaic.share(page_count, part, splits)
+            first, count = streaming.share(page_count, part, splits)
         else:
             skipped = lax.div(jnp.maximum(length - scoring.window, 0), PAGE_SIZE)
-            first, count = mosaic.share(page_count - skipped, part, splits)
+            first, count = streaming.share(page_count - skipped, part, splits)
             first += skipped
 
         def page_at(index: Any) -> Ref:
             return rows_gmem.at[jnp.clip(table_gmem[b, index], 0, len(pages.rows) - 1), h]
 
         def fetch(index: Any, slot: Any) -> None:
-            page = page_at(index)
-            plgpu.copy_gmem_to_smem(page.at[:, :size], k_smem.at[slot], ready.at[slot])
+            page, barrier = page_at(index), streaming.barrier_of(ready, slot)
+            streaming.copy(page.at[:, :size], k_smem.at[slot], barrier)
             if not latent:
-                plgpu.copy_gmem_to_smem(page.at[:, 2 * size - value_size :], v_smem.at[slot], ready.at[slot])
+                streaming.copy(page.at[:, 2 * size - value_size :], v_smem.at[slot], barrier)
 
         def widen(ref: Ref) -> Float[Array, "64 columns"]:
-            return plgpu.layout_cast(plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_2X), WGMMA).astype(dtype)
+            narrow = plgpu.layout_cast(plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_2X), WGMMA)
+            return mosaic.from_fp8(narrow, dtype, converts=target.converts_fp8)
 
         def written(index: Any, columns: int) -> Any:
             return plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, columns), 0, layout=WGMMA) < cached - index * PAGE_SIZE
@@ -185,8 +191,8 @@ def attend_shares(
             return (tokens < cached) & (tokens >= length - scoring.window)
 
         def add_values(sums: Float32[Array, "width G"], values: Ref) -> Float32[Array, "width G"]:
-            if is_wide(size):  # which has no registers for a fresh accumulator
-                return mosaic.multiply_onto(sums, values.T, p_smem.T)
+            if is_wide(size) or not target.is_hopper:  # a wide head has no registers for a fresh accumulator
+                return cores.multiply_onto(sums, values.T, p_smem.T)
             return sums + mosaic.multiply(values.T, p_smem.T)
 
         def consume(index: Any, slot: Any, carry: Any) -> Any:
@@ -207,18 +213,18 @@ def attend_shares(
                 keys, values = values, values.at[:, size - latent :]
             pl.when((index + 1) * PAGE_SIZE > cached)(lambda: for_pieces(clear, values))
             if latent:
-                plgpu.commit_smem()
+                streaming.commit(target.has_tma)
             if keys.dtype == dtype:
-                scores = mosaic.multiply(keys, q_smem.T)
+                scores = cores.multiply(keys, q_smem.T)
             else:
                 pairs = zip(pieces(keys), pieces(q_smem), strict=True)
-                scores = functools.reduce(operator.add, (mosaic.multiply(widen(k), q.T) for k, q in pairs))
+                scores = functools.reduce(operator.add, (cores.multiply(widen(k), q.T) for k, q in pairs))
             scores = jnp.where(visible(index), _in_bits(scores, k_scale, scoring), HIDDEN)
             new_peak = jnp.maximum(peak, scores.max(axis=0))
             decay = jnp.exp2(peak - new_peak)
             p = jnp.exp2(scores - along_columns(new_peak, PAGE_SIZE)).astype(dtype)
             p_smem.T[...] = mosaic.transposed(p)
-            plgpu.commit_smem()
+            streaming.commit(target.has_tma)
             pairs = zip(out, pieces(values), strict=True)
             out = [add_values(sums * along_columns(decay, width), piece) for sums, piece in pairs]
             return out, new_peak, weights * along_columns(decay, PAGE_SIZE) + p.astype(jnp.float32)
@@ -228,7 +234,11 @@ def attend_shares(
             return [mosaic.zeros((width, group))] * (value_size // width), peak, mosaic.zeros((PAGE_SIZE, group))
 
         def with_queries() -> Any:
-            plgpu.barrier_wait(q_ready)
+            if target.has_tma:
+                plgpu.barrier_wait(q_ready)
+            else:
+                mosaic.store(q_smem, plgpu.load(q_gmem.at[b, g], layout=new_heads.layout(size), optimized=False))
+                streaming.commit(has_tma=False)
             return nothing()
 
         def with_new_token() -> Any:
@@ -241,14 +251,14 @@ def attend_shares(
             mosaic.store(q_smem, queries)
             mosaic.store(products_smem, (queries.astype(jnp.float32) * along_columns(key, group)).sum(axis=1))
             mosaic.store(value_smem.at[value_size - size :], value)
-            plgpu.commit_smem()
+            streaming.commit(target.has_tma)
             score = _in_bits(plgpu.load(products_smem, layout=mosaic.PER_COLUMN, optimized=False), k_scale, scoring)
             out = mosaic.along_rows(plgpu.load(value_smem, layout=mosaic.PER_ROW, optimized=False), group)
             is_first = plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE, group), 0, layout=WGMMA) == 0
             return lax.cond(adds_new, lambda: ([out], score, jnp.where(is_first, 1.0, 0.0)), nothing)
 
         start = with_new_token if writes else with_queries
-        out, peak, weights = mosaic.stream(first, count, ready, stages, fetch, consume, start)
+        out, peak, weights = streaming.stream(first, count, ready, stages, fetch, consume, start, copies)
         if writes:
 
             @pl.when(adds_new)
@@ -277,8 +287,8 @@ def attend_shares(
             mosaic.swizzled((PAGE_SIZE, max(size, value_size)), dtype) if narrow else None,
             mosaic.swizzled((group, PAGE_SIZE), dtype),
             new_token_buffers if writes else None,
-            plgpu.Barrier(num_arrivals=1 if latent else 2, num_barriers=stages),
-            plgpu.Barrier(),
+            streaming.barriers(target, copies, stages),
+            streaming.barriers(target, 1),
         ],
         grid=(batch, splits, groups),
         grid_names=("sequence", "split", "head"),

@@ -1,0 +1,81 @@
+"""Which kernel multiplies weights in `WordLayout` or `FoldedLayout` by 16-bit activations.
+
+A few rows are streamed. On Hopper, `band_product` takes over from 65. For more, and for the backward pass, a kernel
+widens the matrix and cuBLAS multiplies.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.arrays.basics import pad_to
+from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.gpu.split_k import Plan, most_tokens, sum_splits
+from pallas_kernels.linear.reference import widen_then_dot
+from pallas_kernels.linear.sm80.folded_layout import Folding
+from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
+from pallas_kernels.linear.sm80.word_product import extent, kernel_parts, streamed_product, widened
+from pallas_kernels.linear.sm90 import band_product
+from pallas_kernels.target import Target
+
+# Each tile of tokens widens the weights again.
+MOST_STREAMED_TILES = 2
+
+
+def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike, target: Target) -> Float[Array, "M N"]:
+    (tiled, folding, row_scale), x = kernel_parts(w), x if w.column_order is None else x[:, w.column_order]
+    assert isinstance(tiled.layout, WordLayout)
+    steps, rows = extent(tiled, folding)
+    if folding is None:
+        x = pad_to(x, (steps * STEP,))
+    in_bands = target.is_hopper and folding is None and band_product.suits(len(x), tiled)
+    if in_bands or len(x) <= MOST_STREAMED_TILES * max(most_tokens(target), ROW_TILE):
+        x = x if folding is None else folding.spread(x)
+        x = _interleaved(x) if tiled.layout.interleaved else x
+        plan = band_product.band_plan(len(x), tiled, target) if in_bands else Plan.of(len(x), rows, steps, target)
+        padded, is_final = pad_to(x, (plan.padded_tokens, x.shape[1])), plan.splits == 1 and row_scale is None
+        if in_bands:
+            partial = band_product.band_product(padded, tiled, plan, out_dtype if is_final else jnp.float32, target)
+        else:
+            partial = streamed_product(padded, tiled, plan, folding, target)
+        y = sum_splits(partial, len(x), w.shape[0])
+    else:
+        widen = functools.partial(_matrix, folding=folding, dtype=x.dtype, target=target)
+        y = widen_then_dot(x, tiled, widen, out_dtype if row_scale is None else jnp.float32, target)[:, : w.shape[0]]
+    return (y if row_scale is None else y * row_scale).astype(out_dtype)
+
+
+def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray, target: Target) -> Float[Array, "M K"]:
+    """`y @ w`, for the backward pass."""
+    (tiled, folding, row_scale), dtype = kernel_parts(w), y.dtype
+
+    def widen(tiled: QuantizedArray) -> Float[Array, "N K"]:
+        matrix = _matrix(tiled, folding, dtype, target)
+        # Scaling `y` instead would be less work, but small gradients would vanish in float16.
+        return matrix if row_scale is None else (matrix * pad_to(row_scale, (len(matrix),))[:, None]).astype(dtype)
+
+    if folding is None:
+        padded = pad_to(y, (tiled.planes[0].shape[1],))
+        x = widen_then_dot(padded, tiled, widen, dtype, target, transposed=True)[:, : w.shape[1]]
+    else:
+        x = widen_then_dot(y, tiled, widen, dtype, target, transposed=True)
+    return x if w.column_order is None else x[:, jnp.argsort(w.column_order)]
+
+
+def _interleaved(x: Float[Array, "M K"]) -> Float[Array, "M K"]:
+    """`WordLayout.to_positions` as a gather, which XLA fuses with whatever made `x`. A transpose is its own launch."""
+    position = jnp.arange(x.shape[1])
+    column = (position & -STEP) + (position & LANES - 1) * LANE_COLUMNS + lax.div(position & STEP - 1, LANES)
+    return x.at[:, column].get(mode="promise_in_bounds")
+
+
+def _matrix(w: QuantizedArray, folding: Folding | None, dtype: np.dtype, target: Target) -> Float[Array, "N K"]:
+    """What `widened` gives. For a stack, the matrix that was folded, with no padding."""
+    if folding is None:
+        return widened(w, dtype, target)
+    rows = np.arange(folding.shape[0])
+    return folding.unstack(widened(w, dtype, target)[folding.places(rows)], rows, 1)

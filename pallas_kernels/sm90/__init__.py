@@ -1,1 +1,0 @@
-"""What all kernels for Hopper share."""

@@ -1,0 +1,57 @@
+"""Steps of real sizes, compiled to a card's machine code. None may spill, or take too much shared memory."""
+
+import jax
+import pytest
+
+from qjax.bench.shapes import shape_of
+from qjax.model import Decoder
+from tests.pallas_kernels.cards import spilled_bytes, target_of
+from tests.qjax.model.models import outline, step_arguments
+
+pytestmark = pytest.mark.ptxas
+exhaustive = pytest.mark.exhaustive
+MIXED = {"rows": 32, "tokens": 512, "mixed": True}
+
+
+@pytest.fixture
+def assert_compiles(card, capfd):
+    def assert_compiles(config, format, step, **options):
+        model = outline(config, format, target_of(card), **options)
+        batch, state = step_arguments(model, **step, pages=512, width=128)
+        spilled, compiled = spilled_bytes(capfd, card, Decoder.step, model, batch, state, donate_argnums=2)
+        assert spilled == 0
+        in_place = compiled.memory_analysis().alias_size_in_bytes
+        assert in_place == sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(state))
+
+    return assert_compiles
+
+
+def test_a_whole_8b(assert_compiles):
+    assert_compiles(shape_of("llama-3-8b"), "q4_k_m", {"rows": 1})
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "step", "cache"),
+    [
+        pytest.param("llama-3-8b", "fp8_block", {"rows": 32}, "fp8", id="fp8"),
+        pytest.param("qwen3-30b-a3b", "w4a16", MIXED, "model", id="experts"),
+        pytest.param("llama-3-8b", "iq4_xs", {"rows": 64}, "fp8_e5m2", id="table", marks=exhaustive),
+        pytest.param("llama-3-8b", "w8a8", MIXED, "model", id="int8", marks=exhaustive),
+        pytest.param("gpt-oss-20b", "mxfp4", {"rows": 8}, "model", id="sinks", marks=exhaustive),
+        pytest.param("glm-4.7-flash", "q4_k_m", {"rows": 8}, "model", id="latent", marks=exhaustive),
+        pytest.param("gemma-3-12b", "q8_0", {"rows": 1}, "fp8", id="heads of 256", marks=exhaustive),
+    ],
+)
+def test_one_layer(assert_compiles, shape, format, step, cache):
+    assert_compiles(shape_of(shape, num_hidden_layers=1), format, step, kv_cache_dtype=cache)
+
+
+@exhaustive
+@pytest.mark.ptxas(9.0)
+@pytest.mark.parametrize("step", [{"rows": 1}, {"rows": 32}, MIXED], ids=["single", "batch", "mixed"])
+@pytest.mark.parametrize(
+    ("shape", "layers"),
+    [("qwen3.8-27b", 4), ("qwen3.6-35b-a3b", 4), ("gemma-4-26b-a4b", 2), ("gpt-oss-20b", 2), ("glm-4.7-flash", 2)],
+)
+def test_each_kind_of_layer_on_hopper(assert_compiles, shape, layers, step):
+    assert_compiles(shape_of(shape, num_hidden_layers=layers), "mxfp4" if "oss" in shape else "q4_k_m", step)
