@@ -26,12 +26,12 @@ def draw(results: Mapping[str, Mapping[str, float]], of_llama_cpp: Collection[st
             if plain != name and plain in points:
                 axes.plot(*zip(points[plain], (size, kl), strict=True), color=color, linewidth=0.6)
             elif tool != "llm-compressor":  # marks that nearly coincide share a label
-                near = (at for at in labelled if abs(at[0] - size) < 1 and 0.8 < at[1] / kl < 1.25)
+                near = (at for at in labelled if abs(at[0] - size) < 1 and 0.7 < at[1] / kl < 1.4)
                 labelled.setdefault(next(near, (size, kl)), []).append(name)
         for at, names in labelled.items():
-            color = ORANGE if names[0] in of_llama_cpp else BLUE
+            color, offset = (ORANGE, (-8, 10)) if names[0] in of_llama_cpp else (BLUE, (6, 0))
             text = "\n".join(names).replace(", ", ",\n")
-            axes.annotate(text, at, (6, 0), textcoords="offset points", color=color, fontsize=8, va="center")
+            axes.annotate(text, at, offset, textcoords="offset points", color=color, fontsize=8, va="center")
         axes.set(xlabel="weights (MB)", ylabel="KL divergence (nats)", yscale="log", title=title)
         axes.set_xlim(right=1.06 * axes.dataLim.xmax)
         axes.yaxis.set_major_formatter("{x:g}")

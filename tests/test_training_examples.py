@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 
+import numpy as np
 import pytest
 
 import qjax
@@ -37,3 +38,10 @@ def test_only_the_first_round_of_reinforcement_compiles(run, compiles):  # noqa:
     example = run("reinforce.py", "--rounds", 4, print=lambda *_, **__: compiled.append(len(compiles)))
     assert compiled[1:] == [len(compiles)] * 3  # each round reports before its update
     assert example["state"][0].count == 4
+
+
+def test_the_round_trip_writes_the_model_that_it_calibrated(run, tmp_path):
+    example = run("round_trip.py", "--steps", 2, "--output", tmp_path / "written")
+    written, ids = qjax.load(tmp_path / "written"), np.array([example["lesson"]])
+    assert written.summary().layers["model.layers.0.mlp.up_proj"].weights.bits == 5
+    np.testing.assert_allclose(written.model(ids), example["small"].model(ids), atol=1e-4)
