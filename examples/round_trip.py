@@ -41,7 +41,8 @@ optimizer = optax.adam(2e-3)
 @jax.jit
 def train(adapters: nnx.State, state: optax.OptState, frozen: nnx.State) -> tuple[nnx.State, optax.OptState, jax.Array]:
     def loss(adapters: nnx.State) -> jax.Array:
-        logprobs = qjax.token_logprobs(nnx.merge(graph, adapters, frozen), np.array([lesson]), remat=False)
+        model = nnx.merge(graph, adapters, frozen)
+        logprobs = qjax.token_logprobs(model, np.array([lesson]), np.array([len(lesson)]), remat=False)
         return -logprobs[0, len(prompt) - 1 :].mean()
 
     value, gradients = jax.value_and_grad(loss)(adapters)
