@@ -14,9 +14,22 @@ import filelock
 import jax
 import numpy as np
 
-import pallas_kernels as kernels
 from checkpoints_convert import Checkpoint, StoredTensor, spec
-from pallas_kernels import KVFormat, QuantizedArray, Scoring, Target
+from pallas_kernels import (
+    KVFormat,
+    QuantizedArray,
+    Scoring,
+    Target,
+    default_device,
+    explain_attention,
+    explain_delta,
+    explain_linear,
+    quantize,
+    try_attention,
+    try_delta_rule,
+    try_experts,
+    try_linear,
+)
 from qjax.compiling import cache, persistent_compiles
 from qjax.compiling.recipe import code_versions
 from qjax.text.progress import progress_bar
@@ -62,7 +75,7 @@ def after_trials(checkpoint: Checkpoint, options: ModelOptions, progress: bool |
 
 def folder_for(target: Target) -> Path | None:
     """Another card, driver, qjax or JAX starts afresh."""
-    driver = kernels.default_device().client.platform_version
+    driver = default_device().client.platform_version
     key = _digest(target.name, target.capability, driver, code_versions())
     return None if (programs := cache.programs_folder()) is None else programs.with_name("qjax-trials") / key
 
@@ -133,16 +146,16 @@ def _error_of_weight(
 ) -> float:
     w: Any = stored.read()
     if rounding is not None and not isinstance(w, QuantizedArray):
-        w = kernels.quantize(w[:256], rounding.weights, search=rounding.search)
+        w = quantize(w[:256], rounding.weights, search=rounding.search)
     if not isinstance(w, QuantizedArray) or _is_refused(w, dtype, target):
         return 0.0
-    return (kernels.try_experts if is_experts else kernels.try_linear)(w, dtype, target)
+    return (try_experts if is_experts else try_linear)(w, dtype, target)
 
 
 def _is_refused(w: QuantizedArray, dtype: np.dtype, target: Target) -> bool:
     """Building the model will say why."""
     try:
-        return bool(kernels.explain_linear(w, dtype, target))
+        return bool(explain_linear(w, dtype, target))
     except ValueError:
         return True
 
@@ -153,19 +166,17 @@ def _of_mixers(checkpoint: Checkpoint, options: ModelOptions) -> Iterator[Trial]
     for mixer in dict.fromkeys(layer.mixer for layer in checkpoint.config.layers):
         if isinstance(mixer, spec.Delta):
             sizes = mixer.value_heads // mixer.key_heads, mixer.key_size, mixer.value_size
-            if not kernels.explain_delta(dtype, *sizes[1:], target):
-                error = functools.partial(kernels.try_delta_rule, *sizes, dtype, target)
+            if not explain_delta(dtype, *sizes[1:], target):
+                error = functools.partial(try_delta_rule, *sizes, dtype, target)
                 yield Trial("delta rule", "{} heads of {} by {}, {}".format(*sizes, dtype), error)
             continue
         size, group = mixer.head_size, mixer.heads // mixer.kv_heads
         scales: Any = np.array([[0.5, 0.25]], np.float32) if cache_dtype.itemsize == 1 else None
         stored = KVFormat(cache_dtype, scales, mixer.latent if isinstance(mixer, spec.Latent) else None)
-        choice = kernels.explain_attention(dtype, stored, size, mixer.soft_cap, target, sinks=mixer.sinks)
+        choice = explain_attention(dtype, stored, size, mixer.soft_cap, target, sinks=mixer.sinks)
         if choice.single == "mma" or (choice.single == "pallas" and (mixer.sinks or size > _RUN_ON_HOPPER)):
             scoring = Scoring.of(size, None, mixer.window and 100, mixer.soft_cap)
-            error = functools.partial(
-                kernels.try_attention, group, size, stored, scoring, dtype, target, sinks=mixer.sinks
-            )
+            error = functools.partial(try_attention, group, size, stored, scoring, dtype, target, sinks=mixer.sinks)
             extras = "".join(f", {name}" for name in ("window", "soft_cap", "sinks") if getattr(mixer, name))
             yield Trial(
                 "attention", f"{group} heads of {size}, {cache_dtype} cache{extras}, {dtype}, {choice.single}", error

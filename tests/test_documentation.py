@@ -66,7 +66,7 @@ def test_demo_prints_the_answer_speed_and_memory(run, tiny_chat_model, capsys):
     question = demo["QUESTION"]
     printed = capsys.readouterr().out
 
-    with qjax.load(tiny_chat_model, quantization="w4a16", max_num_seqs=1) as llm:
+    with qjax.load(tiny_chat_model, quantization="w6a16-g64", max_num_seqs=1) as llm:
         answer = llm.chat([{"role": "user", "content": question}], max_tokens=demo["MAX_TOKENS"], temperature=0)
     assert f"> {question}\n\n{answer.text}\n" in printed
     assert re.search(r"\n[\d.]+ tokens/s on .+\nweights [\d.]+ kB, peak memory [\d.]+ [MG]B\n$", printed)

@@ -87,7 +87,9 @@ class Generation:
     def close(self) -> None:
         self._scoring.cancel()
         self._generating.cancel()
-        self.record.counts = self.usage()._asdict()
+        counts = self.usage()._asdict()
+        drafts = counts.pop("drafts")
+        self.record.counts = counts | (drafts if any(drafts.values()) else {})
 
 
 # Sends an answer. It raises only before it has sent anything, and otherwise leaves the error in the record.

@@ -82,7 +82,8 @@ def test_every_field_of_every_spec_is_frozen_with_a_value_of_its_own():
     configs = {name: read_config(Settings(manifest, name)) for name, manifest in frozen_specs().items()}
     assert configs.items() >= SPECS.items()
     parts = list(parts_of(tuple(configs.values())))
-    for kind in filter(dataclasses.is_dataclass, vars(spec).values()):
+    kinds = filter(dataclasses.is_dataclass, vars(spec).values())
+    for kind in (kind for kind in kinds if not issubclass(kind, spec.DrafterConfig)):  # which are never saved
         for field in (field for field in dataclasses.fields(kind) if field.compare):
             assert any(type(part) is kind and getattr(part, field.name) != field.default for part in parts), field
 

@@ -65,13 +65,15 @@ MARKS = {
     "mma-simulated": [pytest.mark.ptxas(8.0)],
     **dict.fromkeys(("hopper", "mma-tma", "mma-cp.async"), (pytest.mark.gpu,)),
 }
+RARE_MARKS = MARKS | {"mma-simulated": [*MARKS["mma-simulated"], pytest.mark.exhaustive]}
 
 
 def pytest_generate_tests(metafunc):
     if "check" in metafunc.fixturenames:
         is_hoppers = metafunc.definition.get_closest_marker("hopper_only")
         ways = [way for way in WAYS if not (is_hoppers and way.startswith("mma"))]
-        metafunc.parametrize("check", [pytest.param(way, marks=MARKS.get(way, ())) for way in ways], indirect=True)
+        marks = MARKS if metafunc.definition.get_closest_marker("simulated") else RARE_MARKS
+        metafunc.parametrize("check", [pytest.param(way, marks=marks.get(way, ())) for way in ways], indirect=True)
 
 
 @pytest.fixture

@@ -95,6 +95,7 @@ def test_ragged_decode(check, heads, kv_heads, size, dtype, cache_dtype):
     check(paged_attention, arguments, lambda got: assert_close(got, want))
 
 
+@pytest.mark.simulated
 def test_more_pages_than_splits_and_stages(check):
     arguments, want = case([2200], 4, 1, 64, BF16, E4M3)
     check(paged_attention, arguments, lambda got: assert_close(got, want))

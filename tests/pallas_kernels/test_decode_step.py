@@ -97,6 +97,7 @@ def test_blocks_that_follow_one_another_take_three_stages(check):
     check(decode_step, *case([1, 0, 65, 100, 128], 2, 1, 128, BF16, E4M3, {}, {}), multiprocessors=1)
 
 
+@pytest.mark.simulated
 def test_a_token_beyond_the_table_is_not_cached(check):
     check(decode_step, *case([129, 70], 2, 1, 64, BF16, BF16, {}, {}))
 

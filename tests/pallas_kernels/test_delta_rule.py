@@ -1,9 +1,10 @@
 """The delta rule's forms, against its definition a token at a time in float64."""
 
-from typing import NamedTuple
+from typing import dataclasses
 
 import jax
 import jax.numpy as jnp
+import NamedTuple
 import numpy as np
 import pytest
 
@@ -209,7 +210,9 @@ def test_a_mapped_step_gives_way_to_xla():
 
 def test_the_reason_for_running_on_xla():
     assert explain_delta("bfloat16", 128, 128, Target.H100) == Target.H100.why_no_kernel()
-    assert "Hopper" in explain_delta("bfloat16", 128, 128, Target("cpu", "cpu"))
+    assert "NVIDIA GPU" in explain_delta("bfloat16", 128, 128, Target("cpu", "cpu"))
+    if Target.H100.why_no_kernel() is None:
+        assert "only for Hopper" in explain_delta("bfloat16", 128, 128, dataclasses.replace(HOPPER, backend="mma"))
     for arguments in (("float32", 128, 128), ("bfloat16", 32, 128), ("bfloat16", 128, 96)):
         with pytest.raises(ValueError, match="backend='pallas' cannot run"):
             explain_delta(*arguments, HOPPER)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import InputQuantizer, Scheme, Target, quantize, quantized_matmul
+from pallas_kernels import InputQuantizer, Scheme, Target, explain_linear, quantize, quantized_matmul
 from tests.pallas_kernels.conftest import execute, lowers
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
@@ -28,6 +28,7 @@ def check_product(check, name, m, n, k, dtype):
     check(quantized_matmul, (x, w), verify)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_at_an_unaligned_shape(check, name):
     check_product(check, name, 3, 50, 576, BF16)
@@ -177,7 +178,7 @@ def test_bad_arguments(columns, options, message):
 @pytest.mark.parametrize(
     ("capability", "dtype", "group", "message"),
     [
-        (8.0, BF16, 32, "need a Hopper"),
+        (7.5, BF16, 32, "from Ampere on"),
         pytest.param(9.0, np.float32, 32, "not float32", marks=lowers),
         pytest.param(9.0, BF16, 8, "multiple of 16", marks=lowers),
     ],
@@ -188,3 +189,12 @@ def test_pallas_raises_where_auto_takes_xla(capability, dtype, group, message):
     np.testing.assert_allclose(quantized_matmul(x, w, backend=target).astype(np.float32), 64, rtol=1e-5)
     with pytest.raises(ValueError, match=message):
         quantized_matmul(x, w, backend=dataclasses.replace(target, backend="pallas"))
+
+
+@lowers
+def test_other_cards_take_their_kernels_only_on_request():
+    w, card = random_weight("int4-group128", (8, 256))[0], dataclasses.replace(Target.H100, capability=8.9)
+    assert "only with backend='mma'" in explain_linear(w, BF16, card)
+    assert [explain_linear(w, BF16, dataclasses.replace(card, backend=name)) for name in ("mma", "pallas")] == [
+        None
+    ] * 2

@@ -28,7 +28,7 @@ def grouped():
 def layer_of(source, weight, inputs=None, reason=None):
     stored = StoredTensor(source, lambda: weight)
     origin = Origin.of(spec.Tensor("up", "linear", weight.shape), weight, stored, source)
-    return _layer(dataclasses.replace(origin, no_kernel=reason), stored, inputs, 0)
+    return _layer(dataclasses.replace(origin, no_kernel=reason), stored, inputs, 0, "pallas")
 
 
 def summary_of(layers, notes=()):

@@ -44,7 +44,7 @@ def tried(tmp_path, monkeypatch):
     tried = Tried()
     monkeypatch.setattr(cache, "programs_folder", lambda: tmp_path / "programs")
     for name in ("linear", "experts", "attention", "delta_rule"):
-        monkeypatch.setattr(kernels, f"try_{name}", lambda *_, name=name, **__: attempt(name))
+        monkeypatch.setattr(trials, f"try_{name}", lambda *_, name=name, **__: attempt(name))
     return tried
 
 
@@ -95,7 +95,7 @@ def test_a_crash_counts_as_a_failure_and_an_interrupt_does_not(tried, monkeypatc
             options_after()
         assert trials.verdicts(folder) == {}
     on_disk = []
-    monkeypatch.setattr(kernels, "try_linear", lambda *_: on_disk.append(trials.verdicts(folder)) or 0)
+    monkeypatch.setattr(trials, "try_linear", lambda *_: on_disk.append(trials.verdicts(folder)) or 0)
     options_after()
     (folder / "verdicts.json").write_text(json.dumps(on_disk[0]))
     with pytest.warns(UserWarning, match="The linear kernel failed .* the process ended"):

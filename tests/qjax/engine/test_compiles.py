@@ -131,7 +131,7 @@ def test_a_programs_key_follows_the_source_the_target_the_settings_and_the_argum
     assert keys[0] == small_recipe().key()
     with jax.default_matmul_precision("highest"):
         keys.append(small_recipe().key())
-    monkeypatch.setattr(recipe, "_code", lambda: ("another release",))
+    monkeypatch.setattr(recipe, "code_versions", lambda: ("another release",))
     assert len({*keys, small_recipe().key()} - {None}) == 5
     assert dataclasses.replace(small_recipe(), body=assert_runs).key() is None  # qjax would not notice it changing
 
