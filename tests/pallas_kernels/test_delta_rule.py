@@ -1,6 +1,7 @@
 """The delta rule's forms, against its definition a token at a time in float64."""
 
-from typing import dataclasses
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
