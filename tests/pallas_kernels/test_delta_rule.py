@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import NamedTuple
 import numpy as np
 import pytest
 
