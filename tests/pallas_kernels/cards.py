@@ -23,6 +23,7 @@ _DESCRIPTION = """platform_name: "CUDA" device_description_str: "sm_{major}{mino
   shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared} shared_memory_per_core: {shared}
   l2_cache_size: 50000000 memory_bandwidth: 3000000000000 device_memory_size: 80000000000
 }}"""
+_all_spills = []
 
 
 def target_of(capability, backend="pallas", **changes):
@@ -63,5 +64,6 @@ def spilled_bytes(capfd, capability, function, *arguments, **options):
         compiled = build(capability, function, *arguments, **options)[1]
     report = "".join(capfd.readouterr())
     spills = re.findall(r"frame, (\d+) bytes spill", report)
-    assert spills and "Performance Loss" not in report
+    _all_spills.extend(spills)  # A function's kernels may all have been compiled for earlier ones.
+    assert _all_spills and "mosaic_gpu" in compiled.as_text() and "Performance Loss" not in report
     return sum(map(int, spills)), compiled
