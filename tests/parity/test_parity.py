@@ -150,14 +150,19 @@ def test_a_long_prompt_twice_through_the_engine(long_case, dtype, backend, recor
     tolerance = long_case["tolerance_float32" if dtype == "float32" else "tolerance_bf16"]
     prompt, top_ids, top = (expected[f"long_{key}"] for key in ("prompt", "top_ids", "top_logprobs"))
     with load(long_case, dtype, backend, pytestconfig.getoption("tensor_parallel_size")) as llm:
-        options = {"max_tokens": len(top), "logprobs": llm.model.num_tokens, "temperature": 0, "ignore_eos": True}
+        options = {"logprobs": llm.model.num_tokens, "temperature": 0, "ignore_eos": True}
         for route in ("long", "reused"):
-            (out,) = llm.generate([prompt.tolist()], **options)
-            steps = 1 + np.cumprod(out.token_ids == top_ids[:, 0])[:-1].sum()  # until a near tie falls the other way
-            found = [[out.logprobs[step][token] for token in top_ids[step]] for step in range(steps)]
-            gap = float(np.abs(found - top[:steps]).mean())
+            found = []
+            while (done := len(found)) < len(top):  # where a near tie falls the other way, go on from the reference's
+                assert not done or tolerance > 1e-3
+                (out,) = llm.generate(
+                    [[*prompt.tolist(), *top_ids[:done, 0].tolist()]], max_tokens=len(top) - done, **options
+                )
+                steps = 1 + np.cumprod(out.token_ids == top_ids[done:, 0])[:-1].sum()
+                found += [[out.logprobs[step][token] for token in top_ids[done + step]] for step in range(steps)]
+            gap = float(np.abs(found - top).mean())
             record_property("gap", (long_case["name"], route, gap, tolerance))
-            assert gap <= tolerance and (steps == len(top) or tolerance > 1e-3)
+            assert gap <= tolerance
         assert llm.engine.stats().prompt_tokens_reused > len(prompt) - 2 * PAGE_SIZE
 
 
