@@ -149,8 +149,9 @@ def divide(a: Float32[Array, "..."], b: Float32[Array, "..."] | float) -> Float3
     """A GPU's quotient may be off by two roundings, which decides ties. Its fused multiply-add finds the remainder."""
     if interpreting():
         return a / lax.optimization_barrier(jnp.asarray(b, jnp.float32))  # or XLA uses a constant's reciprocal
-    quotient = a / b
-    return quotient + (a - quotient * b) / b
+    inverse = 1 / b  # once, for a divisor that many share
+    quotient = a * inverse
+    return quotient + (a - quotient * b) * inverse
 
 
 def store(ref: Ref, values: Shaped[Array, "..."]) -> None:

@@ -62,6 +62,14 @@ def project(
     if cut is None and _take_one_launch(x, [linears], target):
         (result,), stream = _in_one_launch(x, [linears], target, onto)
         return result, stream
+    has_bias = any(each.bias is not None for each in linears)
+    if (
+        cut is None
+        and not has_bias
+        and vector.streams(math.prod(x.tokens), [each.operand for each in linears], x.dtype, target)
+    ):
+        terms, total = _streamed(x, [each.weight for each in linears], target)
+        return Sum(terms, x.dtype, None if onto is None else onto.total()), Sum.of(total, x.dtype)
     if cut is None and target.is_hopper and len(linears) == 1 and vector.rounds_rows(x, *linears[0][:2]):
         y, total = _rounded_in_a_kernel(x, linears[0], target, out_dtype)
     else:
@@ -144,6 +152,19 @@ def _in_one_launch(
     added = onto.without_residual().reshaped(()).terms if onto is not None and fuses_sum else None
     operands = [[each.operand for each in group] for group in groups]
     return list(map(finished, standing_in(in_one_kernel, as_in_a_batch)(rows, operands, added), groups)), x.normed(None)
+
+
+def _streamed(x: Sum, weights: Sequence[Matrix], target: Target) -> tuple[Terms, Float32[Array, "*tokens K"]]:
+    """A few tokens' products stay terms, for the next launch to add. Also `x.total()`."""
+    from pallas_kernels.linear.words import word_terms
+
+    def in_turn(rows: Sum, weights: Sequence[Matrix]) -> tuple[Array, Array]:
+        y = jnp.hstack([matmul(rows.value(), w, target=target, out_dtype=jnp.float32) for w in weights])
+        return pad_to(y[None], jax.eval_shape(fused, rows, weights)[0].shape), rows.total()
+
+    fused = functools.partial(word_terms, target=target)
+    terms, total = standing_in(fused, in_turn)(x.reshaped((math.prod(x.tokens),)), weights)
+    return terms.reshape(len(terms), *x.tokens, -1), total.reshape(*x.tokens, -1)
 
 
 def _rounded_in_a_kernel(

@@ -1,4 +1,9 @@
-"""The matmul in plain XLA: the definition, and what runs where no kernel does."""
+"""The matmul in plain XLA: the definition, and what runs where no kernel does.
+
+For 8 rows on an H100, nothing has beaten widening a whole matrix for cuBLAS. Widening field by field is as quick.
+Pieces that stay in the L2 cache, XLA's Triton products, and one reduction with a sum for each token are 1.4 to 2.7
+times slower.
+"""
 
 import functools
 import math

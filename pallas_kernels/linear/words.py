@@ -5,21 +5,25 @@ widens the matrix and cuBLAS multiplies.
 """
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.arrays.basics import pad_to
+from pallas_kernels.arrays.basics import pad_to, sum_terms
 from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.gpu.split_k import Plan, most_tokens, sum_splits
 from pallas_kernels.linear.reference import widen_then_dot
 from pallas_kernels.linear.sm80.folded_layout import Folding
 from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
 from pallas_kernels.linear.sm80.word_product import extent, kernel_parts, streamed_product, widened
 from pallas_kernels.linear.sm90 import band_product
+from pallas_kernels.linear.vector.gaining import gained_rows
 from pallas_kernels.target import Target
 
 # Each tile of tokens widens the weights again.
@@ -47,6 +51,24 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike,
         widen = functools.partial(_matrix, folding=folding, dtype=x.dtype, target=target)
         y = widen_then_dot(x, tiled, widen, out_dtype if row_scale is None else jnp.float32, target)[:, : w.shape[0]]
     return (y if row_scale is None else y * row_scale).astype(out_dtype)
+
+
+def word_terms(
+    rows: Sum, weights: Sequence[Any], target: Target
+) -> tuple[Float32[Array, "terms M N"], Float32[Array, "M _"]]:
+    """For weights that `vector.api.streams`: terms whose sum is their products side by side; and `rows.total()`."""
+    (tokens,), interleaved, squares = rows.tokens, weights[0].layout.interleaved, None
+    plans = [Plan.of(tokens, *extent(w, None)[::-1], target) for w in weights]
+    if rows.norm is not None and rows.norm.is_rms and rows.activation is None and rows.dtype == jnp.bfloat16:
+        x, squares, total = gained_rows(rows, plans[0].padded_tokens, interleaved=interleaved)
+    else:
+        x, total = _interleaved(rows.value()) if interleaved else rows.value(), rows.total()
+        x = pad_to(x, (plans[0].padded_tokens, rows.width))
+    terms = [
+        streamed_product(x, w, plan, None, target, squares)[:, :tokens, : w.shape[0]]
+        for w, plan in zip(weights, plans, strict=True)
+    ]
+    return terms[0] if len(terms) == 1 else jnp.hstack(list(map(sum_terms, terms)))[None], total
 
 
 def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray, target: Target) -> Float[Array, "M K"]:

@@ -10,7 +10,7 @@ Widening: each block works out one tile and writes it out.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -69,8 +69,12 @@ def block_product(
     scratch: Sequence[Ref],
     folding: Folding | None,
     target: Target,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Float32[Array, "64 tokens"]:
-    """A `tile` of rows times a slice of `tokens`, over the `steps` that a first one and a count give."""
+    """A `tile` of rows times a slice of `tokens`, over the `steps` that a first one and a count give.
+
+    On Hopper, it calls `meanwhile` while the first tiles travel.
+    """
     x_smem, w_smem, ready = scratch
     (stages, width, _), copies = x_smem.shape, 1 + sum(each is not None for each in w_smem)
 
@@ -88,7 +92,7 @@ def block_product(
             plgpu.wgmma(total, *operands(step, slot))
             plgpu.wgmma_wait(0)
 
-        streaming.stream(*steps, ready, stages, fetch, consume)
+        streaming.stream(*steps, ready, stages, fetch, consume, meanwhile)
         return total[...]
 
     def by_mma(step: Any, slot: Any, total: Float32[Array, "64 tokens"]) -> Float32[Array, "64 tokens"]:
@@ -105,28 +109,46 @@ BLOCK_PARAMS = plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scra
 
 @functools.partial(jax.jit, static_argnames=("plan", "folding", "target"))
 def streamed_product(
-    x: Float[Array, "M K"], w: QuantizedArray, plan: Plan, folding: Folding | None, target: Target
+    x: Float[Array, "M K"],
+    w: QuantizedArray,
+    plan: Plan,
+    folding: Folding | None,
+    target: Target,
+    squares: Float32[Array, "pieces M"] | None = None,
 ) -> Float32[Array, "splits M N"]:
+    """Each token's product is divided by the root of the sum of its `squares`."""
     steps, rows = extent(w, folding)
 
-    def word_matmul(x_gmem: Ref, w_gmem: Ref, out_gmem: Ref, *scratch: Ref) -> None:
+    def word_matmul(x_gmem: Ref, w_gmem: Ref, squares_gmem: Ref, out_gmem: Ref, factors: Ref, *scratch: Ref) -> None:
         tile, part = lax.axis_index("rows"), lax.axis_index("split")
         my_rows, my_tokens = (
             pl.ds(tile * ROW_TILE, ROW_TILE),
             pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens),
         )
         my_steps = streaming.share(steps, part, plan.splits)
-        total = block_product(x_gmem, my_tokens, w_gmem, tile, my_steps, scratch, folding, target)
+
+        def find_factors() -> None:
+            if squares is not None:
+                refs = (squares_gmem.at[piece, my_tokens] for piece in range(len(squares)))
+                mean = sum(plgpu.load(each, layout=mosaic.PER_COLUMN, optimized=False) for each in refs)
+                mosaic.store(factors, lax.rsqrt(mean))
+
+        total = block_product(x_gmem, my_tokens, w_gmem, tile, my_steps, scratch, folding, target, find_factors)
+        if squares is not None:
+            total *= mosaic.along_columns(plgpu.load(factors, layout=mosaic.PER_COLUMN, optimized=False), ROW_TILE)
         mosaic.store(out_gmem.at[part, my_tokens, my_rows].T, mosaic.transposed(total))
 
     return plgpu.kernel(
         word_matmul,
         out_type=jax.ShapeDtypeStruct((plan.splits, len(x), rows), jnp.float32),
-        scratch_types=block_scratch(w, plan, x.dtype, target),
+        scratch_types=[
+            None if squares is None else plgpu.SMEM((plan.tokens,), jnp.float32),
+            *block_scratch(w, plan, x.dtype, target),
+        ],
         grid=(plan.splits, rows // ROW_TILE, plan.token_tiles),
         grid_names=("split", "rows", "tokens"),
         compiler_params=BLOCK_PARAMS,
-    )(x, w)
+    )(x, w, squares)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "target"))

@@ -25,6 +25,8 @@ WIDEST_ROW = 32768
 KERNEL_GATES = ("silu", "gelu_tanh")
 # For more, XLA's product is as quick.
 MOST_FLOAT_ROWS = 512
+# Tokens. For more, `band_product` is quicker.
+MOST_STREAMED = 64
 
 
 class Operand(NamedTuple):
@@ -80,6 +82,15 @@ def suits(w: object, inputs: InputQuantizer | None) -> bool:
     return is_plain and inputs.scheme.group_size in groups
 
 
+def streams(tokens: int, group: Sequence[Operand], dtype: DTypeLike, target: Target) -> bool:
+    """Whether `words.word_terms` takes these."""
+    weights: list[Any] = [each.weight for each in group]
+    if not target.is_hopper or not 1 < tokens <= MOST_STREAMED or not takes(group, dtype, target):
+        return False
+    is_plain = all(isinstance(getattr(w, "layout", None), WordLayout) and w.scale[0].values.ndim > 1 for w in weights)
+    return is_plain and len({w.layout.interleaved for w in weights}) == 1
+
+
 def rounds_rows(x: Sum, w: object, inputs: InputQuantizer | None) -> bool:
     """Whether `rows_matmul` takes these."""
     return isinstance(w, QuantizedArray) and isinstance(w.layout, ByteLayout) and suits(w, inputs) and works_out(x)
@@ -90,10 +101,10 @@ def rows_matmul(
 ) -> tuple[Float[Array, "M N"], Float32[Array, "M K"]]:
     """`rows.value()`, rounded, times `w`; and `rows.total()`."""
     from pallas_kernels.linear.sm90.byte_product import byte_matmul
+    from pallas_kernels.linear.vector import row_work
     from pallas_kernels.linear.vector.rounding import round_rows
-    from pallas_kernels.linear.vector.row_work import for_kernel
 
-    rounded, total = round_rows(rows, for_kernel(inputs))
+    rounded, total = round_rows(rows, row_work.for_kernel(inputs))
     y = byte_matmul(rounded, inputs.group_size(rows.width), w, out_dtype, target)
     return y, rows.total() if total is None else total
 
@@ -135,9 +146,9 @@ def vector_matmul(
 
 
 def _matrix(w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, dtype: Any, target: Target) -> Any:
+    from pallas_kernels.linear.vector import row_work
     from pallas_kernels.linear.vector.byte_tiles import ByteTiles
-    from pallas_kernels.linear.vector.product import Matrix, Tiles
-    from pallas_kernels.linear.vector.row_work import for_kernel
+    from pallas_kernels.linear.vector.share import Matrix, Tiles
     from pallas_kernels.linear.vector.word_tiles import WordTiles
 
     tiles: Tiles
@@ -146,7 +157,7 @@ def _matrix(w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, 
         tiles = WordTiles.of(streamed, dtype, target)
     else:
         by_row = row_scale(w)
-        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, for_kernel(inputs))
+        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, row_work.for_kernel(inputs))
         scale = None if by_row is None else jnp.asarray(by_row.values)
     stored_rows = round_up(w.shape[0], ROW_TILE)
     rows = stored_rows if experts is None else experts.stacking.outputs

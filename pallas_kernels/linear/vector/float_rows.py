@@ -64,7 +64,8 @@ class FloatRows:
             return [threads.load(matrix.at[each, pl.ds(spans.start(group), spans.size)]) for each in rows]
 
         early = load() if 2 * self.rows_each * row.width <= MOST_WEIGHTS else None
-        x, _, _ = row_work.work_out(row, spans, group, pool, lambda: mosaic.meet(meetings, 0), finds_peak=False)
+        loaded = row_work.load(row, spans, group)
+        x, _, _ = row_work.work_out(row, loaded, spans, group, pool, lambda: mosaic.meet(meetings, 0), finds_peak=False)
         if value is not None:
             span = pl.ds(spans.start(group), spans.size)
             pl.when(block == 0)(lambda: mosaic.store(value.at[choice, span], x.astype(row.dtype)))

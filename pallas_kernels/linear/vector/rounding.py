@@ -39,13 +39,19 @@ def round_rows(rows: Sum, inputs: InputQuantizer) -> tuple[Rounded, Float32[Arra
         row = dataclasses.replace(rows, terms=rows.terms.at[:, token], residual=residual)
         finds_peak = row_work.needs_peak(inputs)
         x, peak, total = row_work.work_out(
-            row, spans, group, pool, lambda: mosaic.meet(meeting, 0), finds_peak=finds_peak
+            row,
+            row_work.load(row, spans, group),
+            spans,
+            group,
+            pool,
+            lambda: mosaic.meet(meeting, 0),
+            finds_peak=finds_peak,
         )
         codes, scale = row_work.to_codes(x, peak, inputs)
         mosaic.store(codes_gmem.at[token, span], codes)
         for ref in total_gmem:
             mosaic.store(ref.at[token, span], total)
-        threads.scatter(numbers.at[group], threads.iota(spans.size) >> 7, scale)
+        threads.store_at(numbers.at[group], threads.iota(spans.size) >> 7, scale, runs_agree=True)
         plgpu.commit_smem()
         if in_groups:
             for index in range(spans.size // BLOCK):
@@ -73,6 +79,6 @@ def round_rows(rows: Sum, inputs: InputQuantizer) -> tuple[Rounded, Float32[Arra
         num_threads=WARPGROUPS,
         thread_name="group",
         # The meeting and commits order shared memory. Spans that overlap store the same values.
-        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0, approx_math=True),
     )(rows, inputs)
     return Rounded(codes, scales, None), next(iter(total), None)

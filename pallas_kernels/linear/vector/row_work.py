@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32, Shaped
+from jaxtyping import Array, Float, Float32, Shaped
 
 from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.quantizers import SMALLEST_RANGE, InputQuantizer
-from pallas_kernels.arrays.sums import ACTIVATIONS, Sum
+from pallas_kernels.arrays.sums import ACTIVATIONS, Norm, Sum
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref
@@ -49,21 +49,38 @@ class Spans(NamedTuple):
         return jnp.where(threads.iota(self.size) >= group * self.size - self.start(group), x, 0.0)
 
 
+class Loaded(NamedTuple):
+    """A warpgroup's span of each term, and then of each that a gate multiplies; and of the norm's weight."""
+
+    terms: list[list[Float[Array, " span"]]]
+    weight: Float[Array, " span"] | None
+
+    def total(self, half: int = 0) -> Float32[Array, " span"]:
+        return functools.reduce(operator.add, (term.astype(jnp.float32) for term in self.terms[half]))
+
+    def gain(self, norm: Norm) -> Float32[Array, " span"]:
+        assert self.weight is not None
+        return self.weight.astype(jnp.float32) + 1 if norm.adds_one else self.weight.astype(jnp.float32)
+
+
+def load(row: Sum, spans: Spans, group: Any) -> Loaded:
+    """The leaves of `row` are references."""
+
+    def read(ref: Ref, shift: int = 0) -> Float[Array, " span"]:
+        return threads.load(ref.at[pl.ds(spans.start(group) + shift, spans.size)])
+
+    weight = None if row.norm is None else read(row.norm.weight)
+    refs = [row.terms.at[term] for term in range(row.terms.shape[0])] + ([] if row.residual is None else [row.residual])
+    return Loaded([[read(ref, shift) for ref in refs] for shift in range(0, row.terms.shape[-1], row.width)], weight)
+
+
 def work_out(
-    row: Sum, spans: Spans, group: Any, pool: Ref, meet: Callable[[], None], *, finds_peak: bool
+    row: Sum, loaded: Loaded, spans: Spans, group: Any, pool: Ref, meet: Callable[[], None], *, finds_peak: bool
 ) -> tuple[Float32[Array, " span"], Float32[Array, ""] | None, Float32[Array, " span"]]:
     """Warpgroup `group`'s span, rounded to the row's dtype; if asked, the row's largest magnitude; and the span's sum.
 
-    The leaves of `row` are references. `meet` waits for the block's other warpgroups.
+    `meet` waits for the block's other warpgroups.
     """
-    start, terms = spans.start(group), row.terms
-
-    def read(ref: Ref, shift: int = 0) -> Float32[Array, " span"]:
-        return threads.load(ref.at[pl.ds(start + shift, spans.size)]).astype(jnp.float32)
-
-    def total(shift: int) -> Float32[Array, " span"]:
-        refs = [terms.at[term] for term in range(terms.shape[0])] + ([] if row.residual is None else [row.residual])
-        return functools.reduce(operator.add, (read(ref, shift) for ref in refs))
 
     def pooled(kind: int, combine: Callable[[Any, Any], Any]) -> Float32[Array, ""]:
         return functools.reduce(combine, (pool[kind, warp] for warp in range(POOL_SHAPE[1])))
@@ -71,13 +88,13 @@ def work_out(
     def rounded(x: Float32[Array, "..."]) -> Float32[Array, "..."]:
         return (x if row.norm is None else x * factor).astype(row.dtype).astype(jnp.float32)
 
-    x = summed = total(0)
+    x = summed = loaded.total()
     own_warps = pl.ds(group * threads.WARPS, threads.WARPS)
     if row.activation is not None:
-        x = ACTIVATIONS[row.activation](x) * total(row.width)
+        x = ACTIVATIONS[row.activation](x) * loaded.total(1)
     if row.norm is not None:
         threads.store_warp_totals(pool.at[0, own_warps], spans.without_overlap(x * x, group), "sum")
-        x *= read(row.norm.weight) + 1 if row.norm.adds_one else read(row.norm.weight)
+        x *= loaded.gain(row.norm)
     if finds_peak:
         threads.store_warp_totals(pool.at[1, own_warps], jnp.abs(x), "max")
     if row.norm is not None or finds_peak:

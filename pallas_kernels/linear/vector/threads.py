@@ -67,17 +67,20 @@ def store_warp_totals(ref: Ref, values: Float32[Array, " N"], kind: Total) -> No
     store(ref, values)
 
 
-def scatter(ref: Ref, places: Int32[Array, " N"], values: Shaped[Array, " N"]) -> None:
-    """`ref[places] = values` in shared memory. Each run must agree, in its places and its values."""
+def store_at(
+    ref: Ref, places: Int32[Array, " N"], values: Shaped[Array, " N"], *, runs_agree: bool = False, transforms: Any = ()
+) -> None:
+    """`ref[places] = values`. If each thread's run agrees, in its places and its values, one of them is stored."""
     if interpreting():
         ref[...] = ref[...].at[places].set(values)
         return
     spread = layout(len(values))
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), spread, spread))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), spread, spread))
     def store(_: Any, ref: Any, places: Any, values: Any) -> None:
-        for (place, *_rest), (value, *_rest) in zip(_runs(places), _runs(values), strict=True):
-            _store(ref, place, value)
+        for runs in zip(_runs(places), _runs(values), strict=True):
+            for place, value in list(zip(*runs, strict=True))[: 1 if runs_agree else None]:
+                _store(ref, place, value)
 
     store(ref, places, values)
 
@@ -87,14 +90,8 @@ def store_first_row(ref: Ref, bits: Int8[Array, " N"]) -> None:
     if interpreting():
         ref[...] = jnp.zeros(ref.shape, bits.dtype).at[0].set(bits).view(ref.dtype)
         return
-    spread, column = layout(len(bits)), iota(len(bits))
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(swizzle(bits.dtype)), spread, spread))
-    def store(_: Any, ref: Any, places: Any, bits: Any) -> None:
-        for place, value in zip(*_runs(places), *_runs(bits), strict=True):
-            _store(ref, place, value)
-
-    store(ref, ((column >> 7) << 10) + (column & 127), bits)  # each 128 columns of all 8 rows lie together
+    column = iota(len(bits))  # each 128 columns of all 8 rows lie together
+    store_at(ref, ((column >> 7) << 10) + (column & 127), bits, transforms=swizzle(bits.dtype))
 
 
 def _runs(array: Any) -> list[list[ir.Value]]:
