@@ -199,8 +199,7 @@ def _mixed(
         extent = chunk.Extent(1, len(strips), min(USUAL_PAGES, scoring.most_pages(table.shape[1], len(q))))
         out = chunk.chunk_attention(q, pages, chunks, scoring, extent, target, sinks)
     else:
-        rows = q.reshape(-1, STRIP, *q.shape[1:]), pages, table[strips], chunks.positions.reshape(-1, STRIP)
-        out = gathering.attend(choice.chunks, *rows, scoring, target, sinks).reshape(*q.shape[:2], -1)
+        out = gathering.attend_strips(choice.chunks, q, pages, chunks, scoring, target, sinks)
     if not (most := places.most_singles):
         return out
     singles = Places(jnp.where(is_chunk, -1, places.positions[0])[:most, None], table[:most])

@@ -13,6 +13,7 @@ from pallas_kernels.arrays.basics import ceil_div, pad_to
 from pallas_kernels.attention import cudnn, reference
 from pallas_kernels.attention.heads import Sinks
 from pallas_kernels.attention.pages import PAGE_SIZE, KVPages
+from pallas_kernels.attention.places import Places
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.target import Target
 
@@ -20,6 +21,7 @@ BLOCK_PAGES = 4
 WIDTHS = (8, 32, 128, 512)
 MOST_PAGES_AT_ONCE = 2048
 MOST_UNROLLED_GROUPS = 8
+FEW_STRIPS = 4
 
 
 def attend(
@@ -42,6 +44,30 @@ def attend(
         return _in_blocks(q, pages, table, positions, scoring, sinks)
     library = cudnn.attend_cached if backend == "cudnn" else functools.partial(reference.attend_cached, sinks=sinks)
     return _at_one_width(library, q, pages, table, positions, scoring)
+
+
+def attend_strips(
+    backend: str,
+    q: Float[Array, "T heads D"],
+    pages: KVPages,
+    chunks: Places,
+    scoring: Scoring,
+    target: Target,
+    sinks: Sinks,
+) -> Float[Array, "T heads D"]:
+    """Each strip gathers its sequence's pages. If all are of one sequence, as in a long prompt, that is done once."""
+    strips = chunks.strips
+    assert strips is not None
+
+    def in_rows(sequences: Int32[Array, " rows"]) -> Float[Array, "T heads D"]:
+        rows = q.reshape(len(sequences), -1, *q.shape[1:]), pages, chunks.table[sequences]
+        positions = chunks.positions.reshape(len(sequences), -1)
+        return attend(backend, *rows, positions, scoring, target, sinks).reshape(*q.shape[:2], -1)
+
+    if target.is_cpu or len(strips) <= FEW_STRIPS:
+        return in_rows(strips)
+    is_alone = ((strips < 0) | (strips == strips.max())).all()
+    return lax.cond(is_alone, lambda: in_rows(strips.max(keepdims=True)), lambda: in_rows(strips))
 
 
 def _in_blocks(

@@ -114,6 +114,14 @@ def test_a_mixed_step(check):
     check(*mixed_case([130, 0], [(64, 70), (0, 3)], 320, 2, 1, 64, BF16), multiprocessors=1)
 
 
+@pytest.mark.parametrize("backend", ["xla", pytest.param("mma", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("chunks", "options"), [([(64, 200)], {}), ([(320, 130)], {"window": 100}), ([(64, 70), (0, 3)], {})]
+)
+def test_an_accelerator_gathers_a_lone_prompts_pages_once(backend, chunks, options):
+    execute(backend, *mixed_case([130, 0], chunks, 384, 2, 1, 64, BF16, **options), platform="gpu")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("singles", "chunks", "tokens", "heads", "cache_dtype", "options"),

@@ -79,6 +79,8 @@ def decode_step(
     terms = pad_to(heads.terms, (max(last_read, heads.terms.shape[3]), heads.size))
     heads, sinks, lengths = dataclasses.replace(heads, terms=terms, sinks=None), heads.sinks, places.positions[:, 0] + 1
     means, log_weights, pages = attend_shares(heads, pages, places.table, lengths, sinks, scoring, target)
+    if log_weights is None:
+        return means.reshape(len(means), 1, -1, heads.size), pages
     return merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)[:, None], pages
 
 
@@ -128,8 +130,11 @@ def attend_shares(
     sinks: Sinks,
     scoring: Scoring,
     target: Target,
-) -> tuple[Float32[Array, "splits B groups G value_size"], Float32[Array, "splits B groups G"], KVPages]:
-    """For each share of the pages, its weighted mean of the values and log2 of its total weight. Then the pages."""
+) -> tuple[Float32[Array, "splits B groups G value_size"], Float32[Array, "splits B groups G"] | None, KVPages]:
+    """For each share of the pages, its weighted mean of the values and log2 of its total weight. Then the pages.
+
+    Where `Heads` have a single share it may give the result itself, and no weights, which spares a launch.
+    """
     batch, kv_heads, size, dtype = len(lengths), pages.kv_heads, pages.head_size, _operand_dtype(q.dtype, pages)
     capacity, writes = page_table.shape[1] * PAGE_SIZE, isinstance(q, Heads)
     groups, group = (kv_heads, round_up(q.query_heads // kv_heads, 8)) if isinstance(q, Heads) else q.shape[1:3]
@@ -145,6 +150,8 @@ def attend_shares(
     room = stages if target.is_hopper else _room_for_pages(pages.format, size, group, target)
     stages, in_pieces, in_turn = max(1, min(stages, room)), room < 1 and narrow, room < 1 and not narrow
     cores, copies = mosaic if target.is_hopper else mma, 1 if latent or in_turn else 2
+    sharing = q.query_heads // groups if isinstance(q, Heads) else group
+    is_final = writes and splits == 1 and size == value_size and sharing * size % 128 == 0
 
     rows = lax.bitcast_convert_type(pages.rows, stored)
     written_rows = jax.new_ref(rows) if writes else None
@@ -153,7 +160,7 @@ def attend_shares(
         q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, lengths_gmem: Ref, *refs: Ref
     ) -> None:
         sinks_gmem, mean_gmem, log_weight_gmem, *scratch = refs
-        q_smem, k_smem, v_smem, wide_smem, p_smem, new_smem, ready, q_ready = scratch
+        q_smem, k_smem, v_smem, wide_smem, p_smem, new_smem, result_smem, ready, q_ready = scratch
         rows_gmem = written_rows if writes else rows_gmem
         part, b, g = lax.axis_index("split"), lax.axis_index("sequence"), lax.axis_index("head")
         h = g if groups == kv_heads else lax.div(g, groups // kv_heads)
@@ -288,6 +295,13 @@ def attend_shares(
         if sinks_gmem is not None:
             sink = plgpu.load(sinks_gmem.at[g], layout=mosaic.PER_COLUMN, optimized=False)
             peak, total, v_scale = with_sink(peak, total, v_scale, sink, part)
+        if is_final:  # by way of shared memory, which leaves out the heads that are padding
+            mean = out[0] * along_columns(v_scale / total, size)
+            mosaic.store(result_smem.T, mosaic.transposed(mean.astype(q.dtype)))
+            streaming.commit(target.has_tma)
+            spread = plgpu.Layout.WG_STRIDED((sharing, size), vec_size=math.gcd(sharing * size // 128, 4))
+            mosaic.store(mean_gmem.at[b, g], plgpu.load(result_smem.at[:sharing], layout=spread, optimized=False))
+            return
         for sums, piece in zip(out, pieces(mean_gmem.at[part, b, g]), strict=True):
             mosaic.store(piece.T, mosaic.transposed(sums * along_columns(v_scale / total, width)))
         mosaic.store(log_weight_gmem.at[part, b, g], peak + jnp.log2(total))
@@ -295,9 +309,12 @@ def attend_shares(
     new_token_buffers = [plgpu.SMEM((2 * size,), stored), *(plgpu.SMEM((n,), jnp.float32) for n in (group, value_size))]
     shares = (splits, batch, groups, group)
     sinks = None if sinks is None else pad_to(sinks.reshape(groups, -1), (group,))
+    results: Any = jax.ShapeDtypeStruct((*shares, value_size), jnp.float32), jax.ShapeDtypeStruct(shares, jnp.float32)
+    if is_final:
+        results = jax.ShapeDtypeStruct((batch, groups, sharing, size), q.dtype), None
     means, log_weights = plgpu.kernel(
         paged_attention,
-        out_type=(jax.ShapeDtypeStruct((*shares, value_size), jnp.float32), jax.ShapeDtypeStruct(shares, jnp.float32)),
+        out_type=results,
         scratch_types=[
             mosaic.swizzled((group, size), dtype),
             mosaic.swizzled((stages, PAGE_SIZE, size), stored),
@@ -305,6 +322,7 @@ def attend_shares(
             mosaic.swizzled((PAGE_SIZE, width if in_pieces else max(size, value_size)), dtype) if narrow else None,
             mosaic.swizzled((group, PAGE_SIZE), dtype),
             new_token_buffers if writes else None,
+            plgpu.SMEM((group, size), q.dtype) if is_final else None,
             streaming.barriers(target, copies, stages),
             streaming.barriers(target, 1),
         ],
