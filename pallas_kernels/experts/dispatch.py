@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Float32, Int32
 
 SMALLEST_TILE, LARGEST_TILE = 8, 128
 IDLE = -1
+# Up to so many choices, comparing every pair takes fewer launches than a sort and its scatters.
+_MOST_COMPARED = 512
 
 
 class Dispatch(NamedTuple):
@@ -36,6 +38,12 @@ class Dispatch(NamedTuple):
         size = tile_size(chosen.size, experts)
         tiles = min(chosen.size, (chosen.size + experts * (size - 1)) // size)
         wanted = jnp.where(is_here, chosen.ravel(), experts)
+        if chosen.size <= _MOST_COMPARED:
+            rows = jnp.where(is_here, _rows_by_comparing(wanted, size), IDLE)
+            tile_experts = jnp.where(rows == jnp.arange(tiles)[:, None] * size, wanted, IDLE).max(1)
+            row_tokens = jnp.where(rows == jnp.arange(tiles * size)[:, None], choices // per_token, 0).max(1)
+            return cls(tile_experts, row_tokens, rows.reshape(chosen.shape))
+
         order = jnp.argsort(wanted, stable=True).astype(jnp.int32)
         counts = (wanted[:, None] == jnp.arange(experts)).sum(0, dtype=jnp.int32)
         padding = -counts % size
@@ -59,6 +67,15 @@ class Dispatch(NamedTuple):
             return jnp.where(rows[:, None] == IDLE, 0, results) * weight[:, None]
 
         return functools.reduce(operator.add, map(term, self.choice_rows.T, weights.T))
+
+
+def _rows_by_comparing(wanted: Int32[Array, " choices"], size: int) -> Int32[Array, " choices"]:
+    """A choice's tile is the last of those begun by choices that sort no later than it."""
+    index = jnp.arange(len(wanted), dtype=jnp.int32)
+    is_same_before = (wanted == wanted[:, None]) & (index <= index[:, None])
+    place = (is_same_before.sum(1, dtype=jnp.int32) - 1) % size
+    begun = ((place == 0) & (is_same_before | (wanted < wanted[:, None]))).sum(1, dtype=jnp.int32)
+    return (begun - 1) * size + place
 
 
 def tile_size(choices: int, experts: int) -> int:

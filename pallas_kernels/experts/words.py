@@ -27,7 +27,7 @@ def grouped_word_matmul(
     (steps, _), size = extent(tiled, folding), len(x) // len(tile_experts)
     x = tiled.layout.to_positions(pad_to(x, (steps * STEP,)) if folding is None else folding.spread(x))
     row_scale = None if row_scale is None else row_scale.astype(jnp.float32)
-    if target.is_hopper and wide.suits(size, tiled, stacking):
+    if target.is_hopper and wide.suits(size, tiled):
         return wide.tiled_product(x, tiled, row_scale, experts, folding, target)
     if size > (most := most_tokens(target)):
         size, experts = most, TileExperts(tile_experts.repeat(size // most), stacking)

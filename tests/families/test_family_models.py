@@ -181,7 +181,8 @@ def test_routers_take_the_highest_scores_and_of_equals_the_first(experts):
     part = dataclasses.replace(SHAPES["qwen3-30b-a3b"].layers[0].mlp, count=experts, per_token=3)
     scores = np.zeros((2, experts), np.float32)
     scores[:, :6] = [1, 3, -np.inf, 3, 1, 2], [np.nan] * 6
-    chosen, weights = jax.jit(route, static_argnums=1)(scores, part, None)
+    chosen, shares, total = jax.jit(route, static_argnums=1)(scores, part, None)
+    weights = shares / total
     assert chosen[0].tolist() == [1, 3, 5] and ((chosen >= 0) & (chosen < experts)).all()
     np.testing.assert_allclose(weights[0], jax.nn.softmax(np.float32([3, 3, 2])), rtol=1e-6)
     assert np.isnan(weights[1]).any()

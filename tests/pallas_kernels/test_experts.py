@@ -74,6 +74,7 @@ def check_mixture(check, name, inputs, tokens, stacking, width, per_token=2):
         slow("nested4-offset", None, 1, Stacking(3, 64), 1024),  # split along K
         slow("nested6-group16", None, 9, Stacking(3, 64), 300),  # sorted into small tiles
         slow("int8-channel", None, 70, Stacking(2, 64, 2), 768),  # tiles of 128, in more steps than slots
+        slow("int8-channel", None, 70, Stacking(2, 192), 320),  # the last band has one tile
         slow("int8-channel", None, 70, Stacking(3, 64, 2), 320),  # folded, with tiles of different slots
         slow("fp8-block", FP8_GROUPS, 70, Stacking(2, 256, 2), 256),
         slow("fp8-block", FP8_GROUPS, 100, Stacking(3, 192), 256),
@@ -110,12 +111,12 @@ def test_folded_stacks(name, stacking, width, tokens):
     check_mixture(on_hopper, name, None, tokens, stacking, width)
 
 
-@pytest.mark.parametrize("counts", [[40, 0, 0, 0], [1, 1, 1, 37], [17, 17, 6, 0]])
+@pytest.mark.parametrize("counts", [[40, 0, 0, 0], [1, 1, 1, 37], [17, 17, 6, 0], [385, 0, 128, 7]])
 def test_no_token_is_dropped_however_they_choose(counts):
     chosen = np.random.default_rng(0).permutation(np.repeat(np.arange(4), counts))[:, None].astype(np.int32)
     tile_experts, row_tokens, rows = jax.device_get(jax.jit(Dispatch.of, static_argnums=1)(chosen, 4))
     size = len(row_tokens) // len(tile_experts)
-    np.testing.assert_array_equal(row_tokens[rows[:, 0]], np.arange(40))
+    np.testing.assert_array_equal(row_tokens[rows[:, 0]], np.arange(sum(counts)))
     np.testing.assert_array_equal(tile_experts[rows // size], chosen)
     assert (tile_experts != IDLE).sum() == sum(-(-count // size) for count in counts)
 

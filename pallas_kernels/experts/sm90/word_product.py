@@ -17,8 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels.arrays.basics import ceil_div
 from pallas_kernels.arrays.quantized_array import QuantizedArray
-from pallas_kernels.arrays.stacks import Stacking, TileExperts
+from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.experts.dispatch import LARGEST_TILE
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref
@@ -36,9 +37,9 @@ STORED_TOKENS = 64
 MOST_STEP_BYTES = 320
 
 
-def suits(size: int, w: QuantizedArray, stacking: Stacking) -> bool:
+def suits(size: int, w: QuantizedArray) -> bool:
     is_small = w.nbytes <= MOST_STEP_BYTES * math.prod(w.planes[0].shape[:2])
-    return size == LARGEST_TILE and stacking.outputs % (MULTIPLIERS * ROW_TILE) == 0 and is_small
+    return size == LARGEST_TILE and is_small
 
 
 @functools.partial(jax.jit, static_argnames=("folding", "target"))
@@ -52,7 +53,7 @@ def tiled_product(
 ) -> Float[Array, "rows N"]:
     shared = len(w.planes[0]) if folding is None else folding.whole_steps
     steps, outputs = shared + (0 if folding is None else MULTIPLIERS), experts.stacking.outputs
-    bands = outputs // (MULTIPLIERS * ROW_TILE)
+    bands = ceil_div(outputs, MULTIPLIERS * ROW_TILE)
     workers = min(target.multiprocessors, len(experts.experts) * bands)
     w_buffers = word_tile.buffers(w, STAGES * MULTIPLIERS)
 
@@ -70,8 +71,12 @@ def tiled_product(
                 index = turn * workers + me
                 work(lax.div(index, bands), lax.rem(index, bands) * (MULTIPLIERS * ROW_TILE), turn * steps)
 
+        def stored_row(tile: Any, output: Any) -> Any:
+            """The last band may have only one tile of weights, which both then multiply."""
+            return e_gmem.row(tile, jnp.minimum(output, outputs - ROW_TILE))
+
         def copy(tile: Any, first_output: Any, done: Any) -> None:
-            w_tiles = [lax.div(e_gmem.row(tile, first_output + i * ROW_TILE), ROW_TILE) for i in range(MULTIPLIERS)]
+            w_tiles = [lax.div(stored_row(tile, first_output + i * ROW_TILE), ROW_TILE) for i in range(MULTIPLIERS)]
 
             @pl.loop(0, steps)
             def _(step: Any) -> None:
@@ -105,8 +110,11 @@ def tiled_product(
             total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, LARGEST_TILE), jnp.float32))
             mine = first_output + role * ROW_TILE
             if s_gmem is not None:
-                scales = s_gmem.at[pl.ds(e_gmem.row(tile, mine), ROW_TILE)]
+                scales = s_gmem.at[pl.ds(stored_row(tile, mine), ROW_TILE)]
                 total *= mosaic.along_rows(plgpu.load(scales, layout=mosaic.PER_ROW, optimized=False), LARGEST_TILE)
+            pl.when(mine < outputs)(lambda: store(total, tile, mine))
+
+        def store(total: Float32[Array, "64 128"], tile: Any, mine: Any) -> None:
             for start in range(0, LARGEST_TILE, STORED_TOKENS):
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 out_smem.at[role].T[...] = mosaic.transposed(total[:, start : start + STORED_TOKENS].astype(x.dtype))
