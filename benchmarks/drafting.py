@@ -82,6 +82,7 @@ def rounds(arguments: argparse.Namespace) -> None:
         with (
             mock.patch.object(loading, "open_drafter", opened),
             mock.patch.object(Drafting, "shape_for", lambda self, outlooks: max(self.costs)),
+            mock.patch.object(Drafting, "goes_on", return_value=True),
             build(arguments, draft="ngram", num_speculative_tokens=COUNTS[kind]) as llm,
         ):
             seconds, _ = seconds_for(steps, llm)

@@ -26,6 +26,8 @@ _MEMORY = 0.7
 _LEAST_MATCH, _LEAST_REST = 4, 16
 # Both grow by this factor after a try that gained fewer tokens than this.
 _BACKING_OFF, _WORTH_A_TRY = 4, 8
+# A try ends after so many rounds, if none of them has gained a token.
+_LONGEST_IN_VAIN = 4
 
 
 @dataclasses.dataclass
@@ -34,13 +36,14 @@ class Outlook:
 
     Attributes:
         resting_since: How many tokens it had when drafts were given up. None during a try.
-        gained: The drafts accepted in this try.
+        gained: The drafts accepted in the `rounds` of this try.
     """
 
     request: Request
     hits: float = 0.0
     misses: float = 0.0
     gained: int = 0
+    rounds: int = 0
     patience: int = 1
     resting_since: int | None = -_LEAST_REST
     _text: bytearray = dataclasses.field(default_factory=bytearray)
@@ -48,7 +51,7 @@ class Outlook:
     def record(self, accepted: int, drafts: int) -> None:
         """After a round that had room for so many `drafts`."""
         self.hits, self.misses = self.hits * _MEMORY + accepted, self.misses * _MEMORY + (accepted < drafts)
-        self.gained, self.resting_since = self.gained + accepted, None
+        self.gained, self.rounds, self.resting_since = self.gained + accepted, self.rounds + 1, None
 
     def acceptance(self, *, by_match: bool) -> float:
         """The chance that a draft is accepted, if those before it are."""
@@ -61,12 +64,12 @@ class Outlook:
             if not is_due:
                 return 0.0
             self.hits, self.misses = 4.0, 1.0
-        return self.hits / (self.hits + self.misses)
+        return self.hits / (self.hits + self.misses) if self.gained or self.rounds < _LONGEST_IN_VAIN else 0.0
 
     def rest(self) -> None:
         if self.resting_since is None:
             self.patience = 1 if self.gained >= _WORTH_A_TRY else self.patience * _BACKING_OFF
-            self.gained, self.resting_since = 0, len(self.request.token_ids)
+            self.gained, self.rounds, self.resting_since = 0, 0, len(self.request.token_ids)
 
     def latest(self, count: int) -> Int32[np.ndarray, " at_most_count"]:
         return np.frombuffer(self._tokens()[-4 * count :], np.int32)
@@ -104,6 +107,10 @@ class Drafting:
                 shape = Shape(batch, batch, steps=sizes.run_steps if sizes.runs else 1, drafts=drafts)
                 costs[shape] = min(cost, 1 + _ENOUGH_ACCEPTED * drafts)
         return cls(dict(sorted(costs.items())), drafter.reads_tokens)
+
+    def goes_on(self, outlooks: Sequence[Outlook]) -> bool:
+        """Whether to launch more rounds before the last are read. A try in vain thus costs only one launch."""
+        return any(each.gained for each in outlooks)
 
     def shape_for(self, outlooks: Sequence[Outlook]) -> Shape | None:
         """None if plain steps promise more."""

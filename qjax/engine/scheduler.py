@@ -239,7 +239,8 @@ class Scheduler:
             shape = drafting.shape_for([slot.outlook for slot in slots])
         if not all_read and self._last is not None and (shape is not None or self._last.shape.drafts):
             are_same = [span.slot for span in self._last.singles] == slots
-            if shape is None or not (are_same and self._last.shape.drafts):
+            may_follow = are_same and self._last.shape.drafts and drafting.goes_on([slot.outlook for slot in slots])
+            if shape is None or not may_follow:
                 return None
         if shape is None:
             return plain

@@ -44,6 +44,7 @@ def always(monkeypatch):
     monkeypatch.setattr(pools, "STATE_INTERVAL", 1)
     monkeypatch.setattr(drafts, "_BATCHES", (3,))
     monkeypatch.setattr(drafts.Drafting, "shape_for", lambda self, outlooks: max(self.costs))
+    monkeypatch.setattr(drafts.Drafting, "goes_on", lambda self, outlooks: True)
 
 
 def engine_of(model, drafter, pages, **options):

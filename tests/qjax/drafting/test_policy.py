@@ -49,7 +49,10 @@ def for_ngrams():
 
 
 def extra_cost(drafting, answer, accepted):
-    """The time that a lone request takes, over that of plain steps. Each choice is made before the last is read."""
+    """The time that a lone request takes, over that of plain steps.
+
+    As in the scheduler, each choice is made before the last is read, but for that after rounds that may be in vain.
+    """
     request = Request(prompt_token_ids=[9000], max_tokens=len(answer))
     outlook, spent, under_way = Outlook(request), 0.0, None
     while len(request.token_ids) < len(answer):
@@ -60,6 +63,8 @@ def extra_cost(drafting, answer, accepted):
             spent += drafting.costs.get(shape, 1)
             if shape:
                 outlook.record(gained, shape.drafts)
+        if shape and not drafting.goes_on([outlook]):
+            under_way = drafting.shape_for([outlook])
     return spent / len(answer)
 
 
@@ -71,7 +76,7 @@ def test_drafts_that_are_never_accepted_are_soon_given_up(for_ngrams):
     teasing = [token for index in range(200) for token in (1, 2, 3, 4, 10 + index)]
     assert 1 < extra_cost(for_ngrams, teasing, 0) < 1.01
     trained = Drafting({Shape(1, 1, steps=4, drafts=3): 1.45}, by_match=False)
-    assert 1 < extra_cost(trained, list(range(2000)), 0) < 1.02
+    assert 1 < extra_cost(trained, list(range(512)), 0) < 1.012
 
 
 def test_drafts_that_are_accepted_go_on_at_full_length(for_ngrams):
