@@ -32,6 +32,7 @@ from qjax.compiling import persistent_compiles
 from qjax.drafting.pairing import paired
 from qjax.drafting.sources import Draft, open_drafter
 from qjax.engine.adapters import Adapters
+from qjax.engine.capacity import Capacity
 from qjax.engine.drafts import MOST_DRAFTS
 from qjax.engine.planning import CacheOptions, plan_cache, refuse_what_cannot_fit
 from qjax.engine.programs import Programs
@@ -268,20 +269,21 @@ def _build(
             checkpoint = calibrate(checkpoint, model_options, options.calibration, get_tokenizer(), options.progress)
         model_options = dataclasses.replace(model_options, quantization=None)
 
-    def programs_for(model: Decoder) -> Programs:
+    def programs_for(model: Decoder, foreseen: Capacity | None = None) -> Programs:
         built = None if drafter is None else drafter.build(model)
-        capacity = plan_cache(paired(model, built), wanted, checkpoint, model_options)
+        capacity = plan_cache(paired(model, built), wanted, checkpoint, model_options, foreseen)
         drafts = options.num_speculative_tokens
         return Programs(model, capacity, eager=options.enforce_eager, drafter=built, drafts=drafts)
 
     ahead = options.compile_ahead and not options.enforce_eager and not model_options.target.is_cpu
     with contextlib.ExitStack() as loading:
-        is_plain = adapter is None and model_options.adapter is None
+        is_plain, foreseen = adapter is None and model_options.adapter is None, None
         sources = [checkpoint, *filter(None, [drafter and drafter.checkpoint])]
         if ahead and is_plain and all(each.outline for source in sources for each in source.tensors.values()):
             # The real model takes over the compiles that turn out to fit it, which is nearly always all.
             outline = outline_model(checkpoint, model_options)
             early = programs_for(outline)
+            foreseen = early.capacity
             loading.enter_context(contextlib.closing(early)).compile_ahead(only_first=True)
         # Importing transformers takes as long as reading a large model.
         reader = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="qjax-tokenizer")
@@ -298,7 +300,7 @@ def _build(
             model = build_model(checkpoint, model_options, on_tensor)
         if adapter is not None:
             model = with_stored_adapter(model, adapter)
-        programs = programs_for(model)
+        programs = programs_for(model, foreseen)
         if ahead:
             programs.compile_ahead()
     defaults = checkpoint.generation

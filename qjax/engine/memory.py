@@ -48,7 +48,7 @@ class Memory:
             # Without kernels the head is widened, which outweighs so small a step.
             for_steps = _step_bytes(config, sizes, sequences) + 2 * config.vocab_size * config.hidden_size
         default = min(most, free - for_steps) if take_free else int(free * _DEFAULT_SHARE_OF_FREE)
-        return cls(_rounded_down(default), most, sequences, sizes)
+        return cls(_rounded_down(default), max(most, free - 2 * for_steps), sequences, sizes)
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:

@@ -25,6 +25,7 @@ from qjax.weights.banks import bank_types
 from qjax.weights.estimates import FLOAT_SOURCES, pools_for, weight_bytes
 
 _SUGGESTED_QUANTIZATIONS = ("w8a16", "w4a16")
+_ABOUT_AS_MUCH = 1.03
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,10 +52,26 @@ def refuse_what_cannot_fit(checkpoint: Checkpoint, options: ModelOptions, wanted
     _plan_from_headers(checkpoint, options, wanted)
 
 
-def plan_cache(model: Decoder, wanted: CacheOptions, checkpoint: Checkpoint, options: ModelOptions) -> Capacity:
-    """The capacity for a model that is on its devices, or for an outline. Every process of a mesh gets the same."""
+def plan_cache(
+    model: Decoder,
+    wanted: CacheOptions,
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    foreseen: Capacity | None = None,
+) -> Capacity:
+    """The capacity for a model that is on its devices, or for an outline. Every process of a mesh gets the same.
+
+    What was `foreseen` for its outline stands if about as much is free. Steps are compiled for a capacity, and what a
+    load leaves in use varies by run.
+    """
     free = free_beside(model, stated_room(wanted.max_loras, wanted.max_lora_rank))
-    return _plan(free, model.device, model.pools, checkpoint, options, wanted)
+
+    def plan(free: int) -> Capacity:
+        return _plan(free, model.device, model.pools, checkpoint, options, wanted)
+
+    if foreseen and foreseen.pools == model.pools and foreseen.nbytes <= plan(int(free * _ABOUT_AS_MUCH)).nbytes:
+        return foreseen
+    return plan(free)
 
 
 def free_beside(model: Decoder, room: Room | None) -> int:

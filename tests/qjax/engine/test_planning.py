@@ -138,6 +138,20 @@ def test_windowed_layers_hold_only_their_window(monkeypatch):
     )
 
 
+def test_the_cache_that_was_compiled_for_stands_unless_much_less_is_free(monkeypatch):
+    checkpoint, options = random_checkpoint(bench.SHAPES["llama-3-8b"], "bf16"), ModelOptions(dtype="bfloat16")
+    model, wanted = outline_model(checkpoint, options), planning.CacheOptions(take_free_memory=True)
+
+    def plan(free, foreseen=None):
+        monkeypatch.setattr(planning, "free_beside", lambda model, room: free)
+        return planning.plan_cache(model, wanted, checkpoint, options, foreseen)
+
+    foreseen, slightly_less = plan(2**35), 2**35 - 2**28
+    assert plan(slightly_less).nbytes < foreseen.nbytes
+    assert plan(slightly_less, foreseen) == foreseen
+    assert plan(2**34, foreseen) == plan(2**34)
+
+
 @pytest.fixture
 def unreadable(zoo):
     checkpoint = load_checkpoint(zoo / "base-opt")
