@@ -104,6 +104,7 @@ class GrammarConstraint:
     def work_ahead(self, batch: Sequence["GrammarConstraint"]) -> None:
         """Works out the next masks of a batch that shares this one's vocabulary, side by side."""
         batch = [each for each in batch if len(each._taken) >= each._spells_until]
+        batch.sort(key=lambda each: id(each._start))  # a thread takes a run of neighbours, so give it one lexer
         if len(batch) > 1:
             masks = np.empty((len(batch), self._compiler.mask_words), np.int32)
             fill_next_token_bitmask_par(self._compiler.threads, [(c._matcher, i) for i, c in enumerate(batch)], masks)
