@@ -78,7 +78,7 @@ KERNEL_GROUPS = ("gemm", "attention")
 
 _DECODE, _PREFILL = Work("decode"), Work("prefill", input_len=2048, output_len=1)
 _LONG_PREFILL = dataclasses.replace(_PREFILL, input_len=4096)
-_REQUESTS = Work("requests", batch=256, input_len=1000, output_len=1000, requests=2000)
+_REQUESTS = Work("requests", batch=512, input_len=1000, output_len=1000, requests=2000)
 _NIM = Peer("NVIDIA NIM, fp8", 227, PUBLISHED)
 _BEST_4_BIT_PREFILL = Peer("llama.cpp, IQ4_XS", 12_840, SEPARATELY)
 _FP8_PREFILL = Peer("TensorRT-LLM", 55_000, DERIVED)
