@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.arrays.rearrange import take_rows
 from pallas_kernels.arrays.stacks import Stacking, TileExperts
 from pallas_kernels.arrays.sums import Norm, Sum
@@ -32,23 +33,23 @@ from pallas_kernels.target import Target
 _ROWS, _PAGES = 128, 6
 
 
-def try_linear(w: QuantizedArray, dtype: np.dtype, target: Target) -> float:
+def try_linear(w: QuantizedArray, dtype: np.dtype, target: Target, inputs: InputQuantizer | None = None) -> float:
     """With some of its rows, for one token, a few and many, after a norm and beside some floats."""
 
     def products(target: Target, w: QuantizedArray, xs: list[Array], floats: Array) -> list[Array]:
-        groups, norm = [[Linear(prepare(w, dtype, None, target))], [Linear(floats)]], Norm(floats[0])
+        groups, norm = [[Linear(prepare(w, dtype, inputs, target), inputs)], [Linear(floats)]], Norm(floats[0])
         return [y.total() for x in xs for y in project_each(Sum.of(x).normed(norm), groups, target, [dtype] * 2)[0]]
 
     xs = [_noise(dtype, count, w.shape[1]) for count in (1, 40, 300)]
     return _error(products, target, _some_rows(w, _ROWS), xs, _noise(dtype, 5, w.shape[1]))
 
 
-def try_experts(w: QuantizedArray, dtype: np.dtype, target: Target) -> float:
+def try_experts(w: QuantizedArray, dtype: np.dtype, target: Target, inputs: InputQuantizer | None = None) -> float:
     """For one token, and in small and large tiles."""
     stacking, experts = Stacking(2, _ROWS), jnp.array([1, 0], np.int32)
 
     def products(target: Target, w: QuantizedArray, xs: list[Array]) -> list[Array]:
-        stack = [Operand(prepare_experts(w, stacking, dtype, None, target), None, TileExperts(experts, stacking))]
+        stack = [Operand(prepare_experts(w, stacking, dtype, inputs, target), inputs, TileExperts(experts, stacking))]
         return [through_stacks(Sum.of(x), stack, target).total() for x in xs]
 
     xs = [_noise(dtype, 2 * size, w.shape[1]) for size in (1, SMALLEST_TILE, LARGEST_TILE)]

@@ -16,8 +16,10 @@ import numpy as np
 
 from checkpoints_convert import Checkpoint, StoredTensor, spec
 from pallas_kernels import (
+    InputQuantizer,
     KVFormat,
     QuantizedArray,
+    Scheme,
     Scoring,
     Target,
     default_device,
@@ -132,19 +134,35 @@ def _of_weights(checkpoint: Checkpoint, options: ModelOptions) -> Iterator[Trial
             if not isinstance(w := stored.outline(), QuantizedArray):
                 continue
             form += f" ({_digest(w.scheme, w.encoding, [(each.block[1], each.values.dtype) for each in w.grids])[:6]})"
-        error = functools.partial(_error_of_weight, stored, rounding, is_experts, dtype, target)
+        own = checkpoint.input_schemes.get(tensor.path)
+        inputs = _like(rounding.inputs if rounding is not None else None if own is None else own.scheme, is_experts)
+        if inputs is not None:
+            form += f" with rounded inputs ({_digest(inputs.scheme)[:6]})"
+        error = functools.partial(_error_of_weight, stored, rounding, inputs, is_experts, dtype, target)
         yield Trial("experts" if is_experts else "linear", f"{form}, {width} wide, {dtype}", error)
 
 
+def _like(scheme: Scheme | None, is_experts: bool) -> InputQuantizer | None:
+    """A rounding that a kernel may do itself, with any stored scale made to suit a trial's inputs."""
+    if scheme is None or scheme.bits != 8 or not scheme.symmetric or (is_experts and not scheme.dynamic):
+        return None
+    return InputQuantizer(scheme, None if scheme.dynamic else np.asarray(0.03, np.float32))
+
+
 def _error_of_weight(
-    stored: StoredTensor, rounding: Rounding | None, is_experts: bool, dtype: np.dtype, target: Target
+    stored: StoredTensor,
+    rounding: Rounding | None,
+    inputs: InputQuantizer | None,
+    is_experts: bool,
+    dtype: np.dtype,
+    target: Target,
 ) -> float:
     w: Any = stored.read()
     if rounding is not None and not isinstance(w, QuantizedArray):
         w = quantize(w[:256], rounding.weights, search=rounding.search)
     if not isinstance(w, QuantizedArray) or _is_refused(w, dtype, target):
         return 0.0
-    return (try_experts if is_experts else try_linear)(w, dtype, target)
+    return (try_experts if is_experts else try_linear)(w, dtype, target, inputs)
 
 
 def _is_refused(w: QuantizedArray, dtype: np.dtype, target: Target) -> bool:

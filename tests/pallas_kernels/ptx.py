@@ -167,7 +167,8 @@ class Warp:
 
     def cvt(self, name, result, *values):
         to, size = name[-2].removesuffix("x2"), width(name[-2])
-        converted = (encode(decode(self.get(each[0]), name[-1]), to) for each in reversed(values))
+        rounded = np.rint if "rni" in name else np.asarray
+        converted = (encode(rounded(decode(self.get(each[0]), name[-1])), to) for each in reversed(values))
         self.put(result[0], sum(each << U64(size * index) for index, each in enumerate(converted)))
 
     def selp(self, name, result, a, b, choice):

@@ -14,6 +14,7 @@ from pallas_kernels import (
     InputQuantizer,
     Linear,
     Norm,
+    QuantizedArray,
     Scheme,
     Stacking,
     Sum,
@@ -61,8 +62,9 @@ def multiply(row, w, inputs, onto, backend):
 
 
 def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
+    """The input is rounded as suits the weight, or by the entry of `INPUTS` that `rounds` names."""
     (w, matrix), (row, x) = random_weight(name, shape), random_row(recipe, shape[1], dtype)
-    inputs, onto = INPUTS[name] if rounds else None, np.random.default_rng(3).normal(size=(2, shape[0]))
+    inputs, onto = INPUTS.get(name if rounds is True else rounds), np.random.default_rng(3).normal(size=(2, shape[0]))
     want = matrix @ (rounded(x[None], inputs.scheme, inputs.scale)[0] if rounds else x) + onto.sum(0)
 
     def verify(y):
@@ -89,6 +91,24 @@ def test_words(check, name, shape, recipe, dtype):
 @pytest.mark.hopper_only
 def test_bytes(check, name, recipe):
     check_product(check, name, (192, 1536), recipe, rounds=True)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("name", "inputs"), [("int4-group128", "int8-channel"), ("int8-group32", "fp8-block")])
+def test_words_with_rounded_inputs(check, name, inputs):
+    check_product(check, name, (64, 1024), "norm", np.float16, rounds=inputs)
+
+
+@pytest.mark.simulated
+def test_inputs_are_rounded_to_every_fp8_value_and_at_every_tie(check):
+    values = np.arange(127, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
+    x = np.concatenate([values, (values[1:] + values[:-1]) / 2, [470, 1e4, 2**-11]]).astype(np.float32)
+    x *= np.where(np.arange(256) % 3, 1, -1)
+    w = QuantizedArray.from_codes(np.eye(256, dtype=np.int8), np.ones((256, 1), "f4"), Scheme(4, "int", "channel"))
+    inputs = InputQuantizer(INPUTS["fp8-tensor"].scheme, np.float32(1))
+    want = np.clip(x, -448, 448).astype(jnp.float8_e4m3fn).astype(np.float32)
+    verify = functools.partial(np.testing.assert_allclose, desired=want, rtol=2**-6, atol=2**-11)
+    check(multiply, (Sum(x[None], np.dtype(BF16)), w, inputs, np.zeros((1, 256), np.float32)), verify)
 
 
 def test_a_block_takes_several_tiles(check):

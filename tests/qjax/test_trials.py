@@ -60,6 +60,8 @@ def test_each_case_is_tried_once_for_a_card(tried):
     assert tried[3:] == ["attention", "linear"]
     options_after(target=dataclasses.replace(AMPERE, name="another"))
     assert len(tried) == 8
+    options_after(random_checkpoint(TINY.config, "fp8"))
+    assert any("rounded inputs" in case for case in trials.verdicts(trials.folder_for(AMPERE)))
 
 
 def test_only_cards_that_have_not_been_run_have_trials(tried):
@@ -115,7 +117,7 @@ def errors_on(target, latent=None):
     stored = KVFormat(np.dtype(E4M3), np.float32([[0.5, 0.25]]), latent)
     yield kernels.try_attention(4, size, stored, Scoring.of(size, window=100), BFLOAT16, target, sinks=not latent)
     yield kernels.try_experts(w, BFLOAT16, target)
-    yield kernels.try_linear(w, BFLOAT16, target)
+    yield kernels.try_linear(w, BFLOAT16, target, trials._like(kernels.Scheme(8, "float", "tensor"), False))
 
 
 @pytest.mark.ptxas(8.0)

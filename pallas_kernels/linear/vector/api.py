@@ -70,9 +70,9 @@ def suits(w: object, inputs: InputQuantizer | None) -> bool:
     """Whether `vector_matmul` takes this prepared weight, with its input rounded in this way."""
     if not isinstance(w, QuantizedArray) or w.column_order is not None or w.shape[1] % STEP or w.shape[1] > WIDEST_ROW:
         return False
-    if isinstance(w.layout, WordLayout):
-        return inputs is None
-    if not isinstance(w.layout, ByteLayout) or inputs is None or not inputs.scheme.symmetric:
+    if inputs is None:
+        return isinstance(w.layout, WordLayout)
+    if not isinstance(w.layout, WordLayout | ByteLayout) or inputs.scheme.bits != 8 or not inputs.scheme.symmetric:
         return False
     if not inputs.scheme.dynamic:
         return True
@@ -88,6 +88,7 @@ def streams(tokens: int, group: Sequence[Operand], dtype: DTypeLike, target: Tar
     if not target.is_hopper or not 1 < tokens <= MOST_STREAMED or not takes(group, dtype, target):
         return False
     is_plain = all(isinstance(getattr(w, "layout", None), WordLayout) and w.scale[0].values.ndim > 1 for w in weights)
+    is_plain &= all(each.inputs is None for each in group)
     return is_plain and len({w.layout.interleaved for w in weights}) == 1
 
 
@@ -152,12 +153,13 @@ def _matrix(w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, 
     from pallas_kernels.linear.vector.word_tiles import WordTiles
 
     tiles: Tiles
-    if inputs is None:
+    inputs = None if inputs is None else row_work.for_kernel(inputs)
+    if inputs is None or isinstance(w.layout, WordLayout):
         streamed, scale = without_row_scale(w)
-        tiles = WordTiles.of(streamed, dtype, target)
+        tiles = WordTiles.of(streamed, inputs, dtype, target)
     else:
         by_row = row_scale(w)
-        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, row_work.for_kernel(inputs))
+        tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, inputs)
         scale = None if by_row is None else jnp.asarray(by_row.values)
     stored_rows = round_up(w.shape[0], ROW_TILE)
     rows = stored_rows if experts is None else experts.stacking.outputs

@@ -118,6 +118,27 @@ def to_codes(
     x: Float32[Array, " span"], peak: Float32[Array, ""] | None, inputs: InputQuantizer
 ) -> tuple[Shaped[Array, " span"], Float32[Array, " span"]]:
     """Each element's code and scale. The leaves of `inputs` are references."""
+    codes, scale = _in_range(x, peak, inputs)
+    return (codes.astype(jnp.int32) if inputs.scheme.type == "int" else codes).astype(inputs.scheme.dtype), scale
+
+
+def to_values(
+    x: Float32[Array, " span"], peak: Float32[Array, ""] | None, inputs: InputQuantizer
+) -> Float32[Array, " span"]:
+    """What `to_codes` stands for. It needs no fp8 instruction, which cards before Ada lack."""
+    codes, scale = _in_range(x, peak, inputs)
+    if inputs.scheme.type == "float":
+        # A sum with this has e4m3's last bit as its own, so float32 does the rounding.
+        power = lax.bitcast_convert_type(lax.bitcast_convert_type(codes, jnp.int32) & 0x7F800000, jnp.float32)
+        large = jnp.maximum(power, 2.0**-6) * (1.5 * 2**20)
+        codes = (codes + large) - large
+    return codes * scale
+
+
+def _in_range(
+    x: Float32[Array, " span"], peak: Float32[Array, ""] | None, inputs: InputQuantizer
+) -> tuple[Float32[Array, " span"], Float32[Array, " span"]]:
+    """Each element over its scale, whole if codes are integers; and that scale."""
     scheme, (low, high) = inputs.scheme, inputs.scheme.code_range
     if inputs.scale is not None:
         scale: Any = inputs.scale[0]
@@ -126,8 +147,4 @@ def to_codes(
         scale = mosaic.divide(jnp.maximum(largest, SMALLEST_RANGE), (high - low) / 2)
     scale = plgpu.layout_cast(jnp.broadcast_to(scale, x.shape), threads.layout(len(x)))
     codes = mosaic.divide(x, scale)
-    if scheme.type == "int":
-        codes = jnp.clip(jnp.round(codes), low, high).astype(jnp.int32)
-    else:
-        codes = jnp.clip(codes, low, high)
-    return codes.astype(scheme.dtype), scale
+    return jnp.clip(jnp.round(codes) if scheme.type == "int" else codes, low, high), scale

@@ -22,12 +22,13 @@ from jaxtyping import Array, Float32, Int32
 from pallas_kernels.arrays.basics import AnyArray
 from pallas_kernels.arrays.grid import Grid, combine
 from pallas_kernels.arrays.quantized_array import QuantizedArray
+from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import WGMMA, Ref
 from pallas_kernels.linear.sm80 import word_tile
 from pallas_kernels.linear.sm80.widen import cheapest_centre, widen
 from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
-from pallas_kernels.linear.vector import threads
+from pallas_kernels.linear.vector import row_work, threads
 from pallas_kernels.linear.vector.lane_product import lane_products
 from pallas_kernels.linear.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, pair_table
 from pallas_kernels.linear.vector.plan import WARPGROUPS
@@ -37,18 +38,21 @@ from pallas_kernels.target import Target
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class WordTiles:
-    """A weight without its row scale. In a kernel, its leaves are references."""
+    """A weight without its row scale, and any rounding of its input. In a kernel, its leaves are references."""
 
     w: QuantizedArray
     pairs: Int32[AnyArray, " size"] | None
+    inputs: InputQuantizer | None
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     target: Target = dataclasses.field(metadata={"static": True})
 
-    needs_peak = False
-
     @classmethod
-    def of(cls, w: QuantizedArray, dtype: np.dtype, target: Target) -> "WordTiles":
-        return cls(w, None if w.encoding.table is None else pair_table(w.encoding.table, dtype), dtype, target)
+    def of(cls, w: QuantizedArray, inputs: InputQuantizer | None, dtype: np.dtype, target: Target) -> "WordTiles":
+        return cls(w, None if w.encoding.table is None else pair_table(w.encoding.table, dtype), inputs, dtype, target)
+
+    @property
+    def needs_peak(self) -> bool:
+        return self.inputs is not None and row_work.needs_peak(self.inputs)
 
     @property
     def group(self) -> int:
@@ -78,8 +82,10 @@ class WordTiles:
         """Where to find the grids that are not copied."""
         return None if self.target.has_tma else (tile, step)
 
-    def encode(self, x: Float32[Array, " span"], peak: None) -> tuple[Array, Array, Array]:
+    def encode(self, x: Float32[Array, " span"], peak: Float32[Array, ""] | None) -> tuple[Array, Array, Array]:
         """What the tensor cores get, each element's number, and that number's place among the span's."""
+        if self.inputs is not None:
+            x = row_work.to_values(x, peak, self.inputs).astype(self.dtype).astype(jnp.float32)
         column = threads.iota(len(x))
         if self.group == LANE_COLUMNS:
             place = column >> 5
