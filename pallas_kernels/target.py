@@ -99,9 +99,11 @@ class Target:
 
         Autotuning holds several copies of a matmul's operands, which for a float head is gigabytes, and takes seconds
         for each shape. cuBLAS's own choice needs neither. The sampler is one conditional and two updates, and outside
-        a CUDA graph a conditional makes the host wait for the device.
+        a CUDA graph a conditional makes the host wait for the device. To merge two products of one input, XLA would
+        copy both their weights at every step.
         """
         options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False, "xla_gpu_graph_min_graph_size": 3}
+        options |= {"xla_gpu_dot_merger_threshold_mb": 0}
         return options if self.platform == "gpu" else None
 
     @property

@@ -1,6 +1,8 @@
 """Steps of real sizes, compiled to a card's machine code. None may spill, or take too much shared memory."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from benchmarks.drafting import drafter_for
@@ -13,7 +15,7 @@ from qjax.engine.programs import Programs
 from qjax.engine.shapes import ACCELERATOR_SIZES
 from qjax.model import Decoder
 from qjax.weights import ModelOptions
-from tests.pallas_kernels.cards import spilled_bytes, target_of
+from tests.pallas_kernels.cards import build, spilled_bytes, target_of
 from tests.qjax.model.models import outline, step_arguments
 
 pytestmark = pytest.mark.ptxas
@@ -55,6 +57,13 @@ def test_a_whole_8b(assert_compiles):
 )
 def test_one_layer(assert_compiles, shape, format, step, cache):
     assert_compiles(shape_of(shape, num_hidden_layers=1), format, step, kv_cache_dtype=cache)
+
+
+@pytest.mark.ptxas(9.0)
+def test_products_of_one_input_copy_no_weights(card):
+    x, w = np.zeros((8, 4096), jnp.bfloat16), np.zeros((6144, 4096), jnp.bfloat16)
+    compiled = build(card, lambda x, first, second: (x @ first.T, x @ second.T), x, w, w)[1]
+    assert "concatenate(" not in compiled.as_text()
 
 
 @exhaustive
