@@ -81,6 +81,12 @@ def test_a_save_holds_the_tensors_that_were_loaded(tmp_path, case, devices):
         jax.tree.map(np.testing.assert_array_equal, getattr(after, part), getattr(before, part))
 
 
+def test_the_summary_says_what_multiplies_a_latents_up_projection_on_a_mesh_too():
+    checkpoint = random_checkpoint(read_config(tiny.DEEPSEEK | tiny.ONE_LAYER), "bf16")
+    summary = summarize(build_model(checkpoint, ModelOptions(tensor_parallel_size=min(2, len(jax.devices())))))
+    assert "XLA multiplies the latent's up-projection" in summary.notes[-1]
+
+
 def test_the_summary_lists_each_expert(tmp_path):
     case = Case(tiny.MIXTRAL | tiny.ONE_LAYER, "fp8-static")
     summary = summarize(build_model(load_checkpoint(tiny.write_case(tmp_path, case)), ModelOptions()))

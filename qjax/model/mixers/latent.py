@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from pallas_kernels import Heads, Norm, QuantizedArray, Sum
+from pallas_kernels import Heads, Norm, Sum
 from qjax.model.batch import Batch
 from qjax.model.head_parallel import HeadParallel
 from qjax.model.mixers.attention import Attending
@@ -38,9 +38,8 @@ class Latent(Attending):
         self.kv_up = nnx.List(kv_up)
 
     def notes(self, dtype: np.dtype) -> tuple[str, ...]:
-        is_packed = isinstance(self.kv_up[0].parts[0].weight, QuantizedArray)
-        widening = "Each step widens the latent's up-projection, and XLA multiplies that head by head."
-        return (*super().notes(dtype), *[widening] * is_packed)
+        own = "XLA multiplies the latent's up-projection head by head. If it is packed, each step widens it first."
+        return *super().notes(dtype), own
 
     def mix(self, down: Sum, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
         """All that lies between the first projections and the last."""
