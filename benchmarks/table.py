@@ -7,6 +7,7 @@
 
 Each group of rows runs in a fresh process, and each figure is merged into the results file as soon as it exists.
 Timed work is always inside `timing.seconds_each`, `timing.timed_section` or `qjax.bench.timing.measure`.
+The rows of 2000 requests need XLA_PYTHON_CLIENT_MEM_FRACTION=0.974.
 The groups "gemm" and "transformers" need PyTorch, and the chart needs matplotlib.
 """
 

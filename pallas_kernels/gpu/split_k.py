@@ -11,6 +11,8 @@ from pallas_kernels.target import Target
 
 WEIGHT_ROWS = 64
 MOST_TOKENS = 128
+# On Hopper. Up to here several streaming blocks share a multiprocessor, and `band_product` is no quicker.
+FEW_TOKENS = 64
 # A step of a block's activations, for each token, and of its weights at most.
 _TOKEN_BYTES, _WEIGHT_BYTES = 512, 24 * 1024
 

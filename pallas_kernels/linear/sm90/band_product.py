@@ -22,14 +22,12 @@ from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.gpu import mosaic, streaming
 from pallas_kernels.gpu.mosaic import Ref
-from pallas_kernels.gpu.split_k import MOST_TOKENS, Plan
+from pallas_kernels.gpu.split_k import FEW_TOKENS, MOST_TOKENS, Plan
 from pallas_kernels.linear.sm80 import word_tile
 from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP
 from pallas_kernels.target import Target
 
 TILES = 2
-# With fewer, several of the streamed kernel's blocks share a multiprocessor, and that is as quick.
-FEWEST_TOKENS = 65
 # With more, widening the matrix once for cuBLAS costs less than widening it for each 256.
 MOST_TOKENS_IN_ALL = 2048
 MOST_STAGES = 3
@@ -40,7 +38,7 @@ WIDENING_TOKENS = 48
 def suits(tokens: int, w: QuantizedArray) -> bool:
     """Codes that are looked up, or that leave little shared memory for activations, are worth half as many tokens."""
     is_dear = w.encoding.table is not None or w.scheme.bits > 6
-    return FEWEST_TOKENS <= tokens <= MOST_TOKENS_IN_ALL // (2 if is_dear else 1)
+    return FEW_TOKENS < tokens <= MOST_TOKENS_IN_ALL // (2 if is_dear else 1)
 
 
 def band_plan(tokens: int, w: QuantizedArray, target: Target) -> Plan:

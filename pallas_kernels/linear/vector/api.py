@@ -15,6 +15,7 @@ from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.arrays.sums import Sum, Terms
 from pallas_kernels.block_fp8.reference import BLOCK
+from pallas_kernels.gpu.split_k import FEW_TOKENS
 from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout, row_scale, without_row_scale
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
 from pallas_kernels.linear.vector.plan import MOST_TILES, WARPGROUPS, chunk_for
@@ -25,8 +26,6 @@ WIDEST_ROW = 32768
 KERNEL_GATES = ("silu", "gelu_tanh")
 # For more, XLA's product is as quick.
 MOST_FLOAT_ROWS = 512
-# Tokens. For more, `band_product` is quicker.
-MOST_STREAMED = 64
 
 
 class Operand(NamedTuple):
@@ -85,7 +84,7 @@ def suits(w: object, inputs: InputQuantizer | None) -> bool:
 def streams(tokens: int, group: Sequence[Operand], dtype: DTypeLike, target: Target) -> bool:
     """Whether `words.word_terms` takes these."""
     weights: list[Any] = [each.weight for each in group]
-    if not target.is_hopper or not 1 < tokens <= MOST_STREAMED or not takes(group, dtype, target):
+    if not target.is_hopper or not 1 < tokens <= FEW_TOKENS or not takes(group, dtype, target):
         return False
     is_plain = all(isinstance(getattr(w, "layout", None), WordLayout) and w.scale[0].values.ndim > 1 for w in weights)
     is_plain &= all(each.inputs is None for each in group)
