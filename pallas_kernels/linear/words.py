@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.arrays.basics import pad_to, sum_terms
+from pallas_kernels.arrays.basics import pad_to
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.gpu.split_k import Plan, most_tokens, sum_splits
@@ -45,7 +45,7 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike,
         if in_bands:
             partial = band_product.band_product(padded, tiled, plan, out_dtype if is_final else jnp.float32, target)
         else:
-            partial = streamed_product(padded, tiled, plan, folding, target)
+            partial = streamed_product(padded, [tiled], plan, folding, target)
         y = sum_splits(partial, len(x), w.shape[0])
     else:
         widen = functools.partial(_matrix, folding=folding, dtype=x.dtype, target=target)
@@ -58,17 +58,18 @@ def word_terms(
 ) -> tuple[Float32[Array, "terms M N"], Float32[Array, "M _"]]:
     """For weights that `vector.api.streams`: terms whose sum is their products side by side; and `rows.total()`."""
     (tokens,), interleaved, squares = rows.tokens, weights[0].layout.interleaved, None
-    plans = [Plan.of(tokens, *extent(w, None)[::-1], target) for w in weights]
+    steps, rows_of = extent(weights[0], None)[0], [extent(w, None)[1] for w in weights]
+    plan = Plan.of(tokens, sum(rows_of), steps, target)
     if rows.norm is not None and rows.norm.is_rms and rows.activation is None and rows.dtype == jnp.bfloat16:
-        x, squares, total = gained_rows(rows, plans[0].padded_tokens, interleaved=interleaved)
+        x, squares, total = gained_rows(rows, plan.padded_tokens, interleaved=interleaved)
     else:
         x, total = _interleaved(rows.value()) if interleaved else rows.value(), rows.total()
-        x = pad_to(x, (plans[0].padded_tokens, rows.width))
-    terms = [
-        streamed_product(x, w, plan, None, target, squares)[:, :tokens, : w.shape[0]]
-        for w, plan in zip(weights, plans, strict=True)
-    ]
-    return terms[0] if len(terms) == 1 else jnp.hstack(list(map(sum_terms, terms)))[None], total
+        x = pad_to(x, (plan.padded_tokens, rows.width))
+    terms = streamed_product(x, weights, plan, None, target, squares, tokens)
+    if any(count > w.shape[0] for count, w in zip(rows_of, weights, strict=True)):
+        parts = jnp.split(terms, np.cumsum(rows_of[:-1], dtype=int), axis=2)
+        terms = jnp.concatenate([part[..., : w.shape[0]] for part, w in zip(parts, weights, strict=True)], axis=2)
+    return terms, total
 
 
 def transposed_word_matmul(y: Float[Array, "M N"], w: QuantizedArray, target: Target) -> Float[Array, "M K"]:

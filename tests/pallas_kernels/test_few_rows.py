@@ -60,3 +60,10 @@ def test_float16_is_normed_first_since_it_lacks_the_range(check):
 )
 def test_real_shapes(name, shape, tokens):
     check_normed(functools.partial(execute, "pallas"), [(name, shape)], tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 8, 64])
+def test_real_shapes_of_three_formats(tokens):
+    pairs = [("nested4-offset", (4096, 4096)), ("nested-table", (1024, 4096)), ("nested6-group16", (1024, 4096))]
+    check_normed(functools.partial(execute, "pallas"), pairs, tokens)

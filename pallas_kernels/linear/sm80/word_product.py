@@ -3,13 +3,14 @@
 Few rows: a block is one warpgroup, with 64 weight rows and a share of K. It streams its own tiles and the matching
 activations into shared memory, widens each tile in registers and gives it to the tensor cores as the wide operand, so
 that the tokens are the narrow one and a batch of one wastes little. Several blocks share a multiprocessor and hide
-each other's waits.
+each other's waits. Matrices of several formats share a launch, in which a block runs the code for its own.
 
 Widening: each block works out one tile and writes it out.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -107,25 +108,27 @@ def block_product(
 BLOCK_PARAMS = plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "folding", "target"))
+@functools.partial(jax.jit, static_argnames=("plan", "folding", "target", "tokens"))
 def streamed_product(
-    x: Float[Array, "M K"],
-    w: QuantizedArray,
+    x: Float[Array, "padded K"],
+    weights: Sequence[QuantizedArray],
     plan: Plan,
     folding: Folding | None,
     target: Target,
-    squares: Float32[Array, "pieces M"] | None = None,
-) -> Float32[Array, "splits M N"]:
-    """Each token's product is divided by the root of the sum of its `squares`."""
-    steps, rows = extent(w, folding)
+    squares: Float32[Array, "pieces padded"] | None = None,
+    tokens: int | None = None,
+) -> Float32[Array, "splits tokens N"]:
+    """With the weights' whole tiles side by side. Each product is divided by the root of the sum of its `squares`.
 
-    def word_matmul(x_gmem: Ref, w_gmem: Ref, squares_gmem: Ref, out_gmem: Ref, factors: Ref, *scratch: Ref) -> None:
+    A plan with one tile of tokens can leave out all but the first `tokens`, where a slice would be another launch.
+    """
+    steps, tokens = extent(weights[0], folding)[0], tokens or len(x)
+    starts = [0, *itertools.accumulate(extent(w, folding)[1] // ROW_TILE for w in weights)]
+
+    def word_matmul(x_gmem: Ref, w_gmems: Ref, squares_gmem: Ref, out_gmem: Ref, factors: Ref, result: Ref) -> None:
         tile, part = lax.axis_index("rows"), lax.axis_index("split")
-        my_rows, my_tokens = (
-            pl.ds(tile * ROW_TILE, ROW_TILE),
-            pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens),
-        )
-        my_steps = streaming.share(steps, part, plan.splits)
+        my_rows, my_steps = pl.ds(tile * ROW_TILE, ROW_TILE), streaming.share(steps, part, plan.splits)
+        my_tokens = pl.ds(lax.axis_index("tokens") * plan.tokens, plan.tokens)
 
         def find_factors() -> None:
             if squares is not None:
@@ -133,22 +136,37 @@ def streamed_product(
                 mean = sum(plgpu.load(each, layout=mosaic.PER_COLUMN, optimized=False) for each in refs)
                 mosaic.store(factors, lax.rsqrt(mean))
 
-        total = block_product(x_gmem, my_tokens, w_gmem, tile, my_steps, scratch, folding, target, find_factors)
-        if squares is not None:
-            total *= mosaic.along_columns(plgpu.load(factors, layout=mosaic.PER_COLUMN, optimized=False), ROW_TILE)
-        mosaic.store(out_gmem.at[part, my_tokens, my_rows].T, mosaic.transposed(total))
+        def store_token(token: Any) -> None:
+            row = plgpu.load(result.at[token], layout=mosaic.PER_ROW, optimized=False)
+            mosaic.store(out_gmem.at[part, token, my_rows], row)
+
+        def multiply(w_gmem: Ref, own: Any, *scratch: Ref) -> None:
+            total = block_product(x_gmem, my_tokens, w_gmem, own, my_steps, scratch, folding, target, find_factors)
+            if squares is not None:
+                total *= mosaic.along_columns(plgpu.load(factors, layout=mosaic.PER_COLUMN, optimized=False), ROW_TILE)
+            mosaic.store(
+                (out_gmem.at[part, my_tokens, my_rows] if result is None else result).T, mosaic.transposed(total)
+            )
+
+        for w, w_gmem, first, end in zip(weights, w_gmems, starts, starts[1:], strict=False):
+            scratch = block_scratch(w, plan, x.dtype, target)
+            run = functools.partial(pl.run_scoped, functools.partial(multiply, w_gmem, tile - first), *scratch)
+            pl.when(len(weights) == 1 or (tile >= first) & (tile < end))(run)
+        if result is not None:
+            streaming.commit(target.has_tma)
+            pl.loop(0, tokens, unroll=tokens < 8)(store_token)
 
     return plgpu.kernel(
         word_matmul,
-        out_type=jax.ShapeDtypeStruct((plan.splits, len(x), rows), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((plan.splits, tokens, starts[-1] * ROW_TILE), jnp.float32),
         scratch_types=[
             None if squares is None else plgpu.SMEM((plan.tokens,), jnp.float32),
-            *block_scratch(w, plan, x.dtype, target),
+            None if tokens == len(x) else plgpu.SMEM((plan.tokens, ROW_TILE), jnp.float32),
         ],
-        grid=(plan.splits, rows // ROW_TILE, plan.token_tiles),
+        grid=(plan.splits, starts[-1], plan.token_tiles),
         grid_names=("split", "rows", "tokens"),
         compiler_params=BLOCK_PARAMS,
-    )(x, w, squares)
+    )(x, list(weights), squares)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "target"))
