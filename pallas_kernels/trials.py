@@ -74,13 +74,13 @@ def try_attention(
 
 
 def _steps() -> list[Places]:
-    """Single tokens alone, and then beside a chunk, each after a few pages."""
+    """Single tokens alone, with drafts, and beside a chunk, each after a few pages."""
     table: Any = np.arange(3 * _PAGES, dtype=np.int32)[::-1].reshape(3, _PAGES)
     singles: Any = np.array([[5], [PAGE_SIZE], [_PAGES * PAGE_SIZE - 9]], np.int32)
     mixed: Any = np.full((1, 3 * STRIP), -1, np.int32)
     mixed[0, :2], mixed[0, STRIP : STRIP + 100] = singles[:2, 0], 2 * PAGE_SIZE + np.arange(100)
     strips: Any = np.array([-1, 2, 2], np.int32)
-    return [Places(singles, table), Places(mixed, table, strips)]
+    return [Places(singles, table), Places(singles + np.arange(2, dtype=np.int32), table), Places(mixed, table, strips)]
 
 
 def _some_rows(w: QuantizedArray, count: int) -> QuantizedArray:

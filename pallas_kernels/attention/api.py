@@ -21,6 +21,8 @@ KERNEL_HEAD_SIZES = (32, 64, 96, 128, 256, 512)
 KERNEL_LATENT = 576, 512  # a key, and its part that is the value
 # The decode kernel works out and caches a new token's heads of up to this size.
 WIDEST_NEW_HEAD = 256
+# If it rotates only a part of each, that must be a multiple of this, so that a thread holds both of each pair.
+ROTATED_RUN = 64
 # The decode kernel reads the cache once for each query token, so longer runs of queries go to the kernel for chunks.
 MOST_DECODE_TOKENS = 8
 # A step's table is as wide as the longest context, so its chunks are shared out as if they saw this many pages.
@@ -125,7 +127,7 @@ def attend_texts(
 def attend(
     heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target
 ) -> tuple[Float[Array, "B T heads D"], KVPages]:
-    """Caches new tokens and attends from them. For a single token of each sequence, Hopper takes one kernel."""
+    """Caches new tokens and attends from them. For a single token of each sequence, that is one kernel."""
 
     def in_turn(heads: Heads, pages: KVPages, places: Places) -> tuple[Array, KVPages]:
         q, k, v = heads.value()
@@ -134,10 +136,10 @@ def attend(
 
     has_sinks = heads.sinks is not None
     choice = explain_attention(heads.dtype, pages.format, heads.size, scoring.soft_cap, target, sinks=has_sinks)
-    is_partly_rotated = heads.rotation is not None and heads.rotation.sines.shape[-1] < heads.size
-    is_plain = heads.kv_heads and heads.size <= WIDEST_NEW_HEAD and not is_partly_rotated and places.horizons is None
+    rotated = heads.size if heads.rotation is None else heads.rotation.sines.shape[-1]
+    is_plain = heads.kv_heads and heads.size <= WIDEST_NEW_HEAD and (rotated == heads.size or not rotated % ROTATED_RUN)
     can_round = pages.format.dtype.itemsize > 1 or target.converts_fp8
-    if choice.single != target.kernel_name or not can_round or places.positions.shape[1] > 1 or not is_plain:
+    if choice.single != target.kernel_name or not can_round or not _is_decoded(places) or not is_plain:
         return in_turn(heads, pages, places)
     from pallas_kernels.attention.sm80.decode import decode_step
 
@@ -160,11 +162,10 @@ def read_pages(
         return _mixed(q[0], pages, places, choice, scoring, target, sinks)[None]
     is_causal = places.horizons is None
     table, positions = places.table, places.positions if places.horizons is None else places.horizons
-    if choice.single == target.kernel_name and (tokens <= MOST_DECODE_TOKENS or not is_causal):
+    if choice.single == target.kernel_name and _is_decoded(places):
         from pallas_kernels.attention.sm80.decode import decode_attention
 
-        # Each token is a sequence of its own, which ends with the last that it sees.
-        each = q.reshape(-1, *head), pages, table.repeat(tokens, axis=0), positions.reshape(-1) + 1
+        each = q.reshape(-1, *head), pages, *places.one_by_one()
         return decode_attention(*each, scoring, target, sinks).reshape(*q.shape[:3], -1)
     if choice.chunks != "pallas":
         backend = choice.single if tokens == 1 else choice.chunks if is_causal else "xla"
@@ -178,6 +179,10 @@ def read_pages(
     flat = pad_to(q, (padded, *head)).reshape(-1, *head)
     out = chunk.chunk_attention(flat, pages, places, scoring, extent, target, sinks)
     return out.reshape(batch, padded, *out.shape[1:])[:, :tokens]
+
+
+def _is_decoded(places: Places) -> bool:
+    return places.strips is None and (places.positions.shape[1] <= MOST_DECODE_TOKENS or places.horizons is not None)
 
 
 def _mixed(

@@ -64,3 +64,8 @@ class Places:
             return jax.lax.broadcasted_iota(jnp.int32, self.positions.shape, 0)
         of_chunks = self.strips.repeat(STRIP)
         return jnp.where(of_chunks < 0, jnp.arange(len(of_chunks)), of_chunks)[None]
+
+    def one_by_one(self) -> tuple[Int32[Array, "B*T W"], Int32[Array, " B*T"]]:
+        """The tables and lengths that make each token a sequence of its own, which ends with the last that it sees."""
+        last = self.positions if self.horizons is None else self.horizons
+        return self.table.repeat(last.shape[1], axis=0), last.reshape(-1) + 1

@@ -37,6 +37,14 @@ def random_heads(rng, batch, heads, kv_heads, size, dtype, *, terms=1, rotated=1
     return recipe, q.astype(dtype), k, v
 
 
+def assert_cached(pages, table, stored):
+    rows = np.asarray(pages.rows).view(pages.format.dtype).astype(np.float64)[table]
+    got = rows.reshape(*rows.shape[:4], 2, -1).transpose(4, 0, 1, 3, 2, 5).reshape(stored.shape)
+    # Only a number on the edge between two codes may round the other way.
+    np.testing.assert_allclose(got, stored, rtol=float(jax.dtypes.finfo(pages.format.dtype).eps), atol=1e-6)
+    assert np.count_nonzero(np.abs(got - stored) > 0) <= 2
+
+
 def case(lengths, heads, kv_heads, size, dtype, cache_dtype, recipe, options):
     """Pages hold NaN from each new token's place on. Nothing is added beyond the table's two pages."""
     rng, batch, width = np.random.default_rng(0), len(lengths), 2
@@ -58,11 +66,7 @@ def case(lengths, heads, kv_heads, size, dtype, cache_dtype, recipe, options):
 
     def verify(result):
         assert_close(result[0][:, 0], want)
-        rows = np.asarray(result[1].rows).view(cache_dtype).astype(np.float64)[table]
-        got = rows.reshape(batch, width, kv_heads, 64, 2, size).transpose(4, 0, 1, 3, 2, 5).reshape(stored.shape)
-        # Only a number on the edge between two codes may round the other way.
-        np.testing.assert_allclose(got, stored, rtol=float(jax.dtypes.finfo(cache_dtype).eps), atol=1e-6)
-        assert np.count_nonzero(np.abs(got - stored) > 0) <= 2
+        assert_cached(result[1], table, stored)
 
     return (new, pages, table, np.array(lengths, np.int32)), verify
 
@@ -86,11 +90,45 @@ def slow(*values):
         slow(2, 1, 96, np.float16, np.float16, {"adds_one": False}, {}),
         slow(2, 1, 256, BF16, E4M3, {"terms": 2, "adds_one": True}, {"scale": 0.1}),
         slow(2, 1, 64, BF16, BF16, {"rotated": 0.75}, {}),
+        slow(6, 1, 256, BF16, BF16, {"rotated": 0.25, "adds_one": True}, {}),
+        slow(2, 1, 96, BF16, E4M3, {"rotated": 2 / 3}, {}),
     ],
 )
 def test_ragged_step(check, heads, kv_heads, size, dtype, cache_dtype, recipe, options):
     arguments, verify = case([1, 0, 64, 65, 100, 128], heads, kv_heads, size, dtype, cache_dtype, recipe, options)
     check(functools.partial(decode_step, **options), arguments, verify)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "cache_dtype", "recipe", "is_causal"),
+    [
+        (4, 2, 128, E4M3, {"terms": 2, "adds_one": False}, True),
+        slow(9, 1, 256, BF16, {"rotated": 0.25}, True),
+        slow(2, 1, 32, BF16, {}, False),
+    ],
+)
+def test_a_round_of_drafts(check, heads, kv_heads, size, cache_dtype, recipe, is_causal):
+    """One crosses into a new page, and the other ends in padding, which must leave the cache as it is."""
+    rng, positions = np.random.default_rng(0), np.int32([[63, 64, 65], [5, 6, -1]])
+    new, q, *new_kv = random_heads(rng, positions.size, heads, kv_heads, size, BF16, **recipe)
+    rotation = Rotation(*(each.reshape(2, 3, 1, -1) for each in new.rotation))
+    new = dataclasses.replace(new, terms=new.terms.reshape(len(new.terms), 2, 3, -1, size), rotation=rotation)
+    kv, table = rng.normal(size=(2, 2, 128, kv_heads, size)).astype(np.float32), np.int32([[3, 0], [1, 2]])
+    pages = write_kv(init_kv_pages(4, kv_heads, size, cache_dtype), *kv, table, np.tile(np.arange(128), (2, 1)))
+    rows, tokens = np.nonzero(positions >= 0)
+    kv[:, rows, positions[rows, tokens]] = np.array(new_kv)[:, :5]
+    k, v = stored = kv.astype(cache_dtype).astype(np.float64)
+    last = positions if is_causal else np.int32([[65, 65, 65], [6, 6, -1]])
+    want = [softmax_attention(q[i], k[i // 3, :end], v[i // 3, :end]) for i, end in enumerate(last.ravel() + 1)]
+
+    def verify(result):
+        assert_close(result[0].reshape(q.shape), np.array(want))
+        assert_cached(result[1], table, stored)
+
+    def step(heads, pages, places, *, backend):
+        return attend(heads, pages, places, Scoring.of(size), backend)
+
+    check(step, (new, pages, Places(positions, table, horizons=None if is_causal else last)), verify)
 
 
 def test_blocks_that_follow_one_another_take_three_stages(check):

@@ -37,6 +37,7 @@ from pallas_kernels.attention.pages import PAGE_SIZE, KVFormat, KVPages
 from pallas_kernels.attention.places import Places
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm80 import new_heads
+from pallas_kernels.attention.sm80.caching import cache_heads
 from pallas_kernels.attention.sm80.merge import FEW_SPLITS, merge_decoded, with_sink
 from pallas_kernels.attention.sm80.wide import for_pieces, is_wide, piece_width, pieces
 from pallas_kernels.gpu import mma, mosaic, streaming
@@ -73,15 +74,19 @@ def decode_attention(
 
 def decode_step(
     heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target
-) -> tuple[Float[Array, "B 1 heads D"], KVPages]:
-    """The kernel also works out the new tokens' heads, and caches them."""
+) -> tuple[Float[Array, "B T heads D"], KVPages]:
+    """The kernel also works out a lone new token's heads, and caches them. For a few, `cache_heads` does that first."""
     last_read = heads.query_heads + -(heads.query_heads // heads.kv_heads) % 8  # each group is read in eights
     terms = pad_to(heads.terms, (max(last_read, heads.terms.shape[3]), heads.size))
-    heads, sinks, lengths = dataclasses.replace(heads, terms=terms, sinks=None), heads.sinks, places.positions[:, 0] + 1
-    means, log_weights, pages = attend_shares(heads, pages, places.table, lengths, sinks, scoring, target)
-    if log_weights is None:
-        return means.reshape(len(means), 1, -1, heads.size), pages
-    return merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)[:, None], pages
+    q: Any
+    q, (batch, tokens) = dataclasses.replace(heads, terms=terms, sinks=None), places.positions.shape
+    if tokens > 1 or places.horizons is not None:
+        q, pages = cache_heads(q, pages, places, _operand_dtype(heads.dtype, pages))
+        q = lax.collapse(q, 0, 2)
+    means, log_weights, pages = attend_shares(q, pages, *places.one_by_one(), heads.sinks, scoring, target)
+    if log_weights is not None:
+        means = merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)
+    return means.reshape(batch, tokens, -1, heads.size), pages
 
 
 def _operand_dtype(dtype: jnp.dtype, pages: KVPages) -> jnp.dtype:
@@ -169,7 +174,7 @@ def attend_shares(
         k_scale, v_scale = (1.0 if scale is None else scale for scale in scales)
         length = cached = jnp.clip(full_length, 0, capacity)
         if writes:
-            loaded, is_new = new_heads.load(q_gmem, b, h, group), (full_length > 0) & (full_length <= capacity)
+            loaded, is_new = new_heads.load(q_gmem, b, 0, h, group), (full_length > 0) & (full_length <= capacity)
             cached, adds_new = length - is_new.astype(jnp.int32), is_new & (part == splits - 1)
         elif target.has_tma:
             plgpu.copy_gmem_to_smem(q_gmem.at[b, g], q_smem, q_ready)
