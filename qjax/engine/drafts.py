@@ -24,8 +24,8 @@ _LEAST_GAIN = 1.05
 _MEMORY = 0.7
 # Drafts are tried again once the text's last so many tokens have stood before, or else after so many tokens.
 _LEAST_MATCH, _LEAST_REST = 4, 16
-# Both grow by this factor after a try that gained fewer tokens than this.
-_BACKING_OFF, _WORTH_A_TRY = 4, 8
+# They grow by these factors with each try in a row that gained fewer tokens than it is worth.
+_MATCH_GROWTH, _REST_GROWTH, _WORTH_A_TRY = 4, 8, 8
 # A try ends after so many rounds, if none of them has gained a token.
 _LONGEST_IN_VAIN = 4
 
@@ -44,7 +44,7 @@ class Outlook:
     misses: float = 0.0
     gained: int = 0
     rounds: int = 0
-    patience: int = 1
+    failures: int = 0
     resting_since: int | None = -_LEAST_REST
     _text: bytearray = dataclasses.field(default_factory=bytearray)
 
@@ -58,9 +58,12 @@ class Outlook:
         if self.resting_since is not None:
             if by_match:
                 text = self._tokens()
-                is_due = text.rfind(text[-4 * _LEAST_MATCH * min(self.patience, 16) :], 0, len(text) - 4) >= 0
+                is_due = (
+                    text.rfind(text[-4 * _LEAST_MATCH * _MATCH_GROWTH ** min(self.failures, 2) :], 0, len(text) - 4)
+                    >= 0
+                )
             else:
-                is_due = len(self.request.token_ids) - self.resting_since >= _LEAST_REST * self.patience
+                is_due = len(self.request.token_ids) - self.resting_since >= _LEAST_REST * _REST_GROWTH**self.failures
             if not is_due:
                 return 0.0
             self.hits, self.misses = 4.0, 1.0
@@ -68,7 +71,7 @@ class Outlook:
 
     def rest(self) -> None:
         if self.resting_since is None:
-            self.patience = 1 if self.gained >= _WORTH_A_TRY else self.patience * _BACKING_OFF
+            self.failures = 0 if self.gained >= _WORTH_A_TRY else self.failures + 1
             self.gained, self.rounds, self.resting_since = 0, 0, len(self.request.token_ids)
 
     def latest(self, count: int) -> Int32[np.ndarray, " at_most_count"]:
@@ -123,7 +126,10 @@ class Drafting:
             tokens = sum(chance**index for chance in chances for index in range(shape.drafts + 1))
             return tokens / len(chances) / self.costs[shape]
 
-        if gain(best := max((shape for shape in self.costs if shape.tokens == batch), key=gain)) >= _LEAST_GAIN:
+        shapes = [shape for shape in self.costs if shape.tokens == batch]
+        if gain(best := max(shapes, key=gain)) >= _LEAST_GAIN:
+            if not self.by_match and all(each.failures and not each.gained for each in outlooks):
+                best = shapes[0]  # Nothing speaks for this try, so it is the cheapest.
             return best if self.is_ready(best, [each.request for each in outlooks]) else None
         for each in outlooks:
             each.rest()

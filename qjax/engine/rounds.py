@@ -34,6 +34,8 @@ def run(
     step: Step, weights: Weights, state: State, rows: Rows, lanes: Lanes, bias: Float32[Array, "S V"], words: Array
 ) -> tuple[State, Rows, Lanes, Report]:
     inputs = steps.inputs_of(words, step)
+    # The host may not have read the last tokens yet.
+    lanes = lanes[0].at[:, -1].set(rows[0].at[steps.fields(inputs["settings"])["row"]].get(mode="clip")), lanes[1]
     (rows, lanes, report), state = _rounds(
         steps.model_of(step, weights, inputs), bias, inputs, rows, lanes, state, step=step
     )

@@ -233,18 +233,23 @@ class Scheduler:
         return Work(shape, singles if shape.steps == 1 else [self._span(slot, shape.steps) for slot in decoding])
 
     def _with_drafts(self, plain: Work, drafting: Drafting, all_read: bool) -> Work | None:
-        """Only the device knows where rounds end. So anything else that follows them, or leads to them, waits."""
-        slots, shape = [span.slot for span in plain.singles], None
+        """Only the device knows where rounds end, so anything else that follows them waits.
+
+        Rounds that look for a match wait for plain steps too, since the host hands them the text.
+        """
+        slots, shape, unread = [span.slot for span in plain.singles], None, None if all_read else self._last
+        outlooks = [slot.outlook for slot in slots]
         if not plain.chunks and all(slot.request.samples_alone for slot in slots):
-            shape = drafting.shape_for([slot.outlook for slot in slots])
-        if not all_read and self._last is not None and (shape is not None or self._last.shape.drafts):
-            are_same = [span.slot for span in self._last.singles] == slots
-            may_follow = are_same and self._last.shape.drafts and drafting.goes_on([slot.outlook for slot in slots])
-            if shape is None or not may_follow:
+            shape = drafting.shape_for(outlooks)
+        if unread is not None and unread.shape.drafts:
+            if shape is None or [span.slot for span in unread.singles] != slots or not drafting.goes_on(outlooks):
                 return None
+        elif unread is not None and shape is not None and drafting.by_match:
+            return None
         if shape is None:
             return plain
-        return Work(shape, [self._span(slot, shape.steps * (shape.drafts + 1)) for slot in slots], (), not all_read)
+        spans = [self._span(slot, shape.steps * (shape.drafts + 1)) for slot in slots]
+        return Work(shape, spans, (), follows=unread is not None and unread.shape.drafts > 0)
 
     def _a_prompt_is_stuck(self) -> bool:
         """Windowed pages are taken as a prompt goes along. Each that has read its last chunk takes its next one now."""

@@ -75,8 +75,8 @@ def test_text_that_repeats_nothing_is_never_drafted(for_ngrams):
 def test_drafts_that_are_never_accepted_are_soon_given_up(for_ngrams):
     teasing = [token for index in range(200) for token in (1, 2, 3, 4, 10 + index)]
     assert 1 < extra_cost(for_ngrams, teasing, 0) < 1.01
-    trained = Drafting({Shape(1, 1, steps=4, drafts=3): 1.45}, by_match=False)
-    assert 1 < extra_cost(trained, list(range(512)), 0) < 1.012
+    trained = Drafting({Shape(1, 1, steps=4, drafts=drafts): 1 + 0.15 * drafts for drafts in (1, 3)}, by_match=False)
+    assert extra_cost(trained, list(range(512)), 0) == pytest.approx(1 + 4 * (0.45 + 0.15) / 512)
 
 
 def test_drafts_that_are_accepted_go_on_at_full_length(for_ngrams):
