@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from checkpoints_convert import GenerationDefaults
 from qjax import checks
+from qjax.drafting.chains import Mtp
 from qjax.engine.adapters import Adapters
 from qjax.engine.engine import Engine
 from qjax.engine.hosts import spans_processes
@@ -267,7 +268,9 @@ class LLM:
             format: "hf" writes a Hugging Face folder for other programs too, with compressed-tensors' layers.
             dequantize: Writes floats of the model's dtype in place of packed weights.
         """
-        saving.save(saving.destination(folder, format), self.model, self._tokenizer, self._defaults, format, dequantize)
+        path, drafter = saving.destination(folder, format), self.engine.runner.programs.drafter
+        head = drafter if isinstance(drafter, Mtp) else None
+        saving.save(path, self.model, self._tokenizer, self._defaults, format, dequantize, head)
 
     def close(self) -> None:
         """Lets go of the weights and the cache."""

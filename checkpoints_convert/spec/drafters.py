@@ -49,7 +49,9 @@ class MtpConfig(DrafterConfig):
     """A multi-token prediction head: one more layer of its model."""
 
     @classmethod
-    def of(cls, target: ModelConfig, names: dict[str, str], first_layer: int = 0) -> DrafterConfig:
+    def of(cls, target: ModelConfig, names: dict[str, str] | None = None, first_layer: int = 0) -> DrafterConfig:
+        """Without `names`, its own tensors are called by their roles."""
+        names = names or {role: role for role in ("draft.token_norm", "draft.hidden_norm", "draft.join")}
         layer = next((each for each in target.layers[::-1] if not isinstance(each.mixer, Delta)), target.layers[-1])
         own = {"taps": (len(target.layers),), "target_width": target.hidden_size, "first_layer": first_layer}
         return cls.around(target, names, layers=(layer,), usual_count=3, **own)

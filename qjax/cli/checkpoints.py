@@ -38,7 +38,7 @@ def convert(
 
     path = destination(folder, format)  # refuse before anything is downloaded
     # Nothing runs, so no kernel needs its layout.
-    options: dict[str, Any] = load.given() | {"max_num_seqs": 1, "backend": "xla", "draft": None}
+    options: dict[str, Any] = load.given() | {"max_num_seqs": 1, "backend": "xla"}
     with _merged(source, options) if "adapter" in options else qjax.load(source, **options) as llm:
         llm.save(path, format=format, dequantize=dequantize)
         is_as_loaded = format == "qjax" and not dequantize
@@ -58,10 +58,8 @@ def _merged(source: str, options: dict[str, Any]) -> "qjax.LLM":
 
     ModelOptions(quantization=options.get("quantization"))  # refuse before anything is downloaded
     first = {name: options.pop(name) for name in ("revision", "tokenizer", "adapter") if name in options}
-    both = {
-        name: options[name] for name in ("dtype", "max_num_seqs", "backend", "draft", "progress") if name in options
-    }
-    with qjax.load(source, **first, **both) as base:
-        generation = load_checkpoint(source, revision=first.get("revision")).generation
-        checkpoint = dataclasses.replace(merged_checkpoint(base.model), generation=generation)
+    both = {name: options[name] for name in ("dtype", "max_num_seqs", "backend", "progress") if name in options}
+    with qjax.load(source, **first, **both, draft=None) as base:
+        stored, merged = load_checkpoint(source, revision=first.get("revision")), merged_checkpoint(base.model)
+        checkpoint = dataclasses.replace(merged, generation=stored.generation, open_head=stored.open_head)
         return from_checkpoint(checkpoint, base.tokenizer, **options)

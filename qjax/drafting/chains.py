@@ -52,6 +52,7 @@ class Mtp(_Caching):
         self.token_norm = nnx.data(load.norm("draft.token_norm"))
         self.hidden_norm = nnx.data(load.norm("draft.hidden_norm"))
         super().__init__(load, target)
+        self.origins = load.origins(self)  # It is part of its model's checkpoint, and so is saved with that.
 
     def advance(self, target: Decoder, batch: Batch, hidden: Stream, state: State) -> tuple[Sum, Stream, State]:
         x = self.joined(self.token_norm(self.embed(target, batch.token_ids, scaled=True)), self.hidden_norm(hidden))

@@ -55,7 +55,7 @@ class Programs:
         drafts: int | None = None,
     ) -> None:
         """`drafts` is the most in a round. By default the drafter says."""
-        self._drafter = drafter
+        self.drafter = drafter
         choices = () if eager else (mixer.choice(model.dtype) for mixer in model.attention.values())
         narrow = tuple(sorted({pages for choice in choices for pages in choice.lone_pages}))
         sizes = dataclasses.replace(capacity.sizes, runs=() if eager else capacity.sizes.runs, lone_pages=narrow)
@@ -86,7 +86,7 @@ class Programs:
                 model = jax.tree.map(lambda own, moved: own if _lies_as(own, moved) else moved, model, placed)
         self.model, self.placement = model, model.placement
         placed.num_tokens = model.config.vocab_size  # the engine is told that at run time
-        self._pair = pairing.paired(placed, self._drafter)
+        self._pair = pairing.paired(placed, self.drafter)
         self.weights, self._structure = jax.tree.flatten(self._pair)
         # Kept for each form of model, so that switching between a base and its adapter compiles each only once.
         self._jobs = self._forms.setdefault((self._structure, tuple(map(_type_of, self.weights))), {})
@@ -122,7 +122,7 @@ class Programs:
         if shape not in self._steps:
             tables = min(shape.tokens, self.capacity.max_num_seqs), len(self.capacity.pages), shape.pages or self.width
             choosing = shape.tokens if shape.chooses else self._logit_rows
-            looks_ahead = self._drafter is not None and self._drafter.looks_ahead
+            looks_ahead = self.drafter is not None and self.drafter.looks_ahead
             self._steps[shape] = steps.Step(self._structure, shape, *tables, choosing, self.choice(0), looks_ahead)
         return self._steps[shape]
 
@@ -162,8 +162,8 @@ class Programs:
         return _zeros(bank_types(self.model, room))
 
     def lane_types(self, shape: Shape) -> tuple[jax.ShapeDtypeStruct, ...]:
-        assert self._drafter is not None
-        history = min(self.capacity.max_model_len, LONGEST_HISTORY) if self._drafter.reads_tokens else 1
+        assert self.drafter is not None
+        history = min(self.capacity.max_model_len, LONGEST_HISTORY) if self.drafter.reads_tokens else 1
         sizes = (shape.tokens, history), (shape.tokens,)
         return tuple(jax.ShapeDtypeStruct(each, np.int32, sharding=self.placement) for each in sizes)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from flax import nnx
@@ -47,11 +47,19 @@ class Origin:
         dtypes = tuple(grid.values.dtype for grid in weight.scale)
         return cls(tensor, source, stored.sparsity, weight.scheme, blocks, weight.nbytes, dtypes)
 
-    def holder(self, model: nnx.Module) -> Any:
+    def holder(self, model: object) -> Any:
         def enter(node: Any, key: str | int) -> Any:
             return node[key] if isinstance(key, int) else getattr(node, key)
 
         return functools.reduce(enter, self.place, model)
+
+
+class Loaded(Protocol):
+    """A module that knows where each of its checkpoint's tensors lies."""
+
+    config: Any
+    dtype: np.dtype
+    origins: tuple[Origin, ...]
 
 
 def places_in(node: object, place: Place = ()) -> Iterator[tuple[int, Place]]:

@@ -14,14 +14,14 @@ from qjax.model.decoder import Decoder
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import PerDevice, every_part, on_host
 from qjax.model.mlps.experts import StackedLinear
-from qjax.model.origins import Origin
+from qjax.model.origins import Loaded, Origin
 from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.model.sharding import Shard
 
 _canonical = jax.jit(QuantizedArray.canonical)
 
 
-def unfused_tensors(model: Decoder) -> dict[str, StoredTensor]:
+def unfused_tensors(model: Loaded) -> dict[str, StoredTensor]:
     """Every parameter by its full name. Each comes to the host only when it is read."""
     tensors = {}
     for origin in model.origins:
@@ -48,7 +48,7 @@ def without_codes(model: Decoder) -> Decoder:
     return jax.tree.map_with_path(copy, model)
 
 
-def input_schemes(model: Decoder) -> dict[str, InputQuantizer]:
+def input_schemes(model: Loaded) -> dict[str, InputQuantizer]:
     found = {each.tensor.path: _inputs(each.holder(model), each) for each in model.origins if each.tensor.multiplies}
     return {path: inputs for path, inputs in found.items() if inputs is not None}
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from checkpoints_convert import Checkpoint, StoredTensor
 from pallas_kernels import QuantizedArray
-from qjax.model import Decoder
 from qjax.model.mesh import on_host, outside_any_mesh
+from qjax.model.origins import Loaded
 from qjax.model.projections import Adapter
 
 Stored = TypeVar("Stored", bound=Checkpoint)
 
 
-def as_floats(checkpoint: Stored, model: Decoder, adapters: Mapping[str, Adapter]) -> Stored:
+def as_floats(checkpoint: Stored, model: Loaded, adapters: Mapping[str, Adapter]) -> Stored:
     """`checkpoint` is the model's own. What changes takes the model's dtype, when it is read. No input is rounded."""
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     if config.tie_word_embeddings and config.head.path in adapters:  # the embeddings stay as they are

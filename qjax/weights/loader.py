@@ -25,7 +25,6 @@ from pallas_kernels import (
     explain_linear,
     namespace,
 )
-from qjax.model.decoder import Decoder
 from qjax.model.head_parallel import HeadParallel
 from qjax.model.linear import QuantizedLinear, Weight
 from qjax.model.mesh import Devices
@@ -150,13 +149,14 @@ class WeightLoader:
         places = dict(places_in(module))
         return {tensor: places[id(holder)] for tensor, holder in self._holders.items() if id(holder) in places}
 
-    def origins(self, model: Decoder, kept: Iterable[Origin] = ()) -> tuple[Origin, ...]:
+    def origins(self, model: object, kept: Iterable[Origin] = ()) -> tuple[Origin, ...]:
         """`kept` are those of an earlier model, with which this one shares all that has not been loaded again."""
         held = {each.tensor: each for each in kept if each.tensor not in self._origins}
         held |= {each: dataclasses.replace(self._origins[each], place=at) for each, at in self.places(model).items()}
-        if lost := [tensor.path for tensor in self._tensors.values() if tensor not in held]:
+        stored = [each for each in self._tensors.values() if self.config.weight_name(each) in self.checkpoint.tensors]
+        if lost := [tensor.path for tensor in stored if tensor not in held]:
             raise UnsupportedError(f"qjax has no place for {some_of(lost)} in a model of this kind")
-        return tuple(held[each] for each in self._tensors.values())
+        return tuple(held[each] for each in self._tensors.values() if each in held)
 
     def norm(self, role: str, eps: float | None = None) -> Norm:
         norms = self.config.norms_of(self[role])

@@ -1,7 +1,9 @@
 """A loaded model as a saved folder."""
 
 import dataclasses
+import functools
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,7 @@ from checkpoints_convert import (
 from qjax import checks
 from qjax.model import Decoder
 from qjax.model.mesh import outside_any_mesh
+from qjax.model.origins import Loaded
 from qjax.weights.adapters import adapters_of
 from qjax.weights.export import input_schemes, kv_scales, unfused_tensors
 from qjax.weights.floats import as_floats
@@ -67,7 +70,9 @@ def save(
     defaults: GenerationDefaults,
     format: str = "qjax",
     dequantize: bool = False,
+    head: Loaded | None = None,
 ) -> None:
+    """`head` is the model's own, for drafting."""
     dequantize = checks.flag("dequantize", dequantize)
     if model.mesh is not None and model.mesh.is_multi_process:
         raise ValueError("A model that spans hosts cannot be saved. Convert it on one host: any mesh loads the result.")
@@ -77,14 +82,18 @@ def save(
             "it into the weights: with llm.model = qjax.lora.merge(llm.model), or qjax convert --adapter."
         )
     refuse_nan(model, "model")
+    refuse_nan(head, "model's head for drafting")
     checkpoint = dataclasses.replace(_checkpoint_of(model), generation=defaults)
     if dequantize:
         checkpoint = dataclasses.replace(as_floats(checkpoint, model, {}), kv_scales=None)
     if format == "qjax":
-        write_checkpoint(folder, checkpoint, tokenizer)
+        open_head = None if head is None else functools.partial(_checkpoint_of_head, head, dequantize)
+        write_checkpoint(folder, dataclasses.replace(checkpoint, open_head=open_head), tokenizer)
     else:
         config = dataclasses.replace(checkpoint.config, dtype=model.config.dtype or model.dtype.name)
         write_hf_folder(folder, dataclasses.replace(checkpoint, config=config), tokenizer)
+        if head is not None:
+            warnings.warn(f"{folder} has no head for drafting, since only format='qjax' stores one.", stacklevel=4)
 
 
 def merged_checkpoint(model: Decoder) -> SavedCheckpoint:
@@ -105,6 +114,11 @@ def with_saved_options(options: ModelOptions, checkpoint: Checkpoint) -> ModelOp
 def _checkpoint_of(model: Decoder) -> SavedCheckpoint:
     tensors, inputs = unfused_tensors(model), input_schemes(model)
     return SavedCheckpoint(model.config, tensors, inputs, _kv_scales(model), options=_options(model))
+
+
+def _checkpoint_of_head(head: Loaded, dequantize: bool) -> Checkpoint:
+    checkpoint = Checkpoint(head.config, unfused_tensors(head), input_schemes(head))
+    return as_floats(checkpoint, head, {}) if dequantize else checkpoint
 
 
 def _kv_scales(model: Decoder) -> KVScales | None:

@@ -10,7 +10,7 @@ import numpy as np
 from checkpoints_convert.checkpoint import Checkpoint, StoredTensor
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import ARCHITECTURES, completed, read_gguf_config
-from checkpoints_convert.families.common.family import GGUF_NAMES, Architecture, Order
+from checkpoints_convert.families.common.family import Architecture, Order
 from checkpoints_convert.files.gguf_container import Header, map_tensors, read_header
 from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
 from checkpoints_convert.files.weight_file import WeightFile
@@ -46,7 +46,7 @@ def read_checkpoint(parts: list[WeightFile]) -> Checkpoint:
 
 def _own_head(pool: TensorPool, model: ModelConfig) -> Checkpoint:
     """The block after the model's, read as if it had a file of its own."""
-    prefix, names = f"blk.{len(model.layers)}.", {role: role for role in GGUF_NAMES if role.startswith("draft.")}
+    prefix = f"blk.{len(model.layers)}."
 
     def alone(name: str) -> RawTensor:
         own = name.removeprefix(prefix).replace("shared_head_norm", "output_norm")
@@ -55,7 +55,7 @@ def _own_head(pool: TensorPool, model: ModelConfig) -> Checkpoint:
         )
 
     own_pool = TensorPool(f"{pool.label}, in {prefix}", (alone(name) for name in pool.names if name.startswith(prefix)))
-    config = MtpConfig.of(model, names)
+    config = MtpConfig.of(model)
     return Checkpoint(config, dict(entry for tensor in tensors(config) for entry in _take(own_pool, tensor, config)))
 
 

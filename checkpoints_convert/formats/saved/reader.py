@@ -16,13 +16,15 @@ from checkpoints_convert.formats.saved.folder import open_data, read_manifest
 from checkpoints_convert.formats.saved.migration import read_flat_config
 from checkpoints_convert.formats.saved.schemes import read_inputs
 from checkpoints_convert.formats.saved.tensors import FLOAT_DTYPES, read_tensor
-from checkpoints_convert.spec import ModelConfig, tensors
+from checkpoints_convert.spec import ModelConfig, MtpConfig, tensors
 from checkpoints_convert.tokenizers import hf as hf_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 TOKENIZER_FOLDER = "tokenizer"
+# Starts the names of a drafting head's arrays.
+HEAD_PREFIX = "head."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +48,17 @@ def from_manifest(manifest: Settings, data: Repository) -> SavedCheckpoint:
     with manifest.blamed():
         config = read_config(manifest) if manifest.count("version") >= 3 else read_flat_config(manifest)
     arrays = ArrayReader(manifest.section("arrays"), data)
-    stored = _read_tensors(manifest.section("tensors"), config, arrays)
+    model, head = _read_weights(manifest, config, arrays), None
+    if entry := manifest.section("head"):
+        head = _read_weights(entry, MtpConfig.of(config), arrays, HEAD_PREFIX)
     arrays.check_all_claimed()
 
-    inputs, options = manifest.section("inputs"), manifest.section("options")
-    linears = {each.path: each for each in (*tensors(config), config.head) if each.multiplies}
-    if strays := inputs.values.keys() - linears.keys():
-        raise CheckpointError(f"{MANIFEST} has inputs for {some_of(strays)}, which are not linear layers of the model")
+    options = manifest.section("options")
     return SavedCheckpoint(
         config=config,
-        tensors=stored,
-        input_schemes={
-            path: read_inputs(inputs.section(path), linears[path].experts if linears[path].kind == "experts" else None)
-            for path in inputs.values
-        },
+        tensors=model.tensors,
+        input_schemes=model.input_schemes,
+        open_head=None if head is None else lambda: head,
         kv_scales=read_kv_scales(manifest.section("kv_scales"), config),
         generation=read_generation(manifest.section("generation")),
         options={
@@ -79,14 +78,26 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
     return hf_tokenizer.read_tokenizer(Repository(data.label, names, lambda name: data.locate(prefix + name)))
 
 
-def _read_tensors(entries: Settings, config: ModelConfig, arrays: ArrayReader) -> dict[str, StoredTensor]:
+def _read_weights(section: Settings, config: ModelConfig, arrays: ArrayReader, prefix: str = "") -> Checkpoint:
+    stored, inputs = _read_tensors(section.section("tensors"), config, arrays, prefix), section.section("inputs")
+    linears = {each.path: each for each in (*tensors(config), config.head) if each.multiplies}
+    if strays := inputs.values.keys() - linears.keys():
+        raise CheckpointError(f"{MANIFEST} has inputs for {some_of(strays)}, which are not linear layers of the model")
+    schemes = {
+        path: read_inputs(inputs.section(path), linears[path].experts if linears[path].kind == "experts" else None)
+        for path in inputs.values
+    }
+    return Checkpoint(config, stored, schemes)
+
+
+def _read_tensors(entries: Settings, config: ModelConfig, arrays: ArrayReader, prefix: str) -> dict[str, StoredTensor]:
     shapes: dict[str, tuple[int, ...]] = {f"{config.head.path}.bias": (config.vocab_size,)}
     for tensor in tensors(config):
         if (name := tensor.name) not in entries:
-            raise CheckpointError(f"{MANIFEST} lists no tensor {name}, which its config calls for")
+            raise CheckpointError(f"{MANIFEST} lists no tensor {prefix}{name}, which its config calls for")
         shapes[name] = tensor.shape
         if tensor.biased or tensor.kind in ("linear", "norm"):
             shapes[f"{tensor.path}.bias"] = tensor.shape[:1]
     if strays := entries.values.keys() - shapes.keys():
         raise CheckpointError(f"{MANIFEST} lists tensors that its config has no place for: {some_of(strays)}")
-    return {name: read_tensor(name, entries.section(name), shapes[name], arrays) for name in entries.values}
+    return {name: read_tensor(prefix + name, entries.section(name), shapes[name], arrays) for name in entries.values}

@@ -1,5 +1,6 @@
 """Exactness would hide a wrong drafter, so each one's own logits are compared with its trainer's."""
 
+import dataclasses
 import json
 
 import jax
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from checkpoints_convert import CheckpointError, load_checkpoint
+import checkpoints_convert
+from checkpoints_convert import CheckpointError, load_checkpoint, random_checkpoint, spec
 from qjax.drafting import pairing
 from qjax.drafting.chains import Mtp
 from qjax.drafting.drafter import Round
@@ -16,6 +18,7 @@ from qjax.drafting.ngram import NGram
 from qjax.drafting.sources import open_drafter
 from qjax.engine.capacity import Capacity
 from qjax.engine.programs import Programs
+from qjax.loading import from_checkpoint
 from qjax.model.batch import Batch
 from qjax.model.mesh import on_each_device
 from qjax.weights import ModelOptions, build_model, outline_model
@@ -82,6 +85,38 @@ def test_on_two_devices(name, tmp_path):
 
 def test_a_head_in_a_gguf_file():
     assert_as_trained(pair_of(DATA / "qwen3_5.gguf", "auto"), "qwen3_5")
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [("deepseek", 1), pytest.param("qwen3_5", 2, marks=[needs_devices, pytest.mark.slow])],
+)
+def test_a_save_keeps_the_head(tmp_path, name, devices):
+    source = load_checkpoint(write_target(tmp_path / "source", CASES[name]))
+    with from_checkpoint(source, None, dtype="float32", tensor_parallel_size=devices) as llm:
+        llm.save(tmp_path / "saved")
+    assert_as_trained(pair_of(tmp_path / "saved", "auto"), name)
+
+
+def test_a_saved_head_still_opens():
+    assert_as_trained(pair_of(DATA.parents[2] / "data" / "saved-v3" / "qwen3_5-head", "auto"), "qwen3_5")
+
+
+def test_a_packed_head_is_saved_as_its_model_is(tmp_path):
+    model = random_checkpoint(checkpoints_convert.read_config(CASES["qwen3_5"].target | {"hidden_size": 128}), "fp8")
+    head = random_checkpoint(spec.MtpConfig.of(model.config), "fp8")
+    with from_checkpoint(dataclasses.replace(model, open_head=lambda: head), None, dtype="float32") as llm:
+        llm.save(tmp_path / "packed")
+        llm.save(tmp_path / "floats", dequantize=True)
+        with pytest.warns(UserWarning, match="has no head for drafting"):
+            llm.save(tmp_path / "hf", format="hf", dequantize=True)
+    packed, floats = (load_checkpoint(tmp_path / name).open_head() for name in ("packed", "floats"))
+    assert packed.input_schemes.keys() == head.input_schemes.keys()
+    assert head.input_schemes and not floats.input_schemes
+    name = "model.layers.0.mlp.down_proj.weight"
+    want = head.tensors[name].read().dequantize()
+    np.testing.assert_array_equal(packed.tensors[name].read().dequantize(), want)
+    np.testing.assert_array_equal(floats.tensors[name].read(), want)
 
 
 def rewritten(name, folder, change, rename=lambda name: name):
