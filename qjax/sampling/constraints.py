@@ -108,12 +108,15 @@ class GrammarConstraint:
         if len(batch) > 1:
             masks = np.empty((len(batch), self._compiler.mask_words), np.int32)
             fill_next_token_bitmask_par(self._compiler.threads, [(c._matcher, i) for i, c in enumerate(batch)], masks)
-            for each, mask in zip(batch, masks.view(np.uint32), strict=True):
-                each._ready = mask[: each._num_words]
+            own = masks.view(np.uint32)[:, : self._num_words]
+            for each, mask, largest in zip(batch, own, own.max(axis=1).tolist(), strict=True):
+                each._ready = mask if largest and not each._matcher.is_error() else None
 
     def allowed(self) -> UInt32[np.ndarray, " words"]:
-        mask, self._ready = self._mask() if self._ready is None else self._ready, None
-        if self._matcher.is_error() or not mask.any():
+        if self._ready is not None:
+            return self._ready
+        mask = self._mask()
+        if self._matcher.is_error() or not mask.max():
             self._recover()
             mask = self._mask()
             self._raise_if_lost()
