@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -14,6 +15,8 @@ from pallas_kernels.arrays.basics import pad_to, sum_terms
 
 # Each term comes from one share of the K before.
 Terms = Float[Array, "terms *tokens N"]
+# For up to so many tokens, the single-token kernel multiplies a few floats sooner than XLA and cuBLAS do.
+MOST_SINGLE_TOKENS = 16
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -110,6 +113,10 @@ class Sum:
     def without_residual(self) -> "Sum":
         """The same value, from terms alone."""
         return self if self.residual is None else dataclasses.replace(self, terms=self.total()[None], residual=None)
+
+    def for_several_products(self) -> "Sum":
+        """The same value. A few tokens' kernels each work it out, and for more that is done once."""
+        return self.without_residual() if math.prod(self.tokens) <= MOST_SINGLE_TOKENS else Sum.of(self.value())
 
     def typed_like(self, other: "Sum") -> "Sum":
         """The same total in leaves like those of `other`, so that code which takes both is traced once."""

@@ -28,8 +28,8 @@ from pallas_kernels.linear.sm90.byte_layout import ByteLayout
 from pallas_kernels.linear.vector import api as vector
 from pallas_kernels.target import Target
 
-# Up to so many tiles of one row each take the single-token kernel, which leaves each a few multiprocessors.
-MOST_VECTOR_TILES = 16
+# Up to so many tiles of one row each take the single-token kernel, if each has a multiprocessor.
+MOST_VECTOR_TILES = 128
 
 
 class Experts(NamedTuple):
@@ -58,7 +58,7 @@ def route_experts(
         experts = [TileExperts(dispatch.tile_experts, each.stacking) for each in stacks]
         operands = [vector.Operand(each.weight, each.inputs, own) for each, own in zip(stacks, experts, strict=True)]
         for watch in (each.watch for each in stacks if each.watch is not None):
-            watch(jnp.broadcast_to(rows.value(), (len(dispatch.row_tokens), rows.width)), dispatch)
+            watch(_repeated(rows, len(dispatch.row_tokens)), dispatch)
         y = through_stacks(rows, operands, target)
         if all(each.bias is None for each in stacks):
             return y
@@ -67,16 +67,16 @@ def route_experts(
         return Sum.of(y.total() + added, x.dtype)
 
     x = x.reshaped((len(chosen),))
-    rows = x if len(chosen) == 1 else Sum.of(dispatch.spread(x.value()))
+    rows = x if dispatch.is_in_order else Sum.of(dispatch.spread(x.value()))
     return dispatch.combine(through(gate(through(rows, expand)), [contract]).total(), weights)
 
 
 def through_stacks(rows: Sum, stacks: Sequence[Any], target: Target) -> Sum:
-    """Tiles of `rows`, or one row for all tiles, times each `Operand`, side by side."""
+    """Tiles of `rows`, or one row for each equal run of tiles, times each `Operand`, side by side."""
     tiles = len(stacks[0].experts.experts)
 
     def in_tiles(rows: Sum, stacks: Any) -> Float[Array, "rows N"]:
-        x = jnp.broadcast_to(rows.value(), (max(tiles, *rows.tokens), rows.width))
+        x = _repeated(rows, max(tiles, *rows.tokens))
         return jnp.hstack([grouped_matmul(x, w, own.experts, own.stacking, r, target=target) for w, r, own in stacks])
 
     def in_one_kernel(rows: Sum, stacks: Any) -> Terms:
@@ -86,11 +86,17 @@ def through_stacks(rows: Sum, stacks: Sequence[Any], target: Target) -> Sum:
         shape = jax.eval_shape(in_one_kernel, rows, stacks).shape
         return pad_to(in_tiles(rows, stacks)[None].astype(jnp.float32), shape)
 
-    is_few = rows.tokens[0] <= tiles <= MOST_VECTOR_TILES and "experts" not in target.failed
+    is_few = (
+        rows.tokens[0] <= tiles <= min(MOST_VECTOR_TILES, target.multiprocessors) and "experts" not in target.failed
+    )
     if is_few and isinstance(stacks[0].weight, QuantizedArray) and vector.takes(stacks, rows.dtype, target):
         rows = rows.without_residual() if vector.works_out(rows) else Sum.of(rows.value())
         return Sum(standing_in(in_one_kernel, as_terms)(rows, stacks), rows.dtype)
     return Sum.of(in_tiles(rows, stacks))
+
+
+def _repeated(rows: Sum, count: int) -> Float[Array, "count K"]:
+    return rows.value().repeat(count // rows.tokens[0], axis=0)
 
 
 def explain_experts(w: Stack, rows_each: int, dtype: DTypeLike, target: Target) -> str | None:

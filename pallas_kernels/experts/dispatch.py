@@ -56,6 +56,11 @@ class Dispatch(NamedTuple):
         tile_experts = jnp.where(finished < experts, finished, IDLE)
         return cls(tile_experts, row_tokens, jnp.where(is_here, rows, IDLE).reshape(chosen.shape))
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether each choice is a tile of one row, just where it stands."""
+        return len(self.row_tokens) == len(self.tile_experts)
+
     def spread(self, x: Float[Array, "M K"]) -> Float[Array, "rows K"]:
         return x.at[self.row_tokens].get(mode="promise_in_bounds")
 

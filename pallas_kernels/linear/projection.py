@@ -1,6 +1,8 @@
 """A linear layer with all that its kernels can take over from its neighbours. Only `project` chooses among them."""
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from pallas_kernels.arrays.basics import pad_to, standing_in, sum_terms
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.quantizers import InputQuantizer, RowCut
 from pallas_kernels.arrays.stacks import Stacking, TileExperts
-from pallas_kernels.arrays.sums import Sum, Terms
+from pallas_kernels.arrays.sums import MOST_SINGLE_TOKENS, Sum, Terms
 from pallas_kernels.linear.api import matmul
 from pallas_kernels.linear.transforms import Matrix
 from pallas_kernels.linear.vector import api as vector
@@ -59,15 +61,16 @@ def project(
         cut: How K is cut across devices, if an input's scale covers several. The caller sums across them.
     """
     out_dtype = jnp.dtype(out_dtype or x.dtype)
+    (w, inputs, *_), *others = linears
+    if isinstance(w, QuantizedArray) and w.column_order is not None and inputs is None and not others:
+        # The kernels for a few tokens take columns only as they are stored.
+        stored = linears[0]._replace(weight=dataclasses.replace(w, column_order=None))
+        rows = Sum.of(x.value()[..., w.column_order])
+        return project(rows, [stored], target, onto=onto, out_dtype=out_dtype, cut=cut)[0], Sum.of(x.total(), x.dtype)
     if cut is None and _take_one_launch(x, [linears], target):
         (result,), stream = _in_one_launch(x, [linears], target, onto)
         return result, stream
-    has_bias = any(each.bias is not None for each in linears)
-    if (
-        cut is None
-        and not has_bias
-        and vector.streams(math.prod(x.tokens), [each.operand for each in linears], x.dtype, target)
-    ):
+    if cut is None and _are_streamed(x, linears, target):
         terms, total = _streamed(x, [each.weight for each in linears], target)
         return Sum(terms, x.dtype, None if onto is None else onto.total()), Sum.of(total, x.dtype)
     if cut is None and target.is_hopper and len(linears) == 1 and vector.rounds_rows(x, *linears[0][:2]):
@@ -83,9 +86,13 @@ def project(
 def project_each(
     x: Sum, groups: Sequence[Sequence[Linear]], target: Target, out_dtypes: Sequence[DTypeLike | None]
 ) -> tuple[list[Sum], Sum]:
-    """`project` for several groups of layers, which for a single token share a launch."""
+    """`project` for several groups of layers, which for a few tokens may share a launch."""
     if _take_one_launch(x, groups, target):
         return _in_one_launch(x, groups, target, None)
+    if _are_streamed(x, linears := [each for group in groups for each in group], target):
+        y, stream = project(x, linears, target)
+        ends = itertools.accumulate(sum(each.weight.shape[0] for each in group) for group in groups[:-1])
+        return [Sum(terms, x.dtype) for terms in jnp.split(y.terms, list(ends), axis=-1)], stream
     chooses = len(groups) == 2 and groups[1][0].chosen is not None and _take_one_launch(x, groups[1:], target)
     if chooses and x.norm is not None and vector.works_out(x) and math.prod(x.tokens) > 1:
         # The launch for each token's own weights does the norm too, which spares XLA two.
@@ -93,8 +100,10 @@ def project_each(
         value, narrow = vector.vector_matmul(x.reshaped((math.prod(x.tokens),)), own, target, with_value=True)
         y, _ = project(Sum.of(value.reshape(*x.tokens, -1)), groups[0], target, out_dtype=out_dtypes[0])
         return [y, Sum(narrow, x.dtype).reshaped(x.tokens)], x.normed(None)
-    results = [project(x, each, target, out_dtype=dtype) for each, dtype in zip(groups, out_dtypes, strict=True)]
-    return [y for y, _ in results], results[0][1]
+    y, stream = project(x, groups[0], target, out_dtype=out_dtypes[0])
+    summed = x if x.residual is None else dataclasses.replace(x, terms=stream.total()[None], residual=None)
+    later = zip(groups[1:], out_dtypes[1:], strict=True)
+    return [y, *(project(summed, each, target, out_dtype=dtype)[0] for each, dtype in later)], stream
 
 
 def _plain(
@@ -117,10 +126,18 @@ def _plain(
 
 
 def _take_one_launch(x: Sum, groups: Sequence[Sequence[Linear]], target: Target) -> bool:
-    """Several tokens do only if each has weights of its own."""
-    operands = [[each.operand for each in group] for group in groups]
-    is_few = math.prod(x.tokens) == 1 or all(each.experts for group in operands for each in group)
+    """Several tokens do only if each has weights of its own, or if a few meet nothing but floats."""
+    operands, count = [[each.operand for each in group] for group in groups], math.prod(x.tokens)
+    are_floats = not any(isinstance(each.weight, QuantizedArray) for group in operands for each in group)
+    is_few = 0 < count <= (MOST_SINGLE_TOKENS if are_floats else 1) or all(
+        each.experts for group in operands for each in group
+    )
     return is_few and all(vector.takes(each, x.dtype, target) for each in operands)
+
+
+def _are_streamed(x: Sum, linears: Sequence[Linear], target: Target) -> bool:
+    has_bias = any(each.bias is not None for each in linears)
+    return not has_bias and vector.streams(math.prod(x.tokens), [each.operand for each in linears], x.dtype, target)
 
 
 def _in_one_launch(
@@ -146,8 +163,9 @@ def _in_one_launch(
         return y if onto is None or fuses_sum else onto.plus(y.total())
 
     count = math.prod(x.tokens)
-    x = x.without_residual() if count == 1 else x
-    rows = (x if count == 1 and vector.works_out(x) else Sum.of(x.value())).reshaped((count,))
+    in_kernel = count == 1 or (count <= MOST_SINGLE_TOKENS and x.norm is not None)
+    x = x.without_residual() if in_kernel else x
+    rows = (x if in_kernel and vector.works_out(x) else Sum.of(x.value())).reshaped((count,))
     fuses_sum = onto is not None and len(groups[0]) == 1 and isinstance(groups[0][0].weight, QuantizedArray)
     added = onto.without_residual().reshaped(()).terms if onto is not None and fuses_sum else None
     operands = [[each.operand for each in group] for group in groups]

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
@@ -20,7 +19,7 @@ from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.gpu.split_k import Plan, most_tokens, sum_splits
 from pallas_kernels.linear.reference import widen_then_dot
 from pallas_kernels.linear.sm80.folded_layout import Folding
-from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout
 from pallas_kernels.linear.sm80.word_product import extent, kernel_parts, streamed_product, widened
 from pallas_kernels.linear.sm90 import band_product
 from pallas_kernels.linear.vector.gaining import gained_rows
@@ -39,7 +38,7 @@ def word_matmul(x: Float[Array, "M K"], w: QuantizedArray, out_dtype: DTypeLike,
     in_bands = target.is_hopper and folding is None and band_product.suits(len(x), tiled)
     if in_bands or len(x) <= MOST_STREAMED_TILES * max(most_tokens(target), ROW_TILE):
         x = x if folding is None else folding.spread(x)
-        x = _interleaved(x) if tiled.layout.interleaved else x
+        x = tiled.layout.gathered(x)
         plan = band_product.band_plan(len(x), tiled, target) if in_bands else Plan.of(len(x), rows, steps, target)
         padded, is_final = pad_to(x, (plan.padded_tokens, x.shape[1])), plan.splits == 1 and row_scale is None
         if in_bands:
@@ -57,13 +56,13 @@ def word_terms(
     rows: Sum, weights: Sequence[Any], target: Target
 ) -> tuple[Float32[Array, "terms M N"], Float32[Array, "M _"]]:
     """For weights that `vector.api.streams`: terms whose sum is their products side by side; and `rows.total()`."""
-    (tokens,), interleaved, squares = rows.tokens, weights[0].layout.interleaved, None
+    (tokens,), layout, squares = rows.tokens, weights[0].layout, None
     steps, rows_of = extent(weights[0], None)[0], [extent(w, None)[1] for w in weights]
     plan = Plan.of(tokens, sum(rows_of), steps, target)
     if rows.norm is not None and rows.norm.is_rms and rows.activation is None and rows.dtype == jnp.bfloat16:
-        x, squares, total = gained_rows(rows, plan.padded_tokens, interleaved=interleaved)
+        x, squares, total = gained_rows(rows, plan.padded_tokens, interleaved=layout.interleaved)
     else:
-        x, total = _interleaved(rows.value()) if interleaved else rows.value(), rows.total()
+        x, total = layout.gathered(rows.value()), rows.total()
         x = pad_to(x, (plan.padded_tokens, rows.width))
     terms = streamed_product(x, weights, plan, None, target, squares, tokens)
     if any(count > w.shape[0] for count, w in zip(rows_of, weights, strict=True)):
@@ -94,13 +93,6 @@ def word_values(w: QuantizedArray, dtype: np.dtype, target: Target) -> Float[Arr
     matrix = _matrix(tiled, folding, dtype, target)[: w.shape[0], : w.shape[1]]
     matrix = matrix if row_scale is None else (matrix * row_scale[:, None]).astype(dtype)
     return matrix if w.column_order is None else matrix[:, jnp.argsort(w.column_order)]
-
-
-def _interleaved(x: Float[Array, "M K"]) -> Float[Array, "M K"]:
-    """`WordLayout.to_positions` as a gather, which XLA fuses with whatever made `x`. A transpose is its own launch."""
-    position = jnp.arange(x.shape[1])
-    column = (position & -STEP) + (position & LANES - 1) * LANE_COLUMNS + lax.div(position & STEP - 1, LANES)
-    return x.at[:, column].get(mode="promise_in_bounds")
 
 
 def _matrix(w: QuantizedArray, folding: Folding | None, dtype: np.dtype, target: Target) -> Float[Array, "N K"]:

@@ -1,6 +1,5 @@
 """The decoder's linear layers, cut by rows or by columns among devices, with their adapters."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -120,7 +119,7 @@ class ColumnParallel(Projections):
 
 def side_by_side(x: Sum, modules: Sequence[tuple[ColumnParallel, DTypeLike | None]]) -> tuple[list[Sum], Sum]:
     """What each module gives with its `out_dtype`, and `x` as the first gives it back."""
-    if math.prod(x.tokens) == 1 and not any(module.is_adapted or module.apart for module, _ in modules):
+    if not any(module.is_adapted or module.apart for module, _ in modules):
         groups = [[part.taking(x.dtype) for part in module.parts] for module, _ in modules]
         return project_each(x, groups, modules[0][0].parts[0].target, [dtype for _, dtype in modules])
     results = [module(x, out_dtype=dtype) for module, dtype in modules]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Linear, Norm, Sum, prepare, project
+from pallas_kernels import Linear, Norm, Sum, prepare, project, project_each
 from pallas_kernels.linear.vector import api
 from tests.pallas_kernels.conftest import execute
 from tests.pallas_kernels.references import BF16, random_weight, relative_error
@@ -43,6 +43,22 @@ def check_normed(check, pairs, tokens, dtype=BF16):
 
 def test_matrices_of_different_formats_share_a_norm(check):
     check_normed(check, [("nested4-offset", (70, 1024)), ("nested6-group16", (64, 1024))], 3)
+
+
+@pytest.mark.slow
+def test_groups_share_a_launch_and_get_their_own_results(check):
+    weights, matrices = zip(*(random_weight("int4-group128", (rows, 256)) for rows in (64, 6, 6)), strict=True)
+    x = np.random.default_rng(0).normal(size=(3, 256)).astype(BF16)
+
+    def multiply(x, weights, backend):
+        first, *others = (Linear(prepare(w, BF16, None, backend)) for w in weights)
+        return [y.total() for y in project_each(Sum.of(x), [[first], others], backend, [jnp.float32] * 2)[0]]
+
+    def verify(results):
+        wanted = (x.astype("f8") @ matrix.T for matrix in (matrices[0], np.vstack(matrices[1:])))
+        assert max(map(relative_error, results, wanted)) < 2**-7
+
+    check(multiply, (x, weights), verify)
 
 
 def test_a_product_stays_terms(check):

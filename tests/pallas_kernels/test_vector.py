@@ -57,7 +57,7 @@ def random_row(recipe, width, dtype):
 
 def multiply(row, w, inputs, onto, backend):
     w = prepare(w, row.dtype, inputs, backend)
-    assert backend.backend == "xla" or api.suits(w, inputs)
+    assert backend.backend == "xla" or api.suits(dataclasses.replace(w, column_order=None), inputs)
     return project(row, [Linear(w, inputs)], backend, onto=Sum(onto, row.dtype), out_dtype=jnp.float32)[0].total()
 
 
@@ -81,6 +81,7 @@ def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
         ("nested6-group16", (64, 512), "silu", BF16),
         ("int4-group64-zeros", (64, 256), "gelu_tanh", np.float16),
         ("nested-table", (64, 256), "sum", BF16),
+        pytest.param("act-order", (64, 256), "norm", BF16, marks=pytest.mark.slow),
     ],
 )
 def test_words(check, name, shape, recipe, dtype):
@@ -166,42 +167,74 @@ def test_each_token_takes_its_own_floats(check):
     check_own_floats(check, 3, Stacking(4, 6), 256)
 
 
-def check_experts(check, name, width, inner, chosen, rounds=False):
-    """The gate and up, and then down, of four experts."""
-    stackings, inputs = (Stacking(4, inner, 2), Stacking(4, width)), INPUTS[name] if rounds else None
+def normed_rows(tokens, width):
+    """Each is the same sum, turned by so many columns. With its weight, the norm leaves each another value."""
+    row = random_row("norm", width, BF16)[0]
+    terms = np.stack([np.roll(row.terms.reshape(-1, width), token, 1) for token in range(tokens)], 1)
+    total, gain = terms.astype("f8").sum(0), row.norm.weight.astype("f8") + row.norm.adds_one
+    x = total * gain / np.sqrt(np.mean(total**2, -1, keepdims=True) + row.norm.eps)
+    return dataclasses.replace(row, terms=terms), x.astype(BF16).astype("f8")
+
+
+def check_shared_floats(check, tokens, shape):
+    (rows, x), floats = normed_rows(tokens, shape[1]), np.random.default_rng(4).normal(size=shape).astype(BF16)
+
+    def verify(y):
+        assert max(map(relative_error, y, x @ floats.astype("f8").T)) < 2e-4
+
+    def multiply(rows, floats, backend):
+        return project(rows, [Linear(floats)], backend, out_dtype=jnp.float32)[0].total()
+
+    check(multiply, (rows, floats), verify)
+
+
+def test_a_few_tokens_share_some_floats(check):
+    check_shared_floats(check, 3, (5, 256))
+
+
+def check_experts(check, name, width, inner, chosen, rounds=False, count=4):
+    """The gate and up, and then down, of `count` experts, for each token's list of choices."""
+    stackings, inputs = (Stacking(count, inner, 2), Stacking(count, width)), INPUTS[name] if rounds else None
     pairs = [random_weight(name, (each.total_rows, size)) for each, size in zip(stackings, (width, inner), strict=True)]
-    (gates, ups), downs = pairs[0][1].reshape(2, 4, inner, width), pairs[1][1].reshape(4, width, inner)
-    (row, x), weights = random_row("norm", width, BF16), np.linspace(0.5, 1, len(chosen), dtype=np.float32)
+    (gates, ups), downs = pairs[0][1].reshape(2, count, inner, width), pairs[1][1].reshape(count, width, inner)
+    (rows, xs), chosen = normed_rows(len(chosen), width), np.int32(chosen)
+    weights = np.linspace(0.5, 1, chosen.size, dtype=np.float32).reshape(chosen.shape)
 
     def taken(x):
         return rounded(x[None], inputs.scheme, None)[0] if rounds else x
 
-    def expert(index):
+    def expert(index, x):
         between = GATES["silu"](gates[index] @ taken(x)) * (ups[index] @ taken(x))
         return downs[index] @ taken(between.astype(BF16).astype(np.float64))
 
-    def mixture(row, stacks, chosen, backend):
+    def mixture(rows, stacks, chosen, backend):
         pairs = zip(stacks, stackings, strict=True)
         first, second = (Experts(prepare_experts(w, own, BF16, inputs, backend), own, inputs) for w, own in pairs)
         gate = functools.partial(Sum.activated, activation="silu", gated=True)
-        return route_experts(row, chosen, weights[None], [first], second, gate, backend)[0]
+        return route_experts(rows, chosen, weights, [first], second, gate, backend)
 
     def verify(y):
         """XLA rounds each product to bfloat16, which sends some of the rounded inputs the other way."""
-        want = sum(weight * expert(index) for index, weight in zip(chosen, weights, strict=True) if index >= 0)
-        assert relative_error(y, want) < (2**-5 if rounds else 2**-7)
+        for own, x, *choices in zip(y, xs, chosen, weights, strict=True):
+            want = sum(weight * expert(index, x) for index, weight in zip(*choices, strict=True) if index >= 0)
+            assert relative_error(own, want) < (2**-5 if rounds else 2**-7)
 
-    check(mixture, (row, [w for w, _ in pairs], np.int32([chosen])), verify)
+    check(mixture, (rows, [w for w, _ in pairs], chosen), verify)
 
 
 def test_a_tokens_experts(check):
-    check_experts(check, "nested4-offset", 256, 256, [3, -1, 1])
+    check_experts(check, "nested4-offset", 256, 256, [[3, -1, 1]])
+
+
+@pytest.mark.slow
+def test_the_experts_of_two_tokens(check):
+    check_experts(check, "int4-group128", 256, 256, [[3, 7], [-1, 3]], count=8)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.hopper_only
 def test_a_tokens_experts_with_rounded_inputs(check):
-    check_experts(check, "fp8-block", 512, 512, [2, 1], rounds=True)
+    check_experts(check, "fp8-block", 512, 512, [[2, 1]], rounds=True)
 
 
 def check_rows(check, name, tokens, shape, recipe):
@@ -272,7 +305,7 @@ on_hopper = functools.partial(execute, "pallas")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "act-order"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_every_format(name):
     check_product(on_hopper, name, (700, 3840), "norm", np.float16 if FORMATS.index(name) % 3 == 0 else BF16)
 
@@ -315,6 +348,7 @@ def test_many_rows_at_real_shapes(name, tokens, shape, recipe):
 def test_floats_at_real_shapes(shape, recipe, rows):
     check_floats(on_hopper, shape, recipe, rows)
     check_own_floats(on_hopper, 32, Stacking(8, rows), shape[1])
+    check_shared_floats(on_hopper, 16, (rows, shape[1]))
 
 
 @pytest.mark.gpu
@@ -329,4 +363,10 @@ def test_floats_at_real_shapes(shape, recipe, rows):
     ],
 )
 def test_experts_at_real_shapes(name, inner, rounds):
-    check_experts(on_hopper, name, 2048, inner, [3, 0, -1, 2, 1, 3, -1, 0], rounds)
+    check_experts(on_hopper, name, 2048, inner, [[3, 0, -1, 2, 1, 3, -1, 0]], rounds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "rounds"), [("nested4-offset", False), ("fp8-block", True)])
+def test_the_experts_of_a_small_batch(name, rounds):
+    check_experts(on_hopper, name, 512, 256, np.random.default_rng(0).integers(-1, 128, (8, 8)), rounds, count=128)

@@ -19,6 +19,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int16, Int32, Shaped, UInt32
 
 from pallas_kernels.arrays.basics import AnyArray, ceil_div, pad_to, round_up
@@ -91,6 +92,14 @@ class WordLayout:
         if not self.interleaved:
             return columns
         return columns.reshape(len(columns), -1, LANES, LANE_COLUMNS).swapaxes(2, 3).reshape(columns.shape)
+
+    def gathered(self, columns: Shaped[Array, "M K"]) -> Shaped[Array, "M K"]:
+        """`to_positions` as a gather, which XLA fuses with whatever made the columns. A transpose is its own launch."""
+        if not self.interleaved:
+            return columns
+        position = jnp.arange(columns.shape[1])
+        own = (position & -STEP) + (position & LANES - 1) * LANE_COLUMNS + lax.div(position & STEP - 1, LANES)
+        return columns.at[:, own].get(mode="promise_in_bounds")
 
     def from_positions(self, positions: Shaped[Array, "M K"]) -> Shaped[Array, "M K"]:
         """Undo `to_positions`."""

@@ -119,8 +119,8 @@ def vector_matmul(
 ) -> list[Float32[Array, "terms choices N"]]:
     """For each group, terms whose sum is its weights times `rows.value()`, one after another, plus that of `onto`.
 
-    There is one row, or one for each choice of the stacks. An idle choice gives anything. With floats, `rows.value()`
-    may come first.
+    Each row takes an equal run of the stacks' choices, and an idle choice gives anything. Several rows that have no
+    choices must meet floats. With floats, `rows.value()` may come first.
     """
     from pallas_kernels.linear.vector.float_rows import FloatRows
     from pallas_kernels.linear.vector.product import planned, vector_product
@@ -138,7 +138,7 @@ def vector_matmul(
         starts = itertools.accumulate((round_up(each.outputs, ROW_TILE) for each in group), initial=0)
         return jnp.concatenate([terms[..., at : at + each.outputs] for at, each in zip(starts, group, strict=False)], 2)
 
-    choices = 1 if groups[0][0].experts is None else len(groups[0][0].experts.experts)
+    choices = rows.tokens[0] if groups[0][0].experts is None else len(groups[0][0].experts.experts)
     own, plan = planned(rows, list(map(for_the_kernel, groups)), choices, target)
     onto = None if onto is None else pad_to(onto, (round_up(onto.shape[-1], ROW_TILE),))
     results = vector_product(rows, own, onto, choices, plan, target, with_value)

@@ -58,12 +58,13 @@ def planned(row: Sum, groups: Sequence[Group], choices: int, target: Target) -> 
 def vector_product(
     rows: Sum, groups: Sequence[Group], onto: Terms | None, choices: int, plan: Plan, target: Target, with_value: bool
 ) -> list[Float32[Array, "splits choices N"]]:
-    """A result for each group. There is one of the `rows` for all choices, or one for each.
+    """A result for each group. Each of the `rows` takes an equal run of the choices.
 
     With floats, `rows.value()` may come first.
     """
     matrices = [matrix for each in groups if isinstance(each, list) for matrix in each]
     parts: list[Matrix | FloatRows] = [*matrices, *(each for each in groups if isinstance(each, FloatRows))]
+    (count,) = rows.tokens
     assert onto is None or len(matrices) == len(groups) == 1
 
     def blocks_of(each: Matrix | FloatRows) -> int:
@@ -73,7 +74,7 @@ def vector_product(
         value, refs = refs[0] if with_value else None, refs[with_value:]
         outs, meetings, barriers = refs[: len(groups)], refs[len(groups)], iter(refs[len(groups) + 1 :])
         block, choice = lax.axis_index("rows"), lax.axis_index("choice") if choices > 1 else 0
-        row = dataclasses.replace(rows, terms=rows.terms.at[:, choice if rows.terms.shape[1] > 1 else 0])
+        row = dataclasses.replace(rows, terms=rows.terms.at[:, lax.div(choice, choices // count) if count > 1 else 0])
         part = lax.axis_index("split")
 
         def run(own: Any, count: int, body: Callable[[list[Ref]], None], buffers: list[Ref]) -> None:

@@ -1,6 +1,5 @@
 """A mixture of experts, in the place of a layer's MLP."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,7 +73,7 @@ class Mixture(nnx.Module):
 
     def __call__(self, x: Sum) -> Sum:
         """The stream that `x` was normed from, plus the experts' change."""
-        rows = x if math.prod(x.tokens) == 1 else Sum.of(x.value())  # a lone token's kernels each work it out
+        rows = x.for_several_products()
         modules: list[Any] = [(each, jnp.float32) for each in (self.router, self.shared_gate) if each is not None]
         if self.shared is not None:
             modules.append((self.shared.expand, None))

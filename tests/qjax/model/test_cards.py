@@ -45,6 +45,7 @@ def test_a_whole_8b(assert_compiles):
     [
         pytest.param("llama-3-8b", "fp8_block", {"rows": 32}, "fp8", id="fp8"),
         pytest.param("qwen3-30b-a3b", "w4a16", MIXED, "model", id="experts"),
+        pytest.param("llama-3-8b", "q4_k_m", {"rows": 1, "tokens": 5}, "model", id="drafts"),
         pytest.param("llama-3-8b", "iq4_xs", {"rows": 64}, "fp8_e5m2", id="table", marks=exhaustive),
         pytest.param("llama-3-8b", "w8a8", MIXED, "model", id="int8", marks=exhaustive),
         pytest.param("gpt-oss-20b", "mxfp4", {"rows": 8}, "model", id="sinks", marks=exhaustive),
