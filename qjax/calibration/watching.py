@@ -28,6 +28,8 @@ class _StandIn:
     cache_bits: int
     note: Callable[[Inputs | Cached], None]
 
+    apart = True  # so that a projection is called, and shares no launch with its neighbour
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original, name)
 
