@@ -25,7 +25,7 @@ def grouped_word_matmul(
     (tiled, folding, row_scale), experts = kernel_parts(w), TileExperts(tile_experts, stacking)
     assert isinstance(tiled.layout, WordLayout)
     (steps, _), size = extent(tiled, folding), len(x) // len(tile_experts)
-    x = tiled.layout.to_positions(pad_to(x, (steps * STEP,)) if folding is None else folding.spread(x))
+    x = tiled.layout.gathered(pad_to(x, (steps * STEP,)) if folding is None else folding.spread(x))
     row_scale = None if row_scale is None else row_scale.astype(jnp.float32)
     if target.is_hopper and wide.suits(size, tiled):
         return wide.tiled_product(x, tiled, row_scale, experts, folding, target)
