@@ -57,11 +57,8 @@ class Outlook:
         """The chance that a draft is accepted, if those before it are."""
         if self.resting_since is not None:
             if by_match:
-                text = self._tokens()
-                is_due = (
-                    text.rfind(text[-4 * _LEAST_MATCH * _MATCH_GROWTH ** min(self.failures, 2) :], 0, len(text) - 4)
-                    >= 0
-                )
+                text, match = self._tokens(), _LEAST_MATCH * _MATCH_GROWTH ** min(self.failures, 2)
+                is_due = text.rfind(text[-4 * match :], 0, len(text) - 4) >= 0
             else:
                 is_due = len(self.request.token_ids) - self.resting_since >= _LEAST_REST * _REST_GROWTH**self.failures
             if not is_due:

@@ -13,9 +13,12 @@ from qjax.bench import SHAPES
 from qjax.drafting.drafter import Round
 from qjax.drafting.ngram import LONGEST_MATCH, NGram
 from qjax.drafting.pairing import paired
+from qjax.engine.capacity import Capacity
 from qjax.engine.drafts import Drafting, Outlook
 from qjax.engine.request import Request
+from qjax.engine.scheduler import Scheduler
 from qjax.engine.shapes import ACCELERATOR_SIZES, Shape
+from qjax.model.state import Pool
 from qjax.weights import ModelOptions, outline_model
 
 
@@ -77,6 +80,18 @@ def test_drafts_that_are_never_accepted_are_soon_given_up(for_ngrams):
     assert 1 < extra_cost(for_ngrams, teasing, 0) < 1.01
     trained = Drafting({Shape(1, 1, steps=4, drafts=drafts): 1 + 0.15 * drafts for drafts in (1, 3)}, by_match=False)
     assert extra_cost(trained, list(range(512)), 0) == pytest.approx(1 + 4 * (0.45 + 0.15) / 512)
+
+
+@pytest.mark.parametrize("by_match", [False, True])
+def test_only_rounds_that_need_the_text_wait_for_the_step_before(by_match):
+    rounds = Shape(1, 1, steps=4, drafts=3)
+    scheduler = Scheduler(
+        Capacity((Pool(None, 1),), (8,), 512, 1, ACCELERATOR_SIZES), Drafting({rounds: 1.4}, by_match)
+    )
+    scheduler.add([Request(prompt_token_ids=[1] * 9, max_tokens=99)])
+    scheduler.launch(scheduler.plan(all_read=True))
+    work = scheduler.plan(all_read=False)
+    assert work is None if by_match else (work.shape, work.singles[0].start, work.follows) == (rounds, 9, False)
 
 
 def test_drafts_that_are_accepted_go_on_at_full_length(for_ngrams):
