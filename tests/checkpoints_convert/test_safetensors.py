@@ -83,6 +83,15 @@ def test_a_head_that_differs_is_not_tied(llama):
     assert_holds(checkpoint, llama.tensors)
 
 
+@pytest.mark.parametrize("row", [1, 1001])
+def test_a_head_that_differs_in_one_number_is_not_tied(llama, rng, row):
+    llama.config |= {"tie_word_embeddings": True, "vocab_size": 1002}
+    table = rng.normal(size=(1002, 64)).astype(llama.tensors["lm_head.weight"].dtype)
+    llama.tensors |= {"model.embed_tokens.weight": table, "lm_head.weight": table.copy()}
+    llama.tensors["lm_head.weight"][row, -1] += 1
+    assert_holds(llama.load(), llama.tensors)
+
+
 def test_opt_names_are_normalised(zoo, tmp_path):
     tensors = load_file(zoo / "base-opt" / "model.safetensors")
     shutil.copy(zoo / "base-opt" / "config.json", tmp_path)

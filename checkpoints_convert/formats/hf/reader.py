@@ -21,6 +21,8 @@ from checkpoints_convert.spec import ModelConfig, tensors
 
 # Old releases of transformers saved these buffers, which follow from the config.
 ROTARY_BUFFERS = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+# Matrices are compared piece by piece, which takes little memory and stops at the first difference.
+COMPARED_PIECES = 256
 
 
 def read_checkpoint(repository: Repository) -> Checkpoint:
@@ -57,18 +59,19 @@ def _settle_tied_head(raw: list[RawTensor], config: ModelConfig) -> tuple[list[R
     head = [tensor for tensor in raw if tensor.name.startswith(f"{names['lm_head']}.")]
     embedding = [tensor for tensor in raw if tensor.name.startswith(f"{names['embed_tokens']}.")]
     others = [tensor for tensor in raw if tensor not in head]
-    if not head or (len(head) == len(embedding) == 1 and _look_equal(*head, *embedding)):
+    if not head or (len(head) == len(embedding) == 1 and _are_equal(*head, *embedding)):
         return others, config
     if not embedding and len(head) == 1:
         return [*others, dataclasses.replace(head[0], name=f"{names['embed_tokens']}.weight")], config
     return raw, dataclasses.replace(config, tie_word_embeddings=False)
 
 
-def _look_equal(a: RawTensor, b: RawTensor) -> bool:
-    """Compares a sample of rows, so that opening a checkpoint does not read two large matrices."""
+def _are_equal(a: RawTensor, b: RawTensor) -> bool:
+    """Every row counts: a head may have been trained for a few added tokens alone."""
     if a.shape != b.shape or len(a.shape) != 2 or a.dtype != b.dtype or a.dtype not in FLOAT_TYPES:
         return False
     if a.data is None:  # only headers were read
         return True
-    step = max(1, a.shape[0] // 256)
-    return np.array_equal(a.array()[::step], b.array()[::step])
+    bits = f"u{np.dtype(a.dtype).itemsize}"
+    pieces = (np.array_split(each.array().view(bits), COMPARED_PIECES) for each in (a, b))
+    return all(map(np.array_equal, *pieces))
