@@ -87,7 +87,13 @@ def merge(model: Decoder) -> Decoder:
     """
     check_model(model)
     checkpoint = merged_checkpoint(model)
-    options = ModelOptions(dtype=model.dtype, backend=model.target, mesh=model.mesh)
+    options = ModelOptions(
+        dtype=model.dtype,
+        backend=model.target,
+        mesh=model.mesh,
+        tensor_axis=model.axes.tensor,
+        data_axis=model.axes.data,
+    )
     merged = build_model(checkpoint, with_saved_options(options, checkpoint))
     merged.num_tokens = model.num_tokens
     return merged

@@ -56,6 +56,19 @@ def test_a_mesh_with_any_axes_gives_one_devices_loss_and_gradient(kind, options,
 
 
 @needs_devices
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [({"tp": 2, "fsdp": 2}, {"tensor_axis": "tp", "data_axis": "fsdp"}), ({"model": 2}, {"tensor_axis": None})],
+)
+def test_a_merged_model_keeps_its_axes(sizes, options):
+    llm = tiny(mesh=mesh_of(**sizes), **options)
+    axes, tuned = llm.model.axes, nnx.merge(*split(llm.model))
+    llm.model = qjax.lora.merge(tuned)
+    assert llm.model.axes == axes
+    np.testing.assert_allclose(llm.model(IDS), tuned(IDS), atol=1e-4)
+
+
+@needs_devices
 @pytest.mark.exhaustive
 def test_generating_on_a_mesh_with_any_axes(tmp_path):
     one, llm = tiny(quantization="w8a8"), tiny(quantization="w8a8", mesh=mesh_of(replica=2, tp=2, fsdp=2), **AXES)
