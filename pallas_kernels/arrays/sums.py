@@ -16,6 +16,7 @@ from pallas_kernels.arrays.basics import pad_to, sum_terms
 # Each term comes from one share of the K before.
 Terms = Float[Array, "terms *tokens N"]
 # For up to so many tokens, the single-token kernel multiplies a few floats sooner than XLA and cuBLAS do.
+# With 32, a router takes it 7 us, and cuBLAS 5.
 MOST_SINGLE_TOKENS = 16
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

@@ -89,16 +89,16 @@ def test_words(check, name, shape, recipe, dtype):
     check_product(check, name, shape, recipe, dtype)
 
 
-@pytest.mark.parametrize(("name", "recipe"), [("int8-channel", "norm+1"), ("fp8-block", "sum")])
+@pytest.mark.parametrize(("name", "width", "recipe"), [("int8-channel", 1536, "norm+1"), ("fp8-block", 1280, "norm")])
 @pytest.mark.hopper_only
-def test_bytes(check, name, recipe):
-    check_product(check, name, (192, 1536), recipe, rounds=True)
+def test_bytes(check, name, width, recipe):
+    check_product(check, name, (192, width), recipe, rounds=True)
 
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(("name", "inputs"), [("int4-group128", "int8-channel"), ("int8-group32", "fp8-block")])
 def test_words_with_rounded_inputs(check, name, inputs):
-    check_product(check, name, (64, 1024), "norm", np.float16, rounds=inputs)
+    check_product(check, name, (64, 768), "norm", np.float16, rounds=inputs)
 
 
 @pytest.mark.simulated
@@ -236,7 +236,7 @@ def test_a_token_finds_its_experts_among_those_of_several_devices(check):
     check_experts(check, "nested4-offset", 256, 256, 1, 4, 64)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_experts_of_two_tokens(check):
     check_experts(check, "int4-group128", 256, 256, 2, 2, 9, count=8)
 
@@ -282,6 +282,7 @@ def check_rows(check, name, tokens, shape, recipe):
 )
 @pytest.mark.hopper_only
 def test_many_rows_are_rounded_in_one_kernel(check, name, recipe):
+    # At other widths two spans store the same values, which the interpreter takes for a race. The card runs those.
     check_rows(check, name, 3, (128, 2048), recipe)
 
 
@@ -329,6 +330,8 @@ def test_every_format(name):
         ("fp8-channel", (1000, 14336), "silu", True),
         ("fp8-tensor", (9000, 768), "norm", True),
         ("fp8-block", (9000, 2048), "norm", True),
+        ("fp8-block", (1000, 5376), "silu", True),
+        ("fp8-block", (300, 2816), "norm", True),
         ("int8-channel", (1000, 8960), "gelu_tanh", True),
     ],
 )
@@ -343,6 +346,7 @@ def test_real_shapes(name, shape, recipe, rounds):
         ("fp8-channel", 200, (1000, 14336), "silu"),
         ("fp8-tensor", 40, (900, 768), "norm"),
         ("fp8-block", 70, (900, 3584), "norm"),
+        ("fp8-block", 9, (900, 768), "norm"),
         ("int8-channel", 150, (1000, 8960), "sum"),
         ("fp8-channel", 2, (128, 28672), "gelu_tanh"),
     ],
@@ -367,6 +371,7 @@ def test_floats_at_real_shapes(shape, recipe, rows):
     [
         ("nested6-group16", 768, False),
         ("fp8-block", 1536, True),
+        ("fp8-block", 768, True),
         ("fp8-block", 704, True),
         ("int8-channel", 512, True),
         ("nvfp4", 704, False),

@@ -19,7 +19,7 @@ from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.gpu.split_k import MOST_TOKENS
 from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout, row_scale, without_row_scale
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
-from pallas_kernels.linear.vector.plan import MOST_TILES, WARPGROUPS, chunk_for
+from pallas_kernels.linear.vector.plan import MOST_TILES, WARPGROUPS
 from pallas_kernels.target import Target, dtype_obstacle
 
 # A block's threads may hold the whole row in their registers.
@@ -83,7 +83,7 @@ def suits(w: object, inputs: InputQuantizer | None) -> bool:
         return True
     is_plain = inputs.scale is None and inputs.max_magnitude is None and not inputs.power_of_two
     # A group's largest magnitude is found within one warp.
-    groups = (None, BLOCK) if chunk_for(w.shape[1]) == 4 * BLOCK else (None,)
+    groups = (None, BLOCK) if w.shape[1] >= 4 * BLOCK else (None,)
     return is_plain and inputs.scheme.group_size in groups
 
 

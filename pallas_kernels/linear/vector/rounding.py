@@ -16,6 +16,7 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.arrays.quantizers import InputQuantizer, Rounded
 from pallas_kernels.arrays.sums import Sum
+from pallas_kernels.block_fp8.api import MOST_NARROW_ROWS
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref
@@ -26,8 +27,10 @@ from pallas_kernels.linear.vector.plan import WARPGROUPS
 @jax.jit
 def round_rows(rows: Sum, inputs: InputQuantizer) -> tuple[Rounded, Float32[Array, "M K"] | None]:
     """`inputs.round(rows.value())`, and `rows.total()` if they have a residual. `inputs` is `row_work.for_kernel`."""
-    shape, spans = (rows.terms.shape[1], rows.width), row_work.Spans.over(rows.width, rows.width)
+    shape, spans = (rows.terms.shape[1], rows.width), row_work.Spans.over(rows.width, rows.width, inputs)
     in_groups = inputs.scheme.group_size is not None
+    # The product for few rows takes each group's scales side by side, and XLA's transpose would be a launch.
+    order = slice(None, None, -1 if in_groups and shape[0] <= MOST_NARROW_ROWS else 1)
 
     def round_rows(rows: Any, inputs: InputQuantizer, codes_gmem: Ref, scales_gmem: Ref, *refs: Ref) -> None:
         *total_gmem, pool, numbers, meeting = refs
@@ -55,7 +58,7 @@ def round_rows(rows: Sum, inputs: InputQuantizer) -> tuple[Rounded, Float32[Arra
         plgpu.commit_smem()
         if in_groups:
             for index in range(spans.size // BLOCK):
-                scales_gmem[token, lax.div(spans.start(group), BLOCK) + index] = numbers[group, index]
+                scales_gmem[(token, lax.div(spans.start(group), BLOCK) + index)[order]] = numbers[group, index]
         else:
 
             @pl.when(group == 0)
@@ -66,7 +69,7 @@ def round_rows(rows: Sum, inputs: InputQuantizer) -> tuple[Rounded, Float32[Arra
         round_rows,
         out_type=[
             jax.ShapeDtypeStruct(shape, inputs.scheme.dtype),
-            jax.ShapeDtypeStruct((shape[0], shape[1] // BLOCK if in_groups else 1), jnp.float32),
+            jax.ShapeDtypeStruct((shape[0], shape[1] // BLOCK if in_groups else 1)[order], jnp.float32),
             *([] if rows.residual is None else [jax.ShapeDtypeStruct(shape, jnp.float32)]),
         ],
         scratch_types=[
@@ -81,4 +84,4 @@ def round_rows(rows: Sum, inputs: InputQuantizer) -> tuple[Rounded, Float32[Arra
         # The meeting and commits order shared memory. Spans that overlap store the same values.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0, approx_math=True),
     )(rows, inputs)
-    return Rounded(codes, scales, None), next(iter(total), None)
+    return Rounded(codes, scales.transpose((0, 1)[order]), None), next(iter(total), None)

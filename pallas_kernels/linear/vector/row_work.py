@@ -32,8 +32,11 @@ class Spans(NamedTuple):
     first: Any = 0
 
     @classmethod
-    def over(cls, columns: int, width: int) -> "Spans":
-        return cls(round_up(ceil_div(columns, WARPGROUPS), chunk_for(width)), width)
+    def over(cls, columns: int, width: int, inputs: InputQuantizer | None = None) -> "Spans":
+        """`inputs` that are rounded in groups need each group within one warp."""
+        in_groups = inputs is not None and inputs.scheme.dynamic and inputs.scheme.group_size
+        chunk = threads.WARPS * BLOCK if in_groups else chunk_for(width)
+        return cls(round_up(ceil_div(columns, WARPGROUPS), chunk), width)
 
     def start(self, group: Any) -> Any:
         return jnp.minimum(self.first + group * self.size, self.width - self.size)

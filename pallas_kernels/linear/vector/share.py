@@ -72,7 +72,7 @@ def _reads_all(row: Sum, tiles: Tiles) -> bool:
 
 
 def _spans(row: Sum, tiles: Tiles, plan: Plan) -> row_work.Spans:
-    return row_work.Spans.over(row.width if _reads_all(row, tiles) else plan.steps * STEP, row.width)
+    return row_work.Spans.over(row.width if _reads_all(row, tiles) else plan.steps * STEP, row.width, tiles.inputs)
 
 
 class Share:
