@@ -4,11 +4,12 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import gc
 import glob
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -28,7 +29,7 @@ from checkpoints_convert import (
 )
 from qjax import checks
 from qjax.calibration import calibrate, read_texts
-from qjax.compiling import persistent_compiles
+from qjax.compiling import pause, persistent_compiles
 from qjax.drafting.pairing import paired
 from qjax.drafting.sources import Draft, open_drafter
 from qjax.engine.adapters import Adapters
@@ -54,6 +55,8 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 # What the driver shows on Linux, and on Windows under WSL.
 NVIDIA_DEVICES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
+_SECONDS_FOR_A_FIRST_ANSWER = 2
+_NEVER = 2**30
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -242,6 +245,17 @@ def _given_tokenizer(tokenizer: object) -> "PreTrainedTokenizerBase":
     raise checks.refusal("tokenizer", "a Hub id, a path or a transformers tokenizer", tokenizer)
 
 
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Imports and a vocabulary make a million objects that stay, and Python would go through them again and again."""
+    young, middle, old = gc.get_threshold()
+    with contextlib.ExitStack() as stack:
+        if old != _NEVER:  # or another thread is loading too
+            stack.callback(gc.set_threshold, young, middle, old)
+            gc.set_threshold(young, middle, _NEVER)
+        yield
+
+
 @outside_any_mesh
 def _build(
     checkpoint: Checkpoint,
@@ -276,7 +290,7 @@ def _build(
         return Programs(model, capacity, eager=options.enforce_eager, drafter=built, drafts=drafts)
 
     ahead = options.compile_ahead and not options.enforce_eager and not model_options.target.is_cpu
-    with contextlib.ExitStack() as loading:
+    with _no_full_collections(), contextlib.ExitStack() as loading:
         is_plain, foreseen = adapter is None and model_options.adapter is None, None
         sources = [checkpoint, *filter(None, [drafter and drafter.checkpoint])]
         if ahead and is_plain and all(each.outline for source in sources for each in source.tensors.values()):
@@ -302,9 +316,14 @@ def _build(
             model = with_stored_adapter(model, adapter)
         programs = programs_for(model, foreseen)
         if ahead:
-            programs.compile_ahead()
+            programs.compile_ahead(only_first=True)
+        concurrent.futures.wait([tokenizer])
     defaults = checkpoint.generation
     if options.generation_config is None:
         defaults = GenerationDefaults(eos_token_ids=defaults.eos_token_ids)
     adapters = Adapters(options.max_loras, options.max_lora_rank)
-    return LLM(programs, tokenizer.result(), defaults=defaults, adapters=adapters, progress=options.progress)
+    llm = LLM(programs, tokenizer.result(), defaults=defaults, adapters=adapters, progress=options.progress)
+    if ahead:
+        pause(_SECONDS_FOR_A_FIRST_ANSWER)
+        programs.compile_ahead()
+    return llm

@@ -39,9 +39,13 @@ def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
         raise
     except Exception as error:  # the tokenizers library raises nothing more specific
         raise CheckpointError(f"{path} has an inconsistent vocabulary ({first_line(error)}); {SUGGESTION}") from error
-    return import_transformers().PreTrainedTokenizerFast(
+    # transformers would copy it, which takes as long as building it did.
+    vars(backend)["__deepcopy__"] = lambda _: backend
+    tokenizer = import_transformers().PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=_chat_template(metadata), clean_up_tokenization_spaces=False, **named
     )
+    del vars(backend)["__deepcopy__"]
+    return tokenizer
 
 
 def _build_backend(metadata: Settings, tokens: list[str], types: list[int], named: dict[str, str]) -> Tokenizer:

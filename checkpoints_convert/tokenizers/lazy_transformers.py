@@ -1,6 +1,8 @@
 """Importing transformers only when a tokenizer is needed, since it takes seconds."""
 
+import importlib
 import logging
+import sys
 from types import ModuleType
 
 
@@ -13,7 +15,7 @@ def import_transformers() -> ModuleType:
     logger = logging.getLogger("transformers")
     logger.addFilter(is_relevant)
     try:
-        import transformers
+        importlib.import_module("transformers")
     finally:
         logger.removeFilter(is_relevant)
-    return transformers
+    return sys.modules["transformers"]  # It replaces itself, and a thread that had to wait for it gets the old one.

@@ -1,5 +1,6 @@
 """Keeps qjax's compiled programs on disk, and leaves JAX's settings as they were for everything else."""
 
+import concurrent.futures
 import contextlib
 import hashlib
 import json
@@ -24,6 +25,7 @@ _SETTINGS = {
 }
 
 _MOST_PROGRAMS = 256
+_CHECKS_AT_ONCE = 8
 
 # JAX's settings belong to the process, so the first thread in changes them and the last one out changes them back.
 _lock = threading.Lock()
@@ -101,21 +103,28 @@ def _drop_broken_entries(folder: Path) -> None:
     """JAX never replaces an entry that was cut short, and stops writing if one lacks its time of use."""
     from jax._src.compilation_cache import decompress_executable  # JAX has no public way to check an entry
 
-    record, whole = folder / "checked.json", {}
+    def if_whole(entry: Path) -> list[int] | None:
+        status, used = entry.stat(), entry.with_name(entry.name.removesuffix("cache") + "atime")
+        try:
+            used.stat()
+            if checked.get(entry.name) != [status.st_size, status.st_mtime_ns]:
+                decompress_executable(entry.read_bytes())[0]
+        except Exception:  # each compressor has its own
+            entry.unlink()
+            return None
+        return [status.st_size, status.st_mtime_ns]
+
+    record = folder / "checked.json"
     with contextlib.suppress(OSError), filelock.FileLock(folder / ".lockfile", timeout=10):  # JAX's own lock
         try:
             checked = dict(json.loads(record.read_bytes()))
         except (OSError, ValueError, TypeError):
             checked = {}
-        for entry in folder.glob("*-cache"):
-            status, used = entry.stat(), entry.with_name(entry.name.removesuffix("cache") + "atime")
-            try:
-                used.stat()
-                if checked.get(entry.name) != [status.st_size, status.st_mtime_ns]:
-                    decompress_executable(entry.read_bytes())[0]
-                whole[entry.name] = [status.st_size, status.st_mtime_ns]
-            except Exception:  # each compressor has its own
-                entry.unlink()
+        entries = list(folder.glob("*-cache"))
+        new = [entry for entry in entries if entry.name not in checked]
+        with concurrent.futures.ThreadPoolExecutor(_CHECKS_AT_ONCE) as pool:  # A large model's take seconds in turn.
+            found = dict(zip(new, pool.map(if_whole, new), strict=True))
+        whole = {entry.name: own for entry in entries if (own := found[entry] if entry in found else if_whole(entry))}
         if whole != checked:
             record.write_text(json.dumps(whole))
 

@@ -27,6 +27,7 @@ _lock = threading.RLock()
 _jobs: collections.OrderedDict[Recipe, "Job"] = collections.OrderedDict()
 _queued: list["Job"] = []
 _threads: dict["Job", threading.Thread] = {}
+_pauses: set[object] = set()
 
 
 class Urgency(enum.IntEnum):
@@ -79,6 +80,21 @@ def request(recipe: Recipe, owner: object, urgency: Urgency, *, apart: bool) -> 
         return job
 
 
+def pause(seconds: float) -> None:
+    """No `LATER` job starts for so long. Even from a warm cache they hold Python's lock, and so slow all else."""
+
+    def resume() -> None:
+        with _lock:
+            _pauses.remove(timer)
+            _start_queued()
+
+    timer = threading.Timer(seconds, resume)
+    timer.daemon = True
+    with _lock:
+        _pauses.add(timer)
+    timer.start()
+
+
 def withdraw(owner: object) -> None:
     with _lock:
         for job in [*_queued, *_threads]:
@@ -113,7 +129,8 @@ def _start_queued() -> None:
     most = max(1, min(cores * 3 // 4, memory // _BYTES_FOR_A_COMPILE))
     while _queued:
         job = max(_queued, key=lambda each: each.urgency)
-        gives_way = job.urgency == Urgency.LATER and any(each.urgency > Urgency.LATER for each in _threads)
+        is_busy = _pauses or any(each.urgency > Urgency.LATER for each in _threads)
+        gives_way = job.urgency == Urgency.LATER and is_busy
         if job.urgency < Urgency.NOW and (gives_way or len(_threads) >= most):
             return
         _start(job)

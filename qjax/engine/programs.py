@@ -216,8 +216,15 @@ def _is_ready(reference: "weakref.ref[Programs]", shape: Shape, requests: Sequen
 
 
 def _zeros(types: Any) -> Any:
+    leaves, structure = jax.tree.flatten(types)
     with persistent_compiles():
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), types)
+        return jax.tree.unflatten(structure, _maker_of_zeros(*leaves)())
+
+
+@functools.lru_cache(maxsize=16)
+def _maker_of_zeros(*types: jax.ShapeDtypeStruct) -> Callable[[], list[jax.Array]]:
+    """One program, since even from a warm cache each takes a tenth of a second to find."""
+    return jax.jit(lambda: [jnp.zeros(a.shape, a.dtype) for a in types], out_shardings=[a.sharding for a in types])
 
 
 def _lies_as(array: Any, other: jax.Array) -> bool:

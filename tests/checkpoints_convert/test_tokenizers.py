@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import copy
 import json
 import shutil
 
@@ -171,6 +172,12 @@ def test_a_token_that_is_listed_again_decodes_under_each_id(llama_gguf, tmp_path
         assert tokenizer.decode([10, 11, 8, 9], skip_special_tokens=True) == ("A" if model == "llama" else "<0x41>") * 2
         assert tokenizer.encode("a a<x>", add_special_tokens=False) == [4, 7, 9]
         assert LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=2).decode_bytes([4, 7]) == b"a a"
+
+
+def test_a_copy_of_a_gguf_tokenizer_is_its_own(llama_gguf):
+    tokenizer = load_tokenizer(llama_gguf.write())
+    copy.deepcopy(tokenizer).add_tokens(["<new>"])
+    assert "<new>" not in tokenizer.get_vocab()
 
 
 def test_token_types(llama_gguf):

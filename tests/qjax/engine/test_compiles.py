@@ -209,6 +209,16 @@ def test_programs_for_later_give_way_and_are_dropped_with_their_owner(new_proces
     assert urgent.take() and later.take()
 
 
+def test_a_pause_holds_back_only_programs_for_later(new_process, monkeypatch):
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: None)
+    compiler.pause(1)
+    later = compiler.request(small_recipe(1), "kept", Urgency.LATER, apart=False)
+    assert compiler.request(small_recipe(2), "kept", Urgency.SOON, apart=False).take() and later in compiler._queued
+    (timer,) = compiler._pauses
+    timer.function()
+    assert later.take()
+
+
 @pytest.mark.parametrize("setting", ["jax_enable_compilation_cache", "jax_compilation_cache_dir"])
 def test_the_users_own_settings_hold(cache_home, tmp_path, setting):
     jax.config.update(setting, str(tmp_path / "own") if setting.endswith("dir") else False)

@@ -11,6 +11,7 @@ import pytest
 
 import qjax
 from checkpoints_convert import StoredTensor, load_checkpoint
+from qjax import loading
 from qjax.engine.programs import Programs
 from qjax.loading import from_checkpoint
 from tests.families import tiny_models as tiny
@@ -50,6 +51,14 @@ def test_an_unused_nvidia_card_is_mentioned(tmp_path, monkeypatch, recwarn, card
     with pytest.raises(qjax.CheckpointError):
         qjax.load(tmp_path / "missing")
     assert [each.filename for each in recwarn if "qjax[cuda12]" in str(each.message)] == [__file__] * warns
+
+
+def test_a_load_that_fails_leaves_the_collector_as_it_was(zoo, monkeypatch):
+    during, before = [], gc.get_threshold()
+    monkeypatch.setattr(loading, "build_model", lambda *_: during.append(gc.get_threshold()) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        qjax.load(zoo / "ct-w4a16-group128")
+    assert during[0][:2] == before[:2] and during[0] != before == gc.get_threshold()
 
 
 def test_a_context_beyond_the_models_own_is_refused(zoo):
