@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pallas_kernels import Target
+from qjax.compiling import handlers
 
 OUR_PACKAGES = ("qjax", "pallas_kernels", "checkpoints_convert")
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes")
@@ -99,9 +100,8 @@ class Recipe:
     def export(self) -> bytes:
         """Traces and lowers it."""
         with self._in_force():
-            exporter = jax.export.export(
-                jax.jit(self.function), platforms=[self.platform], disabled_checks=KERNEL_CALLS
-            )
+            calls = *KERNEL_CALLS, *map(jax.export.DisabledSafetyCheck.custom_call, handlers.registered)
+            exporter = jax.export.export(jax.jit(self.function), platforms=[self.platform], disabled_checks=calls)
             return bytes(exporter(*self._types(self.placement if self.mesh else None)).serialize())
 
     def compile(self, exported: bytes | None) -> jax.stages.Compiled:

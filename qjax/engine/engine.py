@@ -14,11 +14,12 @@ import numpy as np
 
 from qjax.compiling import Urgency
 from qjax.engine import hosts
+from qjax.engine.launches import Launch
 from qjax.engine.planning import free_beside
 from qjax.engine.programs import Name, Programs, describe
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.rounds import NO_DRAFT, REFUSED
-from qjax.engine.runner import Launch, Runner
+from qjax.engine.runner import Runner
 from qjax.engine.scheduler import Scheduler, Slot, Work
 from qjax.model import Decoder
 from qjax.model.banks import Room
@@ -265,7 +266,7 @@ class Engine:
         """Gives the compiles that the next step has to wait for."""
         runner, previous, launch, compiles = self.runner, self._in_flight, None, {}
         if (work := self.scheduler.plan(all_read=previous is None)) is not None:
-            work, wanted = runner.with_room(work), runner.wanted(work)
+            queued, work, wanted = len(self.scheduler.waiting), runner.with_room(work), runner.wanted(work)
             compiles = runner.programs.request(runner.programs_for(work, wanted), Urgency.NOW)
             if hosts.spans_processes(self._mesh):  # which finish compiling at different times, and must plan alike
                 compiles = {}
@@ -275,17 +276,24 @@ class Engine:
         if previous is not None:
             self._read(previous)
             self.scheduler.release_done()
-        if launch is not None and launch.report is None:
-            runner.choose(launch)
+        if launch is not None:
+            self._let_choose(launch, queued)
         self._in_flight = launch if self.scheduler.running else None
         return compiles if previous is None else {}
+
+    def _let_choose(self, launch: Launch, queued: int = 0) -> None:
+        """A guided run gives way once more requests wait than were `queued` when it was planned."""
+        if launch.work.shape.is_guided:
+            self.runner.guide(launch, self._read, gives_way=lambda: len(self.scheduler.waiting) > queued)
+            for slot, _, stop in launch.work.singles:
+                self.scheduler.take_back(slot, slot.launched - stop)
+        elif launch.report is None:
+            self.runner.choose(launch)
 
     def _run_on_padding(self) -> None:
         runner = self.runner
         for work in map(Work, runner.programs.shapes * 2):  # XLA builds its graphs at the second launch
-            launch = runner.launch(work, runner.wanted(work))
-            if launch.report is None:
-                runner.choose(launch)
+            self._let_choose(launch := runner.launch(work, runner.wanted(work)))
         launch.choices()
 
     def _read(self, launch: Launch) -> None:

@@ -16,7 +16,7 @@ from pallas_kernels import ceil_div, pages_for
 from qjax.compiling import Recipe, Urgency, compiler, persistent_compiles
 from qjax.drafting import pairing
 from qjax.drafting.drafter import Drafter
-from qjax.engine import packing, rounds, steps
+from qjax.engine import lines, packing, rounds, steps
 from qjax.engine.capacity import Capacity
 from qjax.engine.drafts import LONGEST_HISTORY, Drafting
 from qjax.engine.hosts import spans_processes
@@ -58,7 +58,9 @@ class Programs:
         self.drafter = drafter
         choices = () if eager else (mixer.choice(model.dtype) for mixer in model.attention.values())
         narrow = tuple(sorted({pages for choice in choices for pages in choice.lone_pages}))
-        sizes = dataclasses.replace(capacity.sizes, runs=() if eager else capacity.sizes.runs, lone_pages=narrow)
+        runs = () if eager else capacity.sizes.runs
+        guided = capacity.sizes.guided if runs and model.mesh is None and lines.reaches(model.target) else ()
+        sizes = dataclasses.replace(capacity.sizes, runs=runs, guided=guided, lone_pages=narrow)
         self.capacity = dataclasses.replace(capacity, sizes=sizes)
         self.width = pages_for(capacity.max_model_len)
         self._logit_rows = max(capacity.max_num_seqs, self.capacity.shapes.scoring.wanted)

@@ -77,9 +77,9 @@ class Request:
         return self.sampling.adjusts or self.min_tokens > 0
 
     @property
-    def samples_alone(self) -> bool:
-        """Whether a run of steps can choose its tokens with no word from the host, and report all that it asks for."""
-        return self.constraint is None and (self.sampling.logprobs or 0) <= USUAL_TOP_LOGPROBS
+    def may_run(self) -> bool:
+        """Whether a run of steps reports all that it asks for."""
+        return (self.sampling.logprobs or 0) <= USUAL_TOP_LOGPROBS
 
     def fail(self, reason: str, error_type: type[Exception] = RuntimeError) -> None:
         if not self.done:

@@ -1,20 +1,23 @@
 """Turns the scheduler's work into arrays, and launches it without waiting for the device."""
 
 import concurrent.futures
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Int32
 
 from pallas_kernels import STRIP, ceil_div, round_up
 from qjax.engine import hosts, packing, steps
+from qjax.engine.launches import Launch, Wanted
+from qjax.engine.lines import Line
 from qjax.engine.masks import allowed_tokens
 from qjax.engine.programs import Name, Programs
 from qjax.engine.request import Request, ScoringRequest
 from qjax.engine.rounds import Lanes
 from qjax.engine.scheduler import Slot, Work
+from qjax.engine.shapes import Shape
 from qjax.engine.steps import SETTINGS
 from qjax.model.banks import Room
 from qjax.sampling.sampler import Needs
@@ -22,35 +25,6 @@ from qjax.sampling.stages import ENDS, GENERATED, IN_PROMPT
 from qjax.weights.banks import HostAdapter, slot_contents
 
 _STEP, _FORCED = (list(SETTINGS.names or ()).index(name) for name in ("step", "forced"))
-
-
-class Wanted(NamedTuple):
-    """The rows of a launch's logits: first a single token's or a chunk's last for each span, or all of a scored chunk.
-
-    Attributes:
-        slots: The slot that each chooses a token for. None if it only tells whether the logits are finite, or scores.
-        steps: How many tokens that slot's completion has before it.
-    """
-
-    slots: list[Slot | None]
-    steps: list[int]
-    forced: list[int]
-    num_top: int
-
-
-@dataclasses.dataclass
-class Launch:
-    """A step that the device may still be working on. It has no `report` until its tokens are being chosen."""
-
-    work: Work
-    wanted: Wanted
-    branch: int
-    forward: concurrent.futures.Future[Any] | None = None  # if another thread launches it
-    report: Array | None = None
-
-    def choices(self) -> Any:
-        """Waits for the step. A `Choice` of host arrays, with the steps in front."""
-        return steps.read_choice(np.asarray(self.report)[:, : len(self.wanted.slots)].copy())
 
 
 class Runner:
@@ -67,10 +41,12 @@ class Runner:
         )
         self._needs = np.zeros((rows + 1, len(Needs._fields)), np.int32)
         self._launcher = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="qjax-launch")
+        self._line = Line()
         self.forget()
 
     def forget(self) -> None:
         """A step that was cut short may have consumed the arrays. The next step makes others."""
+        self._line.close()
         self._arrays: dict[str, Any] = {}
         self._reports: dict[int, Any] = {}
         self._seated: dict[int, tuple[Slot, list[int]]] = {}
@@ -137,12 +113,20 @@ class Runner:
         inputs["counts"][: len(singles)] = [stop - start for _, start, stop in singles]
         if shape.drafts and not work.follows:
             arrays["lanes"] = self._lanes(work)
-        kept = ("state", "rows", "lanes") if shape.drafts else ("state", "rows")
-        results = program(weights, *(arrays[name] for name in kept), arrays["bias"], self._put(words))
-        arrays.update(zip(kept, results[:-1], strict=True))
-        launch.report = results[-1]
-        results[-1].copy_to_host_async()
+        run = functools.partial(program, weights, *(arrays[name] for name in _kept(shape)), arrays["bias"])
+        if shape.is_guided:
+            self._line = Line()
+            inputs["line"][:] = self._line.open()
+            launch.forward = self._launcher.submit(run, self._put(words))
+        else:
+            self._keep(launch, run(self._put(words)))
         return launch
+
+    def guide(self, launch: Launch, read: Callable[[Launch], None], gives_way: Callable[[], bool]) -> None:
+        """`Launch.guide`. Every earlier token must have reached its request."""
+        shape = launch.work.shape.tokens, self._arrays["allowed"][0].shape[1]
+        masks = functools.partial(allowed_tokens, shape=shape, num_tokens=self._num_tokens)
+        self._keep(launch, launch.guide(self._line, masks, read, gives_way))
 
     def choose(self, launch: Launch) -> None:
         """Launches the choice of a single step's tokens. Every earlier token must have reached its request."""
@@ -158,7 +142,12 @@ class Runner:
         arguments = arrays["pending"], arrays["rows"], report, arrays["bias"], tuple(allowed)
         arrays["rows"], self._reports[num_top] = self.programs[num_top](*arguments)
         launch.report = self._reports[num_top]
-        launch.report.copy_to_host_async()
+        self._reports[num_top].copy_to_host_async()
+
+    def _keep(self, launch: Launch, results: tuple[Any, ...]) -> None:
+        self._arrays.update(zip(_kept(launch.work.shape), results[:-1], strict=True))
+        launch.report = results[-1]
+        results[-1].copy_to_host_async()
 
     def _seat(self, slot: Slot) -> int:
         """Brings a slot's row up to date."""
@@ -231,6 +220,10 @@ class Runner:
 
     def _put(self, array: np.ndarray) -> Any:
         return hosts.for_a_call(array, self.programs.placement)
+
+
+def _kept(shape: Shape) -> tuple[str, ...]:
+    return ("state", "rows", "lanes") if shape.drafts else ("state", "rows")
 
 
 def _has_masks(wanted: Wanted) -> bool:

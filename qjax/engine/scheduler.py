@@ -11,12 +11,14 @@ from qjax.engine.capacity import Capacity
 from qjax.engine.drafts import Drafting, Outlook
 from qjax.engine.pools import Holding, Key, Marks, PagePool, StatePool, extend_keys
 from qjax.engine.request import Request, ScoringRequest
-from qjax.engine.shapes import Shape
+from qjax.engine.shapes import MOST_GUIDED_STEPS, Shape
 
 # Admission leaves one free page for this many of the running sequences that may need more.
 _SEQUENCES_PER_SPARE_PAGE = 8
 # A chat's next turn may lack the end of this prompt, such as the opening of the answer's reasoning.
 _UNSURE_TOKENS = 64
+# A guided run's tokens reach a stream only at its end.
+_AWAITED_GUIDED_STEPS = 16
 
 
 @dataclasses.dataclass(eq=False)
@@ -125,7 +127,7 @@ class Scheduler:
             pool.release_behind(holding, length)
 
     def take_back(self, slot: Slot, count: int) -> None:
-        """For the positions that rounds had room for, and did not reach."""
+        """For the positions that rounds or a guided run had room for, and did not reach."""
         slot.launched -= count
 
     def release_done(self) -> None:
@@ -227,10 +229,13 @@ class Scheduler:
                 return Work(shape, singles, chunks)
         if not singles:
             return Work(self._shapes.scoring, (), chunks) if (chunks := self._chunks(scored, STRIP)) else None
-        shape = self._shapes.to_decode(
-            len(singles), singles[0].start, may_run=all(slot.request.samples_alone for slot in decoding)
-        )
-        return Work(shape, singles if shape.steps == 1 else [self._span(slot, shape.steps) for slot in decoding])
+        may_run, has_masks = all(s.request.may_run for s in decoding), any(s.request.constraint for s in decoding)
+        shape = self._shapes.to_decode(len(singles), singles[0].start, may_run=may_run, has_masks=has_masks)
+        steps = shape.steps
+        if shape.is_guided:
+            is_awaited = self.waiting or any(slot.request.is_watched for slot in decoding)
+            steps = _AWAITED_GUIDED_STEPS if is_awaited else MOST_GUIDED_STEPS
+        return Work(shape, singles if steps == 1 else [self._span(slot, steps) for slot in decoding])
 
     def _with_drafts(self, plain: Work, drafting: Drafting, all_read: bool) -> Work | None:
         """Only the device knows where rounds end, so anything else that follows them waits.
@@ -239,7 +244,7 @@ class Scheduler:
         """
         slots, shape, unread = [span.slot for span in plain.singles], None, None if all_read else self._last
         outlooks = [slot.outlook for slot in slots]
-        if not plain.chunks and all(slot.request.samples_alone for slot in slots):
+        if not plain.chunks and all(slot.request.may_run and not slot.request.constraint for slot in slots):
             shape = drafting.shape_for(outlooks)
         if unread is not None and unread.shape.drafts:
             if shape is None or [span.slot for span in unread.singles] != slots or not drafting.goes_on(outlooks):

@@ -10,6 +10,8 @@ from qjax.model.banks import Room
 
 # Reading the weights for one more step costs about as much as so many tokens. Less, if decoding reads them anyway.
 _STEP_TOKENS, _SHARED_STEP_TOKENS = 192, 64
+# The next launch cannot overlap a guided run, so those are long.
+MOST_GUIDED_STEPS = 64
 
 
 class Shape(NamedTuple):
@@ -20,6 +22,7 @@ class Shape(NamedTuple):
         pages: The width of its tables, if they are narrower than the longest context.
         room: That of its banks, if some of its tokens have adapters.
         drafts: Each step is a round, in which every token is followed by so many.
+        is_guided: A run that asks the host for each step's masks, and makes its `steps` again until told to stop.
     """
 
     tokens: int
@@ -29,6 +32,7 @@ class Shape(NamedTuple):
     pages: int | None = None
     room: Room | None = None
     drafts: int = 0
+    is_guided: bool = False
 
     @property
     def chooses(self) -> bool:
@@ -42,7 +46,8 @@ class Shape(NamedTuple):
             return f"a step of {self.tokens} tokens"
         context = f", context {self.pages * PAGE_SIZE}" if self.pages else ""
         drafts = f", {self.drafts} drafts" if self.drafts else ""
-        return f"decoding, batch {self.tokens}{context}{drafts}" + (f", {self.steps} steps" if self.steps > 1 else "")
+        steps = ", with constraints" if self.is_guided else f", {self.steps} steps" if self.steps > 1 else ""
+        return f"decoding, batch {self.tokens}{context}{drafts}{steps}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Sizes:
     Attributes:
         batches: Of single steps of decoding. Larger ones double, as larger `chunks` do.
         runs: Batches that are launched `run_steps` at a time, since a launch takes the host as long as such a step.
+        guided: The same for batches with constraints.
         streaming: The most tokens in a step while someone watches a completion that is in it.
         choices: The batches for which the sampler is compiled.
         lone_pages: Narrower tables for a sequence that decodes alone, each with programs of its own.
@@ -64,6 +70,7 @@ class Sizes:
     scoring: int
     choices: tuple[int, ...]
     runs: tuple[int, ...] = ()
+    guided: tuple[int, ...] = ()
     run_steps: int = 4
     lone_pages: tuple[int, ...] = ()
     row_cost: float = 0.3
@@ -77,6 +84,7 @@ ACCELERATOR_SIZES = Sizes(
     scoring=256,
     choices=(8, 32, 128),
     runs=(1, 8, 32, 64, 128),
+    guided=(1, 32),
     row_cost=0.02,
 )
 SMALL_CARD_SIZES = dataclasses.replace(ACCELERATOR_SIZES, chunks=(128, 256, 512))
@@ -99,8 +107,9 @@ class Shapes:
         )
         self._streaming = sizes.streaming
         self.batches = [Shape(size, size) for size in up_to(doubled(sizes.batches, sequences), sequences)]
-        runs = up_to(sizes.runs, min(sequences, sizes.runs[-1])) if sizes.runs else []
+        runs, guided = (up_to(each, min(sequences, each[-1])) if each else [] for each in (sizes.runs, sizes.guided))
         self.runs = [Shape(size, size, steps=sizes.run_steps) for size in runs]
+        self.guided = [Shape(size, size, steps=sizes.run_steps, is_guided=True) for size in guided]
         self.mixed = [Shape(size, min(size, sequences), True) for size in up_to(chunks, largest)]
         self.scoring = Shape(sizes.scoring, sizes.scoring, True)
         self._lone_pages = [pages for pages in sizes.lone_pages if pages < pages_for(context)]
@@ -108,15 +117,21 @@ class Shapes:
 
     @property
     def all(self) -> list[Shape]:
-        """Those of a first answer come first."""
+        """All but those that only long lists of log-probabilities need. Those of a first answer come first."""
         first = self.mixed[0], self.to_decode(1, 1, may_run=True)
-        lone = [shape._replace(pages=n) for shape in (*self.runs[:1], self.batches[0]) for n in self._lone_pages]
-        return list(dict.fromkeys([*first, *self.mixed, *self.runs, self.scoring, *reversed(self.batches), *lone]))
+        masked = [
+            *self.guided,
+            *(each for each in self.batches if all(each.tokens > run.tokens for run in self.guided)),
+        ]
+        lone = [shape._replace(pages=n) for shape in (*self.runs[:1], masked[0]) for n in self._lone_pages]
+        return list(dict.fromkeys([*first, *self.mixed, *self.runs, self.scoring, *reversed(masked), *lone]))
 
-    def to_decode(self, count: int, cached: int, *, may_run: bool) -> Shape:
+    def to_decode(self, count: int, cached: int, *, may_run: bool, has_masks: bool = False) -> Shape:
         """For so many sequences, of which the first has so many tokens `cached`."""
-        shape = next(shape for shape in [*(self.runs if may_run else ()), *self.batches] if shape.tokens >= count)
-        narrow = (pages for pages in self._lone_pages if count == 1 and pages >= pages_for(cached + shape.steps))
+        runs = [] if not may_run else self.guided if has_masks else self.runs
+        shape = next(shape for shape in [*runs, *self.batches] if shape.tokens >= count)
+        needed = pages_for(cached + (MOST_GUIDED_STEPS if shape.is_guided else shape.steps))
+        narrow = (pages for pages in self._lone_pages if count == 1 and pages >= needed)
         return shape._replace(pages=next(narrow, None))
 
     def to_prefill(self, singles: int, pending: int, *, is_watched: bool) -> Shape:

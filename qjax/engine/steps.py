@@ -1,21 +1,23 @@
 """The programs that the engine runs. They take a model's leaves, since flattening a module at every step is slow.
 
 Each gives back the arguments that it is donated, and then any report. A step is `forward` and then `choose`, so that
-the host can work out a grammar's masks in between. A `run` does both several times by itself.
+the host can work out a grammar's masks in between. A `run` does both several times by itself, and a guided
+one gets its masks over a line.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from pallas_kernels import STRIP, Target, pad_to
 from qjax.drafting import pairing
+from qjax.engine import lines
 from qjax.engine.packing import Layout, held_still, unpack
 from qjax.engine.shapes import Shape
 from qjax.model import Decoder
@@ -73,6 +75,7 @@ class Step:
             layout |= {"following": (tokens,)} if self.looks_ahead else {}
         if self.shape.room is not None:
             layout |= {"adapters": (tokens,)}
+        layout |= {"line": (1,)} if self.shape.is_guided else {}
         return layout | ({"counts": (tokens,)} if self.shape.chooses else {}) | choice_layout(self.choosing)
 
 
@@ -123,10 +126,23 @@ def choose(
     return (last, history.at[settings["table"], report[:, 0]].add(GENERATED, mode="drop")), report[None]
 
 
+class _Progress(NamedTuple):
+    """What a run's steps hand on. The `features` are for a drafter that observes several steps at once."""
+
+    state: State
+    history: Int32[Array, "S V"]
+    tokens: Int32[Array, " B"]
+    report: Report
+    features: Float32[Array, "B steps width"] | None
+    made: Int32[Array, ""]
+    stops: Bool[Array, ""]
+
+
 def run(
     step: Step, weights: Weights, state: State, rows: Rows, bias: Float32[Array, "S V"], words: Array
 ) -> tuple[State, Rows, Report]:
-    inputs = inputs_of(words, step)
+    """A guided one reports only its last `steps`."""
+    inputs, is_guided = inputs_of(words, step), step.shape.is_guided
     model, first, settings = model_of(step, weights, inputs), _batch(inputs, rows[0]), fields(inputs["settings"])
     offsets, lags = jnp.arange(step.shape.steps, dtype=jnp.int32), pairing.may_lag(model)
 
@@ -134,36 +150,46 @@ def run(
         positions = jnp.where(later < inputs["counts"][:, None], first.positions + later, -1)
         return first._replace(token_ids=token_ids, positions=positions)
 
-    def advance(index: Int32[Array, ""], carry: Any) -> Any:
-        state, history, tokens, report, features = carry
-        goes_on = index < inputs["counts"]
+    def advance(index: Int32[Array, ""], progress: _Progress) -> _Progress:
+        state, history, tokens, report, features, made, stops = progress
+        later, allowed = made + index if is_guided else index, None
+        if is_guided:
+            message = jnp.concatenate([inputs["line"], report[index - 1].ravel()])
+            tokens = lines.post(message, tokens)
         if lags:
-            (logits, own), state = pairing.unobserved_step(model, at(tokens[:, None], index), state)
-            features = None if own is None else jnp.where(offsets[:, None] == index, own, features)
+            (logits, own), state = pairing.unobserved_step(model, at(tokens[:, None], later), state)
+            features = None if own is None or features is None else jnp.where(offsets[:, None] == index, own, features)
         else:
-            logits, state = _step(model, at(tokens[:, None], index), inputs, state)
-        choice = sampler.choose(
-            logits,
-            inputs["is_greedy"] > 0,
-            lambda: (draws_of(inputs["settings"], bias, history, index), Needs(*(inputs["needs"] > 0))),
-            inputs["num_tokens"],
-            step.num_top,
-            model.target,
-        )
+            logits, state = _step(model, at(tokens[:, None], later), inputs, state)
+        if is_guided:
+            allowed, stops = lines.ask(message, logits)
+
+        def draws() -> tuple[Draws, Needs]:
+            own = draws_of(inputs["settings"], bias, history, later)
+            return own._replace(allowed=allowed), Needs(*(inputs["needs"] > 0))
+
+        is_greedy, goes_on = not is_guided and inputs["is_greedy"] > 0, later < inputs["counts"]
+        choice = sampler.choose(logits, is_greedy, draws, inputs["num_tokens"], step.num_top, model.target)
         history = history.at[settings["table"], choice.tokens].add(GENERATED * goes_on, mode="drop")
         # XLA would make an update by index a copy on a stream of its own, outside the graph.
         report = jnp.where(offsets[:, None, None] == index, as_words(choice), report)
-        return state, history, jnp.where(goes_on, choice.tokens, tokens), report, features
+        return _Progress(state, history, jnp.where(goes_on, choice.tokens, tokens), report, features, made, stops)
+
+    def stretch(before: _Progress) -> _Progress:
+        after = jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(offsets)), advance, before)
+        if lags:
+            fed = jnp.hstack([before.tokens[:, None], jnp.maximum(after.report[:-1, :, 0].T, 0)])
+            seen = at(fed, before.made + offsets)
+            after = after._replace(state=pairing.catch_up(model, seen, after.features, settings["row"], after.state)[1])
+        return after._replace(made=before.made + len(offsets))
 
     nothing = jnp.zeros((step.shape.steps, step.shape.wanted, 2 + 2 * step.num_top), jnp.int32)
     width = len(model.drafter.taps) * model.config.hidden_size if lags else 0
     features = jnp.zeros((step.shape.tokens, step.shape.steps, width), jnp.float32) if width else None
-    carry = state, rows[1], first.token_ids[:, 0], nothing, features
-    state, history, tokens, report, features = jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(offsets)), advance, carry)
-    if lags:
-        fed = jnp.hstack([first.token_ids, jnp.maximum(report[:-1, :, 0].T, 0)])
-        _, state = pairing.catch_up(model, at(fed, offsets), features, settings["row"], state)
-    return state, (rows[0].at[settings["row"]].set(tokens, mode="drop"), history), report
+    start = _Progress(state, rows[1], first.token_ids[:, 0], nothing, features, jnp.int32(0), jnp.bool(False))
+    # The host waits for the device at each of an open-ended loop's turns, so those have several steps.
+    end = jax.lax.while_loop(lambda progress: ~progress.stops, stretch, start) if is_guided else stretch(start)
+    return end.state, (rows[0].at[settings["row"]].set(end.tokens, mode="drop"), end.history), end.report
 
 
 def set_tables(

@@ -28,7 +28,7 @@ _MAY_FORCE_MUCH = re.compile(r'"pattern(Properties)?": | & /|(?<!\\)"(?:[^"\\]|\
 # llguidance takes a slice of the vocabulary whole where it fits. Near a `maxLength`, none of its usual ones does.
 _STRING_LENGTHS = (*range(1, 13), 14, 16, 20, 30, "")
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in _STRING_LENGTHS)]
-_THREADS = max(1, min(8, (os.cpu_count() or 1) // 2))
+_THREADS = min(16, os.cpu_count() or 1)
 
 
 class GrammarCompiler:

@@ -119,6 +119,7 @@ class Worker:
         return self._thread.is_alive()
 
     def run(self, job: Job) -> AsyncIterator[list[tuple[int, Piece]]]:
+        self._engine.add(job.requests)  # now, since a guided run goes on until it sees a new request
         self._inbox.put(job)
         return job.pieces()
 
@@ -150,7 +151,6 @@ class Worker:
             if (job := self._inbox.get()) is None:
                 return False
             self._jobs.append(job)
-            self._engine.add(job.requests)
         return True
 
     def _step(self) -> None:

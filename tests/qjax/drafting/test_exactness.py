@@ -25,10 +25,11 @@ from qjax.weights import ModelOptions, build_model
 from tests.families import tiny_models as tiny
 from tests.qjax.drafting.cases import CASES, POSITION
 from tests.qjax.drafting.test_trained import drafts_of, pair_for
+from tests.qjax.engine.test_runs import Chained
 from tests.qjax.lora.test_many_adapters import written
 from tests.qjax.model.models import needs_devices
 
-SIZES = Sizes(batches=(3,), chunks=(256,), streaming=256, scoring=64, choices=(3,), runs=(3,), run_steps=2)
+SIZES = Sizes(batches=(3,), chunks=(256,), streaming=256, scoring=64, choices=(3,), runs=(3,), guided=(3,), run_steps=2)
 IDS = np.random.default_rng(0).integers(3, tiny.VOCABULARY, size=400).tolist()
 SAMPLINGS = [
     Sampling(temperature=0.3, top_p=0.9, logprobs=2),
@@ -57,7 +58,7 @@ def engine_of(model, drafter, pages, **options):
     return Engine(Programs(model, capacity, drafter=drafter, **options), tiny.VOCABULARY)
 
 
-def conversation(engine, ends=frozenset()):
+def conversation(engine, ends=frozenset(), rule=lambda: None):
     """Three requests that do not fit together for long, and then two that go on from their answers."""
 
     def complete(prompts, lengths):
@@ -69,6 +70,7 @@ def conversation(engine, ends=frozenset()):
                 key=(0, length),
                 end_token_ids=ends,
                 min_tokens=9,
+                constraint=rule(),
             )
             for prompt, length, sampling in zip(prompts, lengths, SAMPLINGS, strict=False)
         ]
@@ -110,6 +112,23 @@ def test_through_sampling_penalties_preemption_and_reuse(tmp_path, mostly, confi
     assert_same(conversation(drafting, ends), conversation(plain, ends))
     (greedy,) = drafting.complete([Request(prompt_token_ids=IDS[:50], max_tokens=105)])
     assert greedy.accepted_tokens == greedy.drafted_tokens > 65  # so its own cache has kept in step
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    "config", [tiny.MISTRAL | tiny.ONE_LAYER | {"sliding_window": 100}, tiny.QWEN3_5 | {"num_hidden_layers": 2}]
+)
+def test_guided_runs_keep_windows_states_and_a_drafter_in_step(tmp_path, mostly, config):
+    checkpoint = load_checkpoint(tiny.write_case(tmp_path, tiny.Case(config | {"max_position_embeddings": 384})))
+    model, rule = build_model(checkpoint, ModelOptions(dtype="float32")), lambda: Chained(size=tiny.VOCABULARY)
+    single, guided = engine_of(model, None, 6), engine_of(model, SmallModel(model), 6)
+    single.scheduler._shapes.guided = []
+    assert_same(conversation(guided, rule=rule), conversation(single, rule=rule))
+    assert guided.stats().preemptions and guided.stats().free_pages == guided.stats().total_pages
+
+    (out,) = guided.complete([Request(prompt_token_ids=IDS[7:30], max_tokens=120, constraint=rule())])
+    guided.complete([later := Request(prompt_token_ids=IDS[7:30] + out.token_ids, max_tokens=30)])
+    assert later.reused_tokens == 128 and later.accepted_tokens == later.drafted_tokens > 10
 
 
 @pytest.mark.parametrize(

@@ -27,9 +27,11 @@ def test_every_step_has_a_listed_shape_with_room_for_it(sizes, sequences, contex
     shapes = Shapes(sizes, sequences, context)
     for count in {1, 2, 9, 64, 65, 200, sequences} & set(range(sequences + 1)):
         for cached in (0, 508, 509, context - 1):
-            for may_run in (False, True):
-                shape = shapes.to_decode(count, cached, may_run=may_run)
-                assert shape in shapes.all and shape.tokens >= count and (may_run or shape.steps == 1)
+            assert shapes.to_decode(count, cached, may_run=False).steps == 1
+            for has_masks in (False, True):
+                shape = shapes.to_decode(count, cached, may_run=True, has_masks=has_masks)
+                assert shape in shapes.all and shape.tokens >= count
+                assert shape.is_guided == (has_masks and shape.steps > 1)
                 assert shape.pages is None or shape.pages * 64 >= cached + shape.steps
         for pending in (64, 640, 9000):
             for is_watched in (False, True):

@@ -163,6 +163,19 @@ def test_a_request_may_take_longer_than_the_stall_timeout(serve, gate):
         assert patient.recv(12) == b"HTTP/1.1 200"
 
 
+def test_a_request_is_queued_during_a_step_so_that_a_long_run_can_give_way(serve, llm, monkeypatch):
+    server, step, begun, may_end = serve(), llm.engine.step, threading.Event(), threading.Event()
+    monkeypatch.setattr(llm.engine, "step", lambda: (begun.set(), may_end.wait(), step()))
+    with server.post_without_reading(SHORT) as first:
+        begun.wait()
+        with server.post_without_reading(SHORT) as second:
+            try:
+                server.wait_until(lambda: server.metric("qjax_sequences_waiting") == 2)
+            finally:
+                may_end.set()
+            assert first.recv(12) == second.recv(12) == b"HTTP/1.1 200"
+
+
 def test_the_oldest_idle_connection_makes_room_for_a_new_one(serve, gate, monkeypatch):
     monkeypatch.setattr(running, "connection_limit", lambda: 3)
     server = serve(stall_timeout=86400)
