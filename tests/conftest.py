@@ -1,5 +1,6 @@
 """Devices, checkpoint folders and command-line options for all tests."""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -59,6 +60,12 @@ def pytest_collection_modifyitems(config, items):
         (kept if is_wanted else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+
+
+def pytest_collection_finish():
+    """Going through all that has been imported, again and again, takes a few percent of a run."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def has_hopper():

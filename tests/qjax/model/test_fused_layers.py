@@ -118,7 +118,9 @@ def test_many_tokens(case, mapped, gap):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("choices", [[2], [2, 0, 1]], ids=["alone", "in a batch"])
+@pytest.mark.parametrize(
+    "choices", [pytest.param([2], marks=pytest.mark.exhaustive), [2, 0, 1]], ids=["alone", "in a batch"]
+)
 def test_each_tokens_own_adapter(choices, gap):
     checkpoint = checkpoint_of("biases", "w4a16")
     types = bank_types(build(checkpoint, dtype="float16", backend="xla"), Room(2, 4))
