@@ -8,7 +8,7 @@ import time
 
 import jax
 import numpy as np
-from timing import print_machine, timed_section
+from timing import print_machine
 
 import qjax
 from qjax.bench import timing
@@ -31,8 +31,7 @@ def compare(shape: str, format: str, rank: int, adapters: int, workload: timing.
             return workload.batch_size * (workload.output_len - 1) / (time.perf_counter() - all_decoding)
 
         rate(None), rate(names)  # which compiles
-        with timed_section():
-            rounds = [(rate(None), rate(names)) for _ in range(workload.repeats)]
+        rounds = [(rate(None), rate(names)) for _ in range(workload.repeats)]
     base, adapted = map(statistics.median, zip(*rounds, strict=True))
     print(f"| {workload.batch_size} | {adapters} | {base:.0f} | {adapted:.0f} | {adapted / base:.2f} |")
 

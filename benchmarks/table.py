@@ -1,90 +1,74 @@
 """The speed table: qjax on one H100, beside its peers.
 
-    python benchmarks/table.py --chart docs/decode.svg     # every row, and then the chart
-    python benchmarks/table.py q4_k_m fp8/prefill 'gemm/*' # groups, rows or patterns
-    python benchmarks/table.py --no-run                    # the table as far as it is filled
-    python benchmarks/table.py --tiny                      # a trial, which needs no GPU
+    python benchmarks/table.py --chart docs/decode.svg            # every row, and then the chart
+    python benchmarks/table.py q4_k_m fp8/prefill 'gemm/*'        # groups, rows or patterns
+    python benchmarks/table.py q4_k_m --together --against ../old # beside another checkout, on one card
+    python benchmarks/table.py --no-run                           # the table as far as it is filled
+    python benchmarks/table.py --tiny                             # a trial, which needs no GPU
 
 Each group of rows runs in a fresh process, and each figure is merged into the results file as soon as it exists.
-Timed work is always inside `timing.seconds_each`, `timing.timed_section` or `qjax.bench.timing.measure`.
-The rows of 2000 requests need XLA_PYTHON_CLIENT_MEM_FRACTION=0.974.
+The rows of 2000 requests need XLA_PYTHON_CLIENT_MEM_FRACTION=0.974, and the card to themselves.
 The groups "gemm" and "transformers" need PyTorch, and the chart needs matplotlib.
 """
 
 import argparse
-import dataclasses
-import subprocess
+import concurrent.futures
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import table_results
 from table_results import Result
-from table_rows import KERNEL_GROUPS, MODELS, ROWS, Row, Work, select
-from table_text import markdown
+from table_rows import KERNEL_GROUPS, ROWS, Row, select
+from table_text import comparison, markdown
+from table_workers import Worker
 
-DEFAULT_RESULTS = Path(__file__).resolve().parent.parent / "build" / "table.json"
-
-
-def make_timer(group: str, tiny: bool) -> Callable[[Work], Result]:
-    """Imports only what the group needs: JAX and PyTorch would each take a part of the card."""
-    if group in KERNEL_GROUPS:
-        from table_kernels import time_attention, time_gemm
-
-        return time_gemm if group == "gemm" else time_attention
-    if group == "transformers":
-        from table_transformers import TransformersTimer
-
-        return TransformersTimer("tiny" if tiny else MODELS["bf16"].shape)
-    from table_engine import EngineTimer
-
-    # Sized for the whole group, so that a figure does not depend on which other rows were asked for.
-    works = [work_of(row, tiny) for row in select([group])[group]]
-    model = MODELS[group]
-    if tiny:  # which has no experts to keep in MXFP4
-        model = model._replace(shape="tiny", format=model.format.replace("mxfp4", "bf16"))
-    return EngineTimer(model, works)
+THIS_CHECKOUT = Path(__file__).resolve().parent.parent
 
 
-def work_of(row: Row, tiny: bool) -> Work:
-    return row.work.scaled_down() if tiny else row.work
+def run(
+    jobs: Sequence[tuple[Path, list[Row]]], *, tiny: bool, together: bool
+) -> Iterator[tuple[Path, Row, Result | None]]:
+    """Times one row at a time, and only while nothing compiles. A row that fails has no result, and spares the rest."""
+    for wave in [jobs] if together else [[job] for job in jobs]:
+        workers = [Worker(checkout, rows, tiny=tiny, shares=together) for checkout, rows in wave]
+        concurrent.futures.wait([worker.ready for worker in workers])
+        # A card's speed drifts, so the checkouts take turns at each row.
+        for row, worker in [(row, worker) for row in ROWS.values() for worker in workers if row in worker.rows]:
+            try:
+                result = worker.time(row)
+            except Exception:
+                result, outcome = None, f"failed\n{traceback.format_exc()}"
+            else:
+                outcome = f"{result.figure:,.2f} {result.note}".rstrip()
+            print(f"{row.name} of {worker.checkout.name}: {outcome}", file=sys.stderr, flush=True)
+            yield worker.checkout, row, result
+        for worker in workers:
+            worker.close()
 
 
-def run_here(rows: Sequence[Row], results: Path, tiny: bool) -> bool:
-    """Whether all of these rows, of one group, ran. One that fails does not cost the others their loaded model."""
-    timer, all_ran = make_timer(rows[0].group, tiny), True
-    for row in rows:
-        try:
-            result = dataclasses.replace(timer(work_of(row, tiny)), tiny=tiny)
-        except Exception:
-            print(f"{row.name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-            all_ran = False
-        else:
-            print(f"{row.name}: {result.figure:,.2f} {result.note}".rstrip(), file=sys.stderr, flush=True)
-            table_results.merge(results, row.name, result)
-    return all_ran
-
-
-def run_in_child(rows: Sequence[Row], results: Path, tiny: bool) -> bool:
-    command = [sys.executable, __file__, *(row.name for row in rows), "--in-process", "--results", str(results)]
-    return subprocess.run(command + ["--tiny"] * tiny, stdout=sys.stderr).returncode == 0
+def checkout(name: str) -> Path:
+    """With the wrong folder, the installed qjax would be compared with itself."""
+    if not all((Path(name) / part).is_dir() for part in ("qjax", "benchmarks")):
+        raise argparse.ArgumentTypeError(f"{name} is not a checkout of qjax")
+    return Path(name).resolve()
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="rows, as group/what:\n" + "\n".join(f"  {name:<22}{row.title}" for name, row in ROWS.items()),
+        epilog="rows, as group/what:\n" + "\n".join(f"  {name:<28}{row.title}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="rows, groups or patterns; by default all")
-    parser.add_argument("--only", nargs="+", action="extend", default=[], metavar="ROW", help="the same")
-    parser.add_argument("--results", type=Path, default=DEFAULT_RESULTS, metavar="FILE", help="build/table.json")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw decode at batch 1 as an SVG")
-    parser.add_argument("--tiny", action="store_true", help="the tiny shape, less work, and no kernel rows")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--no-run", action="store_true", help="only read the results file")
-    mode.add_argument("--in-process", action="store_true", help="run one group in this process, and print no table")
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help="rows, groups or patterns; by default all")
+    add("--results", type=Path, default=THIS_CHECKOUT / "build" / "table.json", metavar="FILE", help="build/table.json")
+    add("--chart", type=Path, metavar="FILE", help="draw decode at batch 1 as an SVG")
+    add("--against", type=checkout, action="append", default=[], metavar="DIR", help="time another checkout too")
+    add("--together", action="store_true", help="compile all groups at once; they must fit on the card side by side")
+    add("--tiny", action="store_true", help="the tiny shape, less work, and no kernel rows")
+    add("--no-run", action="store_true", help="only read the results file")
     return parser
 
 
@@ -92,22 +76,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     arguments = parser.parse_intermixed_args(argv)
     try:
-        groups = select([*arguments.rows, *arguments.only] or ["*"])
+        groups = select(arguments.rows or ["*"])
     except ValueError as error:
         parser.error(str(error))
-    if arguments.in_process and len(groups) > 1:
-        parser.error(f"--in-process takes the rows of one group, not of {', '.join(groups)}.")
-    if arguments.tiny:
-        groups = {group: rows for group, rows in groups.items() if group not in KERNEL_GROUPS}
     table_results.read(arguments.results)  # A broken file should fail before anything is timed.
 
-    run = run_here if arguments.in_process else run_in_child
-    chosen = {} if arguments.no_run else groups
-    failed = [group for group, rows in chosen.items() if not run(rows, arguments.results, arguments.tiny)]
+    chosen = [rows for group, rows in groups.items() if not (arguments.tiny and group in KERNEL_GROUPS)]
+    figures: dict[Path, dict[str, float]] = {each: {} for each in (THIS_CHECKOUT, *arguments.against)}
+    jobs = [] if arguments.no_run else [(each, rows) for rows in chosen for each in figures]
+    problems = []
+    for source, row, result in run(jobs, tiny=arguments.tiny, together=arguments.together):
+        if result is None:
+            problems.append(f"{row.name} of {source.name} failed, and keeps any earlier figure.")
+            continue
+        figures[source][row.name] = result.figure
+        if source == THIS_CHECKOUT:
+            table_results.merge(arguments.results, row.name, result)
     results = table_results.read(arguments.results)
-    if not arguments.in_process:
-        print(markdown(results), flush=True)
-    problems = [f"Rows failed in {', '.join(failed)}, and keep any earlier figure."] if failed else []
+    print(comparison(figures) if arguments.against else markdown(results), flush=True)
     if arguments.chart:
         from table_chart import draw
 

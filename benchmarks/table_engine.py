@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-import timing
 from table_results import Result
 from table_rows import Model, Work
 
@@ -13,7 +12,7 @@ from checkpoints_convert import random_checkpoint
 from pallas_kernels import pages_for
 from qjax.bench import SHAPES, Workload
 from qjax.bench import timing as bench
-from qjax.bench.device import KNOWN_BANDWIDTHS, peak_memory, read_bandwidth
+from qjax.bench.device import peak_memory, read_bandwidth
 from qjax.engine.capacity import bytes_to_hold
 from qjax.llm import LLM
 from qjax.loading import from_checkpoint
@@ -29,7 +28,6 @@ class EngineTimer:
         device = self._llm.model.device
         self._load_peak = peak_memory(device)
         self._machine = f"{device.device_kind}, jax {jax.__version__}"
-        self._bandwidth = _bandwidth(device)
 
     def __call__(self, work: Work) -> Result:
         llm, share = self._llm, None
@@ -37,7 +35,7 @@ class EngineTimer:
         if work.kind == "decode":
             workload = Workload(batch_size=work.batch, input_len=work.input_len, output_len=work.output_len)
             rate, _ = bench.measure(llm, workload, bench.time_decode)
-            share = bench.step_bytes(llm, workload) * rate / work.batch / self._bandwidth
+            share = bench.step_bytes(llm, workload) * rate / work.batch / read_bandwidth(llm.model.device)
         elif work.kind == "prefill":
             rate, _ = bench.measure(llm, Workload(prefill_len=work.input_len), bench.time_prefill)
         else:
@@ -70,13 +68,6 @@ def _load(model: Model, works: Sequence[Work]) -> LLM:
     return llm
 
 
-def _bandwidth(device: jax.Device) -> float:
-    if device.device_kind in KNOWN_BANDWIDTHS:
-        return read_bandwidth(device)
-    with timing.timed_section():  # The probe warms itself up.
-        return read_bandwidth(device)
-
-
 def _output_rate(llm: LLM, work: Work) -> float:
     """Output tokens per second of one call for all the requests, their prompts' time included."""
 
@@ -89,6 +80,5 @@ def _output_rate(llm: LLM, work: Work) -> float:
 
     llm.warmup()
     prompts = new_prompts(work.requests)
-    with timing.timed_section():
-        start = time.perf_counter()
-        return generate(prompts, work.output_len) / (time.perf_counter() - start)
+    start = time.perf_counter()
+    return generate(prompts, work.output_len) / (time.perf_counter() - start)

@@ -38,6 +38,10 @@ class Work:
         sizes = {name: -(-size // _TINY_DIVISOR) for name, size in vars(self).items() if name != "kind"}
         return Work(self.kind, **sizes)
 
+    def shortened(self) -> "Work":
+        """Work that compiles the same programs, and ends within seconds."""
+        return dataclasses.replace(self, requests=1, output_len=2) if self.kind == "requests" else self
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -69,8 +73,9 @@ MODELS = {
     "long-context": Model(_8B, "q4_k_m", "fp8"),
     "throughput": Model(_8B, "fp8", "fp8"),
     **{shape: Model(shape, "w4a16") for shape in ("qwen2.5-7b", "llama-3.2-1b", "llama-3-70b")},
-    **{shape: Model(shape, "q4_k_m") for shape in ("qwen3.8-27b", "gemma-4-31b", "gemma-4-26b-a4b")},
+    **{shape: Model(shape, "q4_k_m") for shape in ("qwen3.8-27b", "qwen3-30b-a3b", "gemma-4-31b", "gemma-4-26b-a4b")},
     **{shape: Model(shape, "fp8_block") for shape in ("qwen3.6-35b-a3b", "glm-4.7-flash")},
+    "qwen3-30b-a3b-fp8": Model("qwen3-30b-a3b", "fp8_block"),
     "gpt-oss-20b": Model("gpt-oss-20b", "mxfp4"),
 }
 # These time a Hopper kernel, so they have no tiny form.
@@ -111,16 +116,16 @@ def _carry_over(shape: str, model: str) -> Row:
     return Row(f"{shape}/decode", title, _DECODE, share_of="w4a16/decode")
 
 
-def _family(shape: str, model: str, **more: Work) -> list[Row]:
+def _family(group: str, model: str, *batches: int, **more: Work) -> list[Row]:
     titles = {
         "decode": "decode, batch 1",
-        "batch": "decode, batch 16",
+        **{f"batch-{size}": f"decode, batch {size}" for size in batches},
         "deep": "decode, depth 32,768",
         "prefill": "prefill 4096",
         "requests": "2000 requests of 1000 in, 1000 out: output tokens",
     }
-    works = {"decode": _DECODE} | more
-    return [Row(f"{shape}/{name}", f"{model}: {titles[name]}", work) for name, work in works.items()]
+    works = {"decode": _DECODE} | {f"batch-{size}": Work("decode", size) for size in batches} | more
+    return [Row(f"{group}/{name}", f"{model}: {titles[name]}", work) for name, work in works.items()]
 
 
 _ROWS = [
@@ -164,7 +169,9 @@ _ROWS = [
     _carry_over("llama-3.2-1b", "Llama-3.2-1B"),
     _carry_over("llama-3-70b", "Llama-3-70B"),
     *_family("qwen3.8-27b", "Qwen3.8-27B, Q4_K_M", prefill=_LONG_PREFILL),
-    *_family("qwen3.6-35b-a3b", "Qwen3.6-35B-A3B, fp8 blocks", batch=Work("decode", 16), prefill=_LONG_PREFILL),
+    *_family("qwen3.6-35b-a3b", "Qwen3.6-35B-A3B, fp8 blocks", 16, prefill=_LONG_PREFILL),
+    *_family("qwen3-30b-a3b", "Qwen3-30B-A3B, Q4_K_M", 8, 32, prefill=_LONG_PREFILL),
+    *_family("qwen3-30b-a3b-fp8", "Qwen3-30B-A3B, fp8 blocks", prefill=_LONG_PREFILL),
     *_family("gemma-4-31b", "Gemma 4 31B, Q4_K_M"),
     *_family("gemma-4-26b-a4b", "Gemma 4 26B-A4B, Q4_K_M"),
     *_family("gpt-oss-20b", "gpt-oss-20b", requests=_REQUESTS),

@@ -1,5 +1,8 @@
 """The speed table in Markdown."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
 from table_results import Result, Results, best_peer
 from table_rows import ROWS, Row
 
@@ -11,10 +14,24 @@ _LEGEND = (
 
 
 def markdown(results: Results) -> str:
-    lines = [_COLUMNS, ("---",) * len(_COLUMNS), *(_cells(row, results) for row in ROWS.values())]
-    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    table = _table(_COLUMNS, [_cells(row, results) for row in ROWS.values()])
     machines = sorted({result.machine for result in results.values()})
     return f"{table}\n\n{_LEGEND}" + "".join(f"\nMeasured on {machine}." for machine in machines)
+
+
+def comparison(figures: Mapping[Path, Mapping[str, float]]) -> str:
+    """Each checkout's figures by row, and how far those of the others lie from the first one's."""
+    first, *others = figures.values()
+
+    def beside(other: Mapping[str, float], name: str) -> str:
+        return f"{_number(other[name])} ({other[name] / first[name] - 1:+.1%})" if name in other else "failed"
+
+    lines = [(name, _number(first[name]), *(beside(other, name) for other in others)) for name in first]
+    return _table(("Row", *(checkout.name for checkout in figures)), lines)
+
+
+def _table(columns: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *lines))
 
 
 def _cells(row: Row, results: Results) -> tuple[str, ...]:

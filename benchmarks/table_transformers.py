@@ -4,7 +4,6 @@ import statistics
 import time
 from typing import Any
 
-import timing
 import torch
 import transformers
 from table_results import Result
@@ -60,5 +59,4 @@ class TransformersTimer:
 
         for _ in range(_WARM_UPS):
             once()
-        with timing.timed_section():
-            return statistics.median(once() for _ in range(_REPEATS))
+        return statistics.median(once() for _ in range(_REPEATS))

@@ -1,6 +1,5 @@
 """Wall-clock timing for the kernel benchmarks, so that launch gaps count."""
 
-import contextlib
 import statistics
 import time
 from collections.abc import Callable
@@ -21,14 +20,6 @@ def seconds_each(
         wait(result)
         rounds.append((time.perf_counter() - start) / calls)
     return statistics.median(rounds)
-
-
-def timed_section() -> contextlib.AbstractContextManager[object]:
-    """Surrounds timed work that is already compiled. A driver that shares the card can replace it, to pause the rest.
-
-    It never overlaps `seconds_each` or `qjax.bench.timing.measure`.
-    """
-    return contextlib.nullcontext()
 
 
 def print_machine() -> None:

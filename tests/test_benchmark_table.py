@@ -1,10 +1,42 @@
-"""The speed table's results file, text and chart, from made-up figures."""
+"""The speed table's workers, results file, text and chart, from made-up figures."""
 
 import importlib
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 BENCHMARKS = Path(__file__).resolve().parent.parent / "benchmarks"
+ENGINE = """
+from table_results import Result
+
+def EngineTimer(model, works):
+    def time(work):
+        with open({log!r}, "a") as log:
+            print({name!r}, work.batch, file=log)
+        return Result({rates!r}[work.batch], "a made-up card")
+    return time
+"""
+
+
+def test_checkouts_compile_together_and_are_timed_in_turn(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    table, log, file = importlib.import_module("table"), tmp_path / "log", tmp_path / "results.json"
+    for name, rates in {"new": {1: 400, 8: 3000}, "old": {1: 380, 8: 3300}, "broken": {}}.items():
+        (tmp_path / name / "qjax").mkdir(parents=True)
+        (folder := tmp_path / name / "benchmarks").mkdir()
+        (folder / "table_engine.py").write_text(ENGINE.format(log=str(log), name=name, rates=rates))
+    monkeypatch.setattr(table, "THIS_CHECKOUT", tmp_path / "new")
+    others = [f"--against={tmp_path / name}" for name in ("old", "broken")]
+
+    with pytest.raises(SystemExit, match="q4_k_m/decode of broken failed"):
+        table.main(["q4_k_m/decode", "q4_k_m/batch-8", "--together", f"--results={file}", *others])
+
+    calls = log.read_text().splitlines()
+    assert sorted(calls[:-4]) == ["broken 1", "new 1", "new 8", "old 1", "old 8"]
+    assert calls[-4:] == ["new 1", "old 1", "new 8", "old 8"]
+    assert "| q4_k_m/batch-8 | 3,000 | 3,300 (+10.0%) | failed |" in capsys.readouterr().out
+    assert [result.figure for result in table.table_results.read(file).values()] == [3000, 400]
 
 
 def test_runs_merge_into_one_table_and_chart(tmp_path, monkeypatch, capsys):
