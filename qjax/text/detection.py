@@ -15,7 +15,8 @@ from qjax.text.reply import ReplyParser
 # Runs the template as `apply_chat_template` does, and raises a ValueError where that fails.
 Render = Callable[..., str]
 
-_ASKED, _SAID, _FOUND, _NAME, _KEY = "ProbeAsked", "ProbeSaid", "ProbeFound", "probe_tool", "probe_key"
+_TOLD, _ASKED, _SAID, _FOUND = "ProbeTold", "ProbeAsked", "ProbeSaid", "ProbeFound"
+_NAME, _KEY = "probe_tool", "probe_key"
 _USER = {"role": "user", "content": _ASKED}
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "integer", "description": "A"}}, "required": [_KEY]}
 _BARE_TOOL = {"type": "function", "function": {"name": _NAME}}
@@ -30,6 +31,7 @@ class Habits(NamedTuple):
         lead: What it writes before the name of a message's first call.
         wants_text: Whether a call's arguments must be text, and not a dict.
         turns_with_text: Of a chat's messages with calls, in how many it writes their text before the results.
+        drops_system: Whether it writes the system message only into a user's message that ends the chat.
     """
 
     calls: Calls | None = None
@@ -39,6 +41,7 @@ class Habits(NamedTuple):
     turns_with_text: int = sys.maxsize
     writes_tools: bool = True
     takes_bare_tools: bool = True
+    drops_system: bool = False
 
 
 def detect_thought(render: Render, template: str) -> Thought | None:
@@ -55,23 +58,15 @@ def detect_habits(render: Render) -> Habits:
     offer = _tried(render, [_USER], tools=[_TOOL], add_generation_prompt=True)
     answer = _tried(render, [_USER, {"role": "assistant", "content": _SAID}], tools=[_TOOL])
 
-    def turn(ids: tuple[str, ...], wants_text: bool, content: str = "") -> dict[str, Any]:
+    def turn(ids: tuple[str, ...], wants_text: bool) -> dict[str, Any]:
         arguments = [{_KEY: 7 + index} for index in range(len(ids))]
         functions = [{"name": _NAME, "arguments": json.dumps(each) if wants_text else each} for each in arguments]
         calls = [{"id": i, "type": "function", "function": each} for i, each in zip(ids, functions, strict=True)]
-        return {"role": "assistant", "content": content, "tool_calls": calls}
+        return {"role": "assistant", "content": "", "tool_calls": calls}
 
     @functools.cache
     def write(ids: tuple[str, ...], wants_text: bool) -> str:
         return _tried(render, [_USER, turn(ids, wants_text)], tools=[_TOOL])
-
-    def turns_with_text(ids: tuple[str, ...], wants_text: bool) -> int:
-        said, result = turn(ids, wants_text, _SAID), {"role": "tool", "tool_call_id": ids[0], "content": _FOUND}
-        for count, earlier in enumerate(([], [turn(ids, wants_text), result])):
-            text = _tried(render, [_USER, *earlier, said, result], tools=[_TOOL])
-            if _FOUND not in text.partition(_SAID)[2] or text.rpartition(_ASKED)[2].count(_KEY) <= count:
-                return count
-        return sys.maxsize
 
     habits = Habits(writes_tools=_NAME in offer)
     habits = habits._replace(takes_bare_tools=bool(_tried(render, [_USER], tools=[_BARE_TOOL])) or not offer)
@@ -90,12 +85,14 @@ def detect_habits(render: Render) -> Habits:
                 fitting.append((is_exact, calls, ids, reply[start:].partition(_NAME)[0]))
         if fitting:
             _, calls, ids, lead = max(fitting, key=lambda each: each[0])
+            called = [turn(ids[:1], wants_text), {"role": "tool", "tool_call_id": ids[0], "content": _FOUND}]
             return habits._replace(
                 calls=calls,
                 lead=lead,
                 wants_text=wants_text,
                 writes_several=_reply_in(write(ids, wants_text), offer, answer).count(_KEY) > 1,
-                turns_with_text=turns_with_text(ids[:1], wants_text),
+                turns_with_text=_turns_with_text(render, *called),
+                drops_system=_drops_system(render, *called),
             )
     if writes_names:
         return habits
@@ -103,6 +100,20 @@ def detect_habits(render: Render) -> Habits:
     asked = [calls for calls in CALLS.values() if calls.forms[0].markers and calls.forms[0].markers[0] in offer]
     best = max(asked, key=lambda calls: sum(marker in offer for marker in calls.forms[0].markers), default=None)
     return habits._replace(calls=best)
+
+
+def _turns_with_text(render: Render, call: dict[str, Any], result: dict[str, Any]) -> int:
+    for count, earlier in enumerate(([], [call, result])):
+        text = _tried(render, [_USER, *earlier, call | {"content": _SAID}, result], tools=[_TOOL])
+        if _FOUND not in text.partition(_SAID)[2] or text.rpartition(_ASKED)[2].count(_KEY) <= count:
+            return count
+    return sys.maxsize
+
+
+def _drops_system(render: Render, call: dict[str, Any], result: dict[str, Any]) -> bool:
+    asked = [{"role": "system", "content": _TOLD}, _USER]
+    before, after = (_tried(render, chat, tools=[_TOOL]) for chat in (asked, [*asked, call, result]))
+    return _TOLD in before and _FOUND in after and _TOLD not in after
 
 
 def _tried(render: Render, messages: Sequence[Any], **arguments: Any) -> str:

@@ -25,6 +25,9 @@ def write_chat(render: Render, thought: Thought, habits: Habits, messages: Seque
             arguments["tools"] = list(map(_completed, tools))
         if calls.leaves_out_tools and not habits.writes_tools:
             chat = _with_tools_listed(chat, tools, calls)
+    users = [message for message in chat if message["role"] == "user"]
+    if habits.drops_system and users and chat[0]["role"] == "system" and chat[-1]["role"] != "user":
+        users[-1]["content"] = f"{chat.pop(0)['content']}\n\n{users[-1]['content']}"
     if calls.ids.pattern:
         chat = list(_with_ids(chat, calls.ids))
     if not habits.writes_several:

@@ -48,7 +48,8 @@ def _read_message(message: Any, name: str, template: str) -> dict[str, Any]:
         result["tool_calls"] = [_read_call(call, f"{name}.tool_calls[{index}]") for index, call in enumerate(calls)]
     if "reasoning" in result:
         result.setdefault("reasoning_content", result["reasoning"])
-    result["content"] = _read_content(result.get("content", "" if role == "assistant" else None), f"{name}.content")
+    content = message.get("content")
+    result["content"] = "" if content is None and role == "assistant" else _read_content(content, f"{name}.content")
     return result
 
 
@@ -87,7 +88,8 @@ def _read_call(call: Any, name: str) -> dict[str, Any]:
             arguments = {"malformed_arguments": given}
     if not isinstance(arguments, Mapping):
         raise checks.refusal(f"{name}.function.arguments", "a dict or the text of a JSON object", given)
-    return {**call, "function": {**function, "arguments": arguments}}
+    # Some templates write the function as it is, and clients reorder its keys or add their own.
+    return {**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _function_of(value: Any, name: str) -> Mapping[str, Any]:

@@ -84,6 +84,11 @@ def test_a_template_may_trim_and_escape(tokenizer_of, body):
     assert "FIRST" in tokenizer.decode(token_ids)
 
 
+def test_a_list_of_no_parts_is_no_text(tokenizer_of):
+    tokenizer = tokenizer_of("byte_level")
+    assert render(tokenizer, each("m.content"), [LAST, said("tool", [])]).token_ids == tokenizer.encode("LAST")
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "arguments", "message"),
     [

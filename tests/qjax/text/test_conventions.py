@@ -11,7 +11,7 @@ from qjax.text.conventions import CALLS, THOUGHTS
 from qjax.text.outputs import Piece
 from qjax.text.prompts import ChatPrompt
 from qjax.text.reply import ReplyParser, parse_reply
-from tests.qjax.text.templates import TEMPLATES, USER, builder_with, render, template, tool, written
+from tests.qjax.text.templates import TEMPLATES, USER, builder_with, mistral, render, template, tool, written
 
 TYPES = {"text": "string", "digits": "string", "n": "integer", "x": "number", "ok": "boolean", "all": "array"}
 PROPERTIES = {key: {"type": kind, "description": "A"} for key, kind in (TYPES | {"inner": "object"}).items()}
@@ -148,6 +148,29 @@ def test_calls_go_back_in_whatever_their_ids_and_company(templates, tokenizer_of
         assert [word for word in words if word not in prompt] == [] and prompt.count("BESIDE") == 1, name
         assert re.search("BESIDE.*FIRST.*LATER.*FOURTH", prompt, re.DOTALL), name
         assert not re.search(r"\d{20}", prompt)
+
+
+def test_a_call_goes_back_in_alike_however_a_client_writes_it(tokenizer_of):
+    text = mistral('{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ c.type[:0] }}', opening="[TOOL_CALLS][", closing="]")
+    plain = {"type": "function", "function": {"name": "wait", "arguments": "{}"}}
+    dumped = {"function": {"arguments": "{}", "name": "wait", "parsed_arguments": None}}  # in the order of `openai`
+    result = {"role": "tool", "tool_call_id": "a", "content": "B"}
+    turns = [{"role": "assistant", "content": "A", "tool_calls": [{"id": "a", **call}]} for call in (plain, dumped)]
+    builder = builder_with(tokenizer_of("byte_level"), "")
+    first, second = (render(builder, text, [USER, turn, result], TOOLS).token_ids for turn in turns)
+    assert first == second
+
+
+def test_a_system_message_stays_where_it_was_before_a_call(tokenizer_of):
+    """As Mistral Nemo's, this template writes it only into a last message."""
+    text = TEMPLATES["mistral_list"].replace("for m in messages", "for m in messages if m.role != 'system'")
+    system = r"{{ messages[0].content + '\n\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    text = text.replace("{% else %}{{ m.content }}", "{% else %}" + system + "{{ m.content }}")
+    builder = builder_with(tokenizer_of("byte_level"), "")
+    asked = [{"role": "system", "content": "BRIEF"}, USER, {"role": "assistant", "content": "A"}, USER]
+    called = [{"role": "assistant", "tool_calls": [{"function": {"name": "wait"}}]}, {"role": "tool", "content": "B"}]
+    before, after = (render(builder, text, chat, TOOLS).token_ids for chat in (asked, asked + called))
+    assert after[: len(before)] == before and builder.tokenizer.decode(after).count("BRIEF") == 1
 
 
 @pytest.mark.parametrize(
