@@ -39,8 +39,8 @@ _REFUSED: dict[str, Any] = {
     **dict.fromkeys(("grammar", "json_schema", "mirostat", "max_new_tokens", "min_new_tokens")),
     **{"n_predict": -1, "repeat_penalty": 1, "typical_p": 1},
 }
-# Other servers' own, though each is a letter from one of ours.
-_LOOKALIKES = ("speed", "mode", "models")
+# Other servers' own, though each is close to one of ours.
+_LOOKALIKES = ("speed", "mode", "models", "reasoning_format")
 _ADVICE = {
     **dict.fromkeys(("previous_response_id", "conversation", "thread"), " This server stores nothing: send it all."),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice"), " Use structured_outputs."),

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from qjax.text.messages import read_messages
+
 Messages = list[dict[str, Any]]
 
 
@@ -19,15 +21,12 @@ def foldings(messages: Messages) -> Iterator[Messages]:
 def with_one_system_message(messages: Any) -> Iterator[Any]:
     """The chat itself, then with the system messages at its start joined. Nothing has checked it yet."""
     yield messages
+    if isinstance(messages, list) and len(first := list(itertools.takewhile(_is_system, messages))) > 1:
+        yield [*_fold(read_messages(first, ""), {"system": ("system",)}), *messages[len(first) :]]
 
-    def is_plain_system(message: Any) -> bool:
-        match message:
-            case {"role": "system" | "developer", "content": str(), **others}:
-                return not others
-        return False
 
-    if isinstance(messages, list) and len(first := list(itertools.takewhile(is_plain_system, messages))) > 1:
-        yield [*_fold(first, {"system": ("system",)}), *messages[len(first) :]]
+def _is_system(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in ("system", "developer")
 
 
 def _fold(messages: Messages, joins: dict[str, tuple[str, ...]]) -> Messages:

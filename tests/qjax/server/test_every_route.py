@@ -163,6 +163,10 @@ def test_a_fault_is_logged_without_its_message(agent_server, llm, monkeypatch, c
     caplog.clear()
 
 
+def test_another_servers_field_is_no_near_miss(agent_server):
+    assert agent_server.fetch("/v1/chat/completions", {"messages": CHAT, "reasoning_format": "auto"})[0] == 200
+
+
 def test_unknown_fields_are_ignored_and_logged_once_within_bounds(agent_server, caplog, monkeypatch):
     monkeypatch.setattr(limits, "MAX_LOGGED_NAMES", 4)
     unknown = {"speed": SECRET, "a\n\ud800" + "b" * 999: 1, "suffix": "", "length_penalty": 1.0}
@@ -183,7 +187,8 @@ def test_a_log_that_nobody_reads_holds_up_nothing():
 
 
 def test_a_chats_first_system_messages_are_joined_only_if_the_template_needs_it(agent_server, serve, script):
-    body = {"messages": [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *CHAT]}
+    second = {"role": "developer", "content": [{"type": "text", "text": "B"}], "name": None}
+    body = {"messages": [{"role": "system", "content": "A"}, second, *CHAT]}
     assert [server.fetch("/v1/chat/completions", body)[0] for server in (agent_server, serve())] == [200, 200]
     assert "[system]\nA\n\nB" in script.prompts[0] and script.prompts[1].count("<|system|>") == 2
 
