@@ -8,7 +8,6 @@ import numpy as np
 from starlette.types import Send
 
 from qjax.engine.request import Request
-from qjax.server import limits
 from qjax.server.errors import ApiError
 from qjax.server.metrics import Metrics
 from qjax.server.planning import Plan
@@ -73,16 +72,6 @@ class Generation:
 
     def usage(self) -> Usage:
         return Usage.of(self.plan.requests, self.plan.n, self._stopwatch.num_tokens)
-
-    def stop_string(self) -> str | None:
-        """The one of `stop` that ended the first request, if any did. Its last token completed it."""
-        request, speller, stop = self.plan.requests[0], self.plan.speller, self.plan.options.get("stop") or []
-        if speller is None or request.text is None or not request.text.stopped:
-            return None
-        *before, last = (speller.spell(each)[1] for each in request.token_ids[-4 * limits.MAX_STOP_LENGTH :])
-        text, strings = b"".join([*before, last]), [stop] if isinstance(stop, str) else map(str, stop)
-        found = [(text.find(each.encode(), 1 - len(last) - len(each.encode())), each) for each in strings]
-        return min((each for each in found if each[0] >= 0), default=(0, None))[1]
 
     def close(self) -> None:
         self._scoring.cancel()

@@ -41,7 +41,7 @@ class Detokenizer:
         self._letter = letter
         self._decode = decode
 
-    def __call__(self, token_ids: Sequence[int], *, starts_text: bool) -> str:
+    def __call__(self, token_ids: Sequence[int], starts_text: bool) -> str:
         lead = () if starts_text else self._letter
         text = self._decode((*lead, *token_ids))
         return text[len(self._decode(lead)) :]
@@ -62,9 +62,9 @@ class TextStream:
         starts_text: bool,
         chat: ChatPrompt | None = None,
     ) -> None:
-        self._detokenizer = detokenizer
+        self._decode = detokenizer
         spelled = detokenizer.spelled_in(tuple(stop)) if stop else {}
-        self._stops = StopStrings(stop, {i: spelled[i] for i in skipped.intersection(spelled)}, chat)
+        self.stops = StopStrings(stop, {i: spelled[i] for i in skipped.intersection(spelled)}, chat)
         self._skipped = skipped
         self._starts_text = starts_text
         # The tokens since the text last ended on a whole character, and how many of their characters are passed on.
@@ -74,19 +74,19 @@ class TextStream:
     @property
     def stopped(self) -> bool:
         """Whether a stop string has appeared. Neither it nor anything after it is released."""
-        return self._stops.found
+        return self.stops.found is not None
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Adds a token and returns the text that has become certain."""
-        fresh = self._stops.marks.get(token_id, "") if token_id in self._skipped else self._characters(token_id)
-        return self._stops.release(fresh, may_stop=may_stop, is_last=False)
+        fresh = self.stops.marks.get(token_id, "") if token_id in self._skipped else self._characters(token_id)
+        return self.stops.release(fresh, may_stop=may_stop, is_last=False)
 
     def finish(self, *, may_stop: bool = True) -> str:
         """Returns the text that was still held back."""
         if self.stopped:
             return ""
         rest = self._decode(self._open_tokens, self._starts_text)[self._passed_on :]
-        return self._stops.release(rest, may_stop=may_stop, is_last=True)
+        return self.stops.release(rest, may_stop=may_stop, is_last=True)
 
     def _characters(self, token_id: int) -> str:
         self._open_tokens.append(token_id)
@@ -98,9 +98,6 @@ class TextStream:
         self._passed_on = certain - settled_length
         self._starts_text = self._starts_text and not settled_tokens
         return fresh
-
-    def _decode(self, token_ids: Sequence[int], starts_text: bool) -> str:
-        return self._detokenizer(token_ids, starts_text=starts_text)
 
     def _settled_prefix(self, text: str) -> tuple[int, int]:
         """How many of the open tokens, and of the characters of their `text`, no later token can change."""

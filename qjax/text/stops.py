@@ -18,18 +18,19 @@ class StopStrings:
     Given `chat`, the text is its reply, and only a string that spells a thought's end can start before the answer.
 
     Attributes:
-        found: Whether one has appeared. Neither it nor anything after it is released.
+        found: The one that has appeared, if any has. Neither it nor anything after it is released.
         marks: What to pass as the text of each of the `skipped` tokens.
     """
 
     def __init__(self, strings: Sequence[str], skipped: Mapping[int, str], chat: ChatPrompt | None = None) -> None:
-        self.found = False
+        self.found: str | None = None
         self.marks = dict(zip(sorted(skipped, key=lambda i: -len(skipped[i])), _MARKS, strict=False))
-        self._strings = {*strings}
+        self._strings = {string: string for string in strings}  # by what to search for
         for string in strings:
+            marked = string
             for token_id, mark in self.marks.items():
-                string = string.replace(skipped[token_id], mark)
-            self._strings.add(string)
+                marked = marked.replace(skipped[token_id], mark)
+            self._strings[marked] = string
         self._lead = _Lead(chat) if chat and strings else None
         self._num_released = 0
         self._held = ""
@@ -53,8 +54,8 @@ class StopStrings:
             start = 0 if lead and lead.closing in string else answer
             return text.find(string, max(0, start, self._num_early - len(string) + 1))
 
-        if matches := [index for index in map(find, self._strings) if index >= 0]:
-            self.found, cut = True, min(matches)
+        if matches := [(index, given) for string, given in self._strings.items() if (index := find(string)) >= 0]:
+            cut, self.found = min(matches)
         elif is_last:
             cut = len(text)
         else:

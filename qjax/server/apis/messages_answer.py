@@ -68,12 +68,13 @@ class _MessageWriter:
         return {**names, "type": "message", "role": "assistant", "content": content, **ending, "usage": self._usage()}
 
     def _ending(self, reply: Reply) -> dict[str, Any]:
-        reason, stop = "tool_use", None
+        plan, reason, stop = self._generation.plan, "tool_use", None
         if reply.finish_reason == "stop":
-            stop = self._generation.stop_string()
+            if plan.options.get("stop") and (text := plan.requests[0].text):  # and not the checkpoint's own
+                stop = text.stops.found
             reason = "end_turn" if stop is None else "stop_sequence"
         elif reply.finish_reason == "length":
-            has_all = self._generation.usage().generated_tokens == self._generation.plan.options["max_tokens"]
+            has_all = self._generation.usage().generated_tokens == plan.options["max_tokens"]
             reason = "max_tokens" if has_all else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop}
 

@@ -54,11 +54,12 @@ def test_formats_and_tool_choices_are_enforced(server):
         ("", ("end_turn", None), ""),
         ("<think>END</think>One é! END", ("stop_sequence", "é!"), "One "),
         ("One! END", ("stop_sequence", "END"), "One! "),
+        ("\tOne", ("stop_sequence", "\t"), ""),  # Only the next token shows that no thought begins.
     ],
 )
 def test_the_stop_sequence_is_named(agent_server, script, reply, ending, answer):
     script.replies = [reply]
-    out = post(agent_server, stop_sequences=["END", "é!"])
+    out = post(agent_server, stop_sequences=["END", "é!", "\t"])
     assert (out["stop_reason"], out["stop_sequence"], out["content"][-1]) == (*ending, text(answer))
 
 

@@ -51,9 +51,9 @@ def test_random_tokens_decode_as_they_do_all_at_once(byte_level):
 def test_a_run_of_invalid_bytes_is_decoded_a_few_tokens_at_a_time(tokenizer):
     detokenizer, lengths = Detokenizer(tokenizer), []
 
-    def measured(token_ids, **options):
+    def measured(token_ids, starts_text):
         lengths.append(len(token_ids))
-        return detokenizer(token_ids, **options)
+        return detokenizer(token_ids, starts_text)
 
     last_byte = tokenizer.encode("🙂", add_special_tokens=False)[-1]
     assert "".join(pieces(measured, [last_byte] * 300)) == "\ufffd" * 300
