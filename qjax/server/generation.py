@@ -1,7 +1,7 @@
 """Runs a plan, and gives its pieces with reasoning and tool calls apart. Each API only writes them down."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from qjax.server.metrics import Metrics
 from qjax.server.planning import Plan
 from qjax.server.records import Record
 from qjax.server.worker import Job, Worker
-from qjax.text.outputs import FinishReason, Piece, ToolCall
+from qjax.text.outputs import Piece
 from qjax.text.reply import ReplyParser
 
 
@@ -47,28 +47,16 @@ class Generation:
         self._generating = Job(plan.requests, plan.max_generated, self._stopwatch.count)
 
     async def pieces(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """What has arrived, each piece with the index of its request. Prompts are scored before the first."""
-        plan = self.plan
-        if self._scored:
-            async for _ in self._worker.run(self._scoring):
-                pass
-            if any(np.isnan(each.scores()[0]).any() for each in self._scored):
-                raise ApiError(500, "The prompt's logits are not finite. If the dtype is float16, try bfloat16.")
-        if plan.reporting.only_echo:
-            yield list(enumerate([Piece(text="", token_ids=[], finish_reason="length")] * len(plan.requests)))
-        else:
-            parsers = [ReplyParser(plan.chat) for _ in plan.requests] if plan.chat else None
-            async for pieces in self._worker.run(self._generating):
-                yield [(index, parsers[index].parse(piece)) for index, piece in pieces] if parsers else pieces
-        self._metrics.duration.observe(time.perf_counter() - self.record.arrival)
+        """What has arrived, each piece with the index of its request."""
+        parsers = [ReplyParser(self.plan.chat) for _ in self.plan.requests] if self.plan.chat else None
+        async for pieces in self._run():
+            yield [(index, parsers[index].parse(piece)) for index, piece in pieces] if parsers else pieces
 
-    async def whole(self) -> list[Piece]:
+    async def whole(self) -> Iterator[Piece]:
         """All of each request, as one piece."""
-        wholes = [_Whole() for _ in self.plan.requests]
-        async for pieces in self.pieces():
-            for index, piece in pieces:
-                wholes[index].add(piece)
-        return [whole.piece() for whole in wholes]
+        async for _ in self._run():
+            pass
+        return map(self._all_of, self.plan.requests)
 
     def usage(self) -> Usage:
         return Usage.of(self.plan.requests, self.plan.n, self._stopwatch.num_tokens)
@@ -79,6 +67,27 @@ class Generation:
         counts = self.usage()._asdict()
         drafts = counts.pop("drafts")
         self.record.counts = counts | (drafts if any(drafts.values()) else {})
+
+    async def _run(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+        """Prompts are scored before the first piece."""
+        if self._scored:
+            async for _ in self._worker.run(self._scoring):
+                pass
+            if any(np.isnan(each.scores()[0]).any() for each in self._scored):
+                raise ApiError(500, "The prompt's logits are not finite. If the dtype is float16, try bfloat16.")
+        if self.plan.reporting.only_echo:
+            yield list(enumerate(map(self._all_of, self.plan.requests)))
+        else:
+            async for pieces in self._worker.run(self._generating):
+                yield pieces
+        self._metrics.duration.observe(time.perf_counter() - self.record.arrival)
+
+    def _all_of(self, request: Request) -> Piece:
+        if self.plan.reporting.only_echo:
+            return Piece(text="", token_ids=[], finish_reason="length")
+        out = request.completion()
+        piece = Piece(text=out.text, token_ids=out.token_ids, logprobs=out.logprobs, finish_reason=out.finish_reason)
+        return ReplyParser(self.plan.chat).parse(piece) if self.plan.chat else piece
 
 
 # Sends an answer. It raises only before it has sent anything, and otherwise leaves the error in the record.
@@ -102,33 +111,3 @@ class _Stopwatch:
             if index in self._latest:
                 self._metrics.between_tokens.observe(now - self._latest[index])
             self._latest[index] = now
-
-
-class _Whole:
-    """Keeps what is in pieces, which takes far less memory than they do."""
-
-    def __init__(self) -> None:
-        self._texts: list[str] = []
-        self._thoughts: list[str] = []
-        self._token_ids: list[int] = []
-        self._logprobs: list[dict[int, float]] = []
-        self._calls: list[ToolCall] = []
-        self._finish_reason: FinishReason | None = None
-
-    def add(self, piece: Piece) -> None:
-        self._texts.append(piece.text)
-        self._thoughts.append(piece.reasoning)
-        self._token_ids += piece.token_ids
-        self._logprobs += piece.logprobs or ()
-        self._calls += piece.tool_calls
-        self._finish_reason = piece.finish_reason
-
-    def piece(self) -> Piece:
-        return Piece(
-            text="".join(self._texts),
-            reasoning="".join(self._thoughts),
-            token_ids=self._token_ids,
-            logprobs=self._logprobs or None,
-            tool_calls=self._calls,
-            finish_reason=self._finish_reason,
-        )
