@@ -1,6 +1,5 @@
 """A tool's schema as rules for arguments that are not JSON. llguidance still does each part that is."""
 
-import copy
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -194,10 +193,9 @@ class _Writer:
                 }
             elif one[key] != other[key]:
                 self._refuse(f"{key}, given twice for one value,")
-        for closed in (one, other):
-            if closed.get("additionalProperties", True) is not True and named(both, "properties").keys() - named(
-                closed, "properties"
-            ):
+        for each in (one, other):
+            is_closed = each.get("additionalProperties", True) is not True
+            if is_closed and named(both, "properties").keys() - named(each, "properties"):
                 self._refuse("additionalProperties, beside another schema's properties,")
         return both
 
@@ -205,18 +203,8 @@ class _Writer:
         """With the whole schema inside it, if it refers to that."""
         if '"$ref"' not in json.dumps(node):
             return node
-        alone, root = copy.deepcopy((node, self._root))
-        holders: list[Any] = [alone, root]
-        for holder in holders:  # which grows
-            holders += [
-                each
-                for each in (holder.values() if isinstance(holder, dict) else holder)
-                if isinstance(each, dict | list)
-            ]
-        for holder in {id(each): each for each in holders if isinstance(each, dict)}.values():
-            if isinstance(reference := holder.get("$ref"), str) and reference.partition("/")[0] == "#":
-                holder["$ref"] = f"#/$defs/all{reference[1:]}"
-        return alone | {"$defs": {"all": root}}
+        alone: Node = json.loads(json.dumps(node), object_hook=_redirected)
+        return alone | {"$defs": {"all": json.loads(json.dumps(self._root), object_hook=_redirected)}}
 
     def _rule(self, body: str, *, is_terminal: bool = False) -> str:
         name = f"{self._prefix}_{len(self.rules)}"
@@ -226,3 +214,9 @@ class _Writer:
     def _refuse(self, *keywords: str) -> None:
         if keywords and self._is_strict:
             raise ValueError(f"{min(keywords)} is not supported in the notation of this model's calls")
+
+
+def _redirected(holder: Node) -> Node:
+    if isinstance(reference := holder.get("$ref"), str) and reference.partition("/")[0] == "#":
+        holder["$ref"] = f"#/$defs/all{reference[1:]}"
+    return holder

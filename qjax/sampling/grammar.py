@@ -34,11 +34,9 @@ class ToolChoice:
 
     Attributes:
         allowed: The names of the tools that it may call. The prompt still offers them all. None allows all.
-        name: Short for `allowed=(name,)`.
     """
 
     required: bool = False
-    name: str | None = None
     parallel: bool = True
     allowed: tuple[str, ...] | None = None
 
@@ -157,7 +155,6 @@ def _calls(form: Form, functions: Sequence[Mapping[str, Any]], parallel: bool, w
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> list[Mapping[str, Any]]:
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-    allowed = choice.allowed if choice.name is None else (choice.name,)
-    if allowed is not None and not (allowed and functions.keys() >= set(allowed)):
+    if (allowed := choice.allowed) is not None and not (allowed and functions.keys() >= set(allowed)):
         raise checks.refusal("The allowed tools of tool_choice", "one or more of the names in tools", allowed)
     return [function for name, function in functions.items() if allowed is None or name in allowed]

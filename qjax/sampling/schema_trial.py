@@ -4,7 +4,6 @@ A few kilobytes of schema can make llguidance overflow its stack, or work for ho
 shape can foresee. So it sees each schema here first. This module is that process, and imports little, to start quickly.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import json
@@ -112,7 +111,7 @@ def _ask(lines: str) -> list[dict[str, str]]:
     return [json.loads(answer) for answer in answers[:-1]]
 
 
-def _answer() -> None:
+def _main() -> None:
     with contextlib.suppress(ImportError, ValueError):  # Not every system has each limit.
         import resource
 
@@ -121,21 +120,18 @@ def _answer() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     threading.stack_size(4 * 2**20)  # less than the thread that compiles the schema next will have
     print("started", flush=True)
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        whole, *lines = sys.stdin.read().split("\n")
-        for index, line in enumerate(lines):
-            try:
-                schema, is_strict, notation = json.loads(line)
-                rule = pool.submit(_rule, schema, is_strict).result()
-                if notation[1] != JSON.entry:
-                    task = functools.partial(
-                        _in_notation, schema, is_strict, Notation(*notation), json.loads(whole), index
-                    )
-                    rule = pool.submit(task).result()
-                print(json.dumps({"rule": rule}), flush=True)
-            except ValueError as error:
-                print(json.dumps({"error": str(error)}), flush=True)
-                return
+    threading.Thread(target=_answer, args=sys.stdin.read().split("\n")).start()
+
+
+def _answer(whole: str, *lines: str) -> None:
+    try:
+        for index, (schema, is_strict, notation) in enumerate(map(json.loads, lines)):
+            rule = _rule(schema, is_strict)
+            if notation[1] != JSON.entry:
+                rule = _in_notation(schema, is_strict, Notation(*notation), json.loads(whole), index)
+            print(json.dumps({"rule": rule}), flush=True)
+    except ValueError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
 
 
 def _rule(schema: Node | str | list[str], is_strict: bool) -> str:
@@ -156,9 +152,8 @@ def _rule(schema: Node | str | list[str], is_strict: bool) -> str:
     graph.refuse_endless()
     for node in graph.nodes:
         # A grammar cannot keep a free key from being repeated.
-        if isinstance(least := node.get("minProperties"), int | float) and least > max(
-            1, len(listed(node, "required"))
-        ):
+        least = node.get("minProperties")
+        if isinstance(least, int | float) and least > max(1, len(listed(node, "required"))):
             if is_strict:
                 raise ValueError('"minProperties" above 1 needs as many "required" properties')
             del node["minProperties"]
@@ -250,4 +245,4 @@ def _compiles(schema: str) -> bool:
 
 
 if __name__ == "__main__":
-    _answer()
+    _main()

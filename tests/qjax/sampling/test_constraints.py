@@ -121,7 +121,7 @@ def test_calls_follow_their_tools_schemas(tokenizer_of, markers, name):
         return {"".join(call["function"]["name"] for call in out.tool_calls) for out in outs}
 
     assert {each[:1] for each in kinds(None, ToolChoice(required=True))} == {"f", "g"}
-    assert kinds(None, ToolChoice(required=True, name="f", parallel=False)) == {"f"}
+    assert kinds(None, ToolChoice(required=True, allowed=("f",), parallel=False)) == {"f"}
     assert kinds({"type": "boolean"}, ToolChoice(parallel=False), count=24) == {"", "f", "g"}
     assert kinds(None, ToolChoice(parallel=False), start="Plain {text}", count=2) == {""}
     assert kinds(None, ToolChoice(parallel=False), start="<tool_call>" if name == "hermes" else "{") == {"f", "g"}
