@@ -1,6 +1,5 @@
 """LoRA adapters over packed weights, in PEFT's files."""
 
-import math
 import os
 from collections.abc import Sequence
 
@@ -35,18 +34,17 @@ def add(
         rank: The adapters' inner size.
         alpha: A weight changes by `alpha / rank` times the product of its adapter's two factors.
         targets: The linear layers to adapt, by the last parts of their paths: "q_proj", "0.mlp.up_proj" or "lm_head".
-            By default all but the head.
+            By default all but the head and routers.
         key: Draws the first factor.
     """
     check_model(model)
     rank, key = checks.integer("rank", rank, minimum=1), check_key(key)
-    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
-        raise checks.refusal("alpha", "a positive number", alpha)
+    alpha = checks.number("alpha", alpha, above=0)
     if adapters_of(model):
         raise ValueError("This model already has an adapter. Add one to the model that it was made from.")
     shapes = {path: module.shapes[index][1] for path, module, index in model.projections()}
     adapters = {}
-    for index, path in enumerate(_targeted(list(shapes), targets, model.config.head.path)):
+    for index, path in enumerate(_targeted(model, targets)):
         rows, columns = shapes[path]
         bound = columns**-0.5  # as PEFT starts them
         first = jax.random.uniform(jax.random.fold_in(key, index), (rank, columns), jnp.float32, -bound, bound)
@@ -94,14 +92,16 @@ def merge(model: Decoder) -> Decoder:
         tensor_axis=model.axes.tensor,
         data_axis=model.axes.data,
     )
-    merged = build_model(checkpoint, with_saved_options(options, checkpoint))
+    with jax.default_device(model.device):
+        merged = build_model(checkpoint, with_saved_options(options, checkpoint))
     merged.num_tokens = model.num_tokens
     return merged
 
 
-def _targeted(paths: list[str], targets: str | Sequence[str] | None, head: str) -> list[str]:
-    if targets is None:
-        return [path for path in paths if path != head]
+def _targeted(model: Decoder, targets: str | Sequence[str] | None) -> list[str]:
+    if targets is None:  # PEFT refuses a whole adapter that has factors for some families' routers
+        return [origin.tensor.path for origin in model.origins if origin.tensor.kind == "linear"]
+    paths = [path for path, _, _ in model.projections()]
     names = [targets] if isinstance(targets, str) else targets
     if not isinstance(names, list | tuple | set | frozenset) or not names or not all(isinstance(n, str) for n in names):
         raise checks.refusal("targets", "a list of layer names", targets)

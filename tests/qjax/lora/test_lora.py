@@ -20,6 +20,7 @@ from qjax.model import Decoder
 from qjax.weights.adapters import adapters_of
 from tests.families import tiny_models as tiny
 from tests.qjax.engine.conftest import compiles  # noqa: F401
+from tests.qjax.model.models import build
 from tests.qjax.test_saving import assert_same_bits, before_each_step, files
 
 forward = jax.jit(Decoder.__call__)
@@ -105,6 +106,13 @@ def test_adapters_are_the_only_parameters_and_the_base_is_shared_and_unchanged(b
     assert not adapters_of(base)
 
 
+def test_by_default_a_router_takes_no_adapter_since_peft_would_refuse_it(tmp_path):
+    model = build(tiny.write_case(tmp_path, tiny.CASES["gpt-oss"]))
+    for targets, names in [(None, {"q_proj", "k_proj", "v_proj", "o_proj"}), ("router", {"router"})]:
+        adapted = adapters_of(qjax.lora.add(model, 1, targets=targets, key=KEY))
+        assert {path.rpartition(".")[2] for path in adapted} == names
+
+
 def test_a_layer_that_transformers_fuses_is_written_whole_and_read_in_parts(tmp_path):
     config, at = read_config(tiny.PHI4), "model.layers.0.self_attn"
     rng = np.random.default_rng(0)
@@ -157,7 +165,8 @@ def test_training_lowers_the_loss_and_generating_with_the_result_compiles_nothin
     ("options", "message"),
     [
         ({"rank": 0}, "rank"),
-        ({"alpha": float("nan")}, "alpha must be a positive number"),
+        ({"alpha": float("nan")}, "alpha must be a finite number"),
+        ({"alpha": np.float32(0)}, "alpha must be above 0"),
         ({"targets": ["gate_proj", "q_proj"]}, "names gate_proj, but this model's linear layers are fc1, fc2"),
         ({"targets": ["proj"]}, "names proj"),
         ({"targets": []}, "a list of layer names"),

@@ -69,6 +69,12 @@ def test_a_merged_model_keeps_its_axes(sizes, options):
 
 
 @needs_devices
+def test_a_merged_model_stays_on_its_device():
+    tuned = nnx.merge(*split(jax.device_put(tiny().model, device := jax.devices()[3])))
+    assert {leaf.device for leaf in jax.tree.leaves(qjax.lora.merge(tuned))} == {device}
+
+
+@needs_devices
 @pytest.mark.exhaustive
 def test_generating_on_a_mesh_with_any_axes(tmp_path):
     one, llm = tiny(quantization="w8a8"), tiny(quantization="w8a8", mesh=mesh_of(replica=2, tp=2, fsdp=2), **AXES)
