@@ -33,13 +33,17 @@ def convert(
     load: Annotated[flags.Load, Some(only=[*flags.STORED, "adapter", "progress"])],
 ) -> None:
     """Save a checkpoint, still packed, in qjax's own format or Hugging Face's. An adapter is merged in first."""
+    from checkpoints_convert import resolve
     from qjax.summary import format_bytes
+    from qjax.weights import ModelOptions
     from qjax.weights.saving import destination
 
     path = destination(folder, format)  # refuse before anything is downloaded
     # Nothing runs, so no kernel needs its layout.
     options: dict[str, Any] = load.given() | {"max_num_seqs": 1, "backend": "xla"}
-    with _merged(source, options) if "adapter" in options else qjax.load(source, **options) as llm:
+    ModelOptions(quantization=options.get("quantization"))  # refuse this early too
+    has_adapter = "adapter" in options or resolve(source, options.get("revision")).adapter is not None
+    with _merged(source, options) if has_adapter else qjax.load(source, **options) as llm:
         llm.save(path, format=format, dequantize=dequantize)
         is_as_loaded = format == "qjax" and not dequantize
         weight_bytes = llm.summary().weight_bytes if is_as_loaded else qjax.inspect(path).weight_bytes or 0
@@ -53,10 +57,8 @@ def _merged(source: str, options: dict[str, Any]) -> "qjax.LLM":
     """The options that quantize apply to the merged weights."""
     from checkpoints_convert import load_checkpoint
     from qjax.loading import from_checkpoint
-    from qjax.weights import ModelOptions
     from qjax.weights.saving import merged_checkpoint
 
-    ModelOptions(quantization=options.get("quantization"))  # refuse before anything is downloaded
     first = {name: options.pop(name) for name in ("revision", "tokenizer", "adapter") if name in options}
     both = {name: options[name] for name in ("dtype", "max_num_seqs", "backend", "progress") if name in options}
     with qjax.load(source, **first, **both, draft=None) as base:

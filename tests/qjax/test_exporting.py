@@ -74,6 +74,13 @@ def test_convert_merges_an_adapter_and_then_quantizes(command, zoo, tmp_path):  
     assert_same_bits(*(jax.tree.leaves(m) for m in (build(tmp_path / "packed"), build(floats, quantization="w8a16"))))
 
 
+def test_convert_merges_the_adapter_that_its_source_holds(command, zoo, tmp_path):  # noqa: F811
+    tuned = qjax.lora.load(build(zoo / "base-opt"), zoo.parent / "peft-opt")
+    qjax.lora.save(tuned, tmp_path / "adapter")
+    assert command("convert", tmp_path / "adapter", tmp_path / "merged", "--format", "hf", "--dtype", "float32")[0] == 0
+    assert_same_bits(*map(jax.tree.leaves, (build(tmp_path / "merged"), qjax.lora.merge(tuned))))
+
+
 def test_floats_that_overflow_are_not_written(zoo, tmp_path):
     model = build(zoo / "ct-w4a16-group128", dtype="float16")
     scales = {id(grid.values) for grid in model.layers[0].mlp.contract.linear.weight.scale}
