@@ -59,7 +59,8 @@ def greedy_outputs(
     if not is_batch(prompts):
         raise ValueError(f"prompts must be a non-empty list of prompts or of chats, not {prompts!r}")
     complete: Any = llm.chat if is_chat(prompts[0]) else llm.generate
-    return complete(prompts, max_tokens=max_tokens, logprobs=num_logprobs, temperature=0, repetition_penalty=1)
+    plain = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_tokens": 0, "stop": []}
+    return complete(prompts, max_tokens=max_tokens, logprobs=num_logprobs, temperature=0, **plain)
 
 
 def check_logprobs_close(

@@ -91,6 +91,7 @@ def llm(zoo, tmp_path_factory):
     """A checkpoint whose sampling defaults are far from greedy."""
     folder = shutil.copytree(zoo / "ct-w4a16-group128", tmp_path_factory.mktemp("sampling") / "model")
     defaults = {"do_sample": True, "temperature": 5.0, "top_k": 400, "top_p": 0.99, "repetition_penalty": 10.0}
+    defaults |= {"presence_penalty": -20.0, "frequency_penalty": -20.0, "stop_strings": list("aeiou")}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     with qjax.load(folder, max_model_len=128, max_num_seqs=4, progress=False) as llm:
         yield llm
