@@ -32,8 +32,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["QjaxLM"]
 
-# The harness gives these to every model. The engine makes its own batches, on JAX's devices.
-_HARNESS_ARGUMENTS = ("batch_size", "max_batch_size", "device")
+# The harness gives these to every model. The engine makes its own batches, on JAX's devices, and runs no remote code.
+_HARNESS_ARGUMENTS = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 
 
 @register_model("qjax")

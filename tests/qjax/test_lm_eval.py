@@ -69,7 +69,7 @@ def harness(zoo, tmp_path, monkeypatch):
 def test_the_harness_can_apply_the_chat_template(zoo):
     from qjax.lm_eval import QjaxLM
 
-    model = QjaxLM(zoo / "ct-kv-scales-matter", batch_size=8, device="cuda:0")
+    model = QjaxLM(zoo / "ct-kv-scales-matter", batch_size=8, device="cuda:0", trust_remote_code=True)
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "The answer is"}]
     expected = model.tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
     assert model.tok_encode(model.apply_chat_template(chat[:1])) == expected
