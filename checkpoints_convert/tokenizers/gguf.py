@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A vocabulary has one id for each spelling, so the other ids of a repeated token start with this noncharacter.
 REPEAT_MARK = "\uffff"
+MARKER = re.compile(r"<.+>|\[.+\]")
 
 
 def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
@@ -32,9 +33,11 @@ def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
     if not tokens:
         raise CheckpointError(f"{path} holds no vocabulary; {SUGGESTION}")
     types = per_token_numbers(metadata, "tokenizer.ggml.token_type", len(tokens))
-    named = {name: tokens[i] for name, role in ROLES.items() if (i := special_token_id(metadata, role)) is not None}
+    ids = {name: i for name, role in ROLES.items() if (i := special_token_id(metadata, role)) is not None}
+    # Converters copy these from config.json, where a padding token of 0 may be "!". Named, it would no longer be text.
+    named = {name: tokens[i] for name, i in ids.items() if types[i] != TokenType.NORMAL or MARKER.fullmatch(tokens[i])}
     try:
-        backend = _build_backend(metadata, tokens, types, named)
+        backend = _build_backend(metadata, tokens, types, ids, set(named.values()))
     except CheckpointError:
         raise
     except Exception as error:  # the tokenizers library raises nothing more specific
@@ -48,9 +51,11 @@ def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def _build_backend(metadata: Settings, tokens: list[str], types: list[int], named: dict[str, str]) -> Tokenizer:
+def _build_backend(
+    metadata: Settings, tokens: list[str], types: list[int], ids: dict[str, int], named: set[str]
+) -> Tokenizer:
     # Converters pad the list to the embedding's height. Left out, that padding decodes to nothing, as in llama.cpp.
-    count = 1 + max(i for i, kind in enumerate(types) if kind != TokenType.UNUSED or tokens[i] in named.values())
+    count = 1 + max(i for i, kind in enumerate(types) if kind != TokenType.UNUSED or tokens[i] in named)
     spellings = _distinct(tokens[:count])
     vocabulary = {token: i for i, token in enumerate(spellings)}
     backend, adds_bos = build_model(metadata, vocabulary)
@@ -58,7 +63,7 @@ def _build_backend(metadata: Settings, tokens: list[str], types: list[int], name
         backend.decoder = decoders.Sequence([decoders.Replace(REPEAT_MARK, ""), backend.decoder])
     kinds = dict(zip(spellings, types, strict=False))
     control = {token for token, kind in kinds.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
-    control |= END_SPELLINGS.intersection(kinds).union(named.values())
+    control |= END_SPELLINGS.intersection(kinds) | named
     whole = [token for token, kind in kinds.items() if kind == TokenType.USER_DEFINED or token in control]
     # No key says that Phi-3's added tokens swallow the spaces after them. llama.cpp goes by the model's name.
     is_phi3 = re.search("phi-?3", metadata.text("general.name", "").lower())
@@ -70,14 +75,14 @@ def _build_backend(metadata: Settings, tokens: list[str], types: list[int], name
     def added(name: str, default: bool) -> list[str]:
         # Gemma 4's first files say not to add a BOS, which the model cannot do without.
         is_needed = name == "bos_token" and metadata.get("tokenizer.ggml.model") == "gemma4"
-        return [name] if (is_needed or metadata.flag(f"tokenizer.ggml.add_{name}", default)) and name in named else []
+        return [name] if (is_needed or metadata.flag(f"tokenizer.ggml.add_{name}", default)) and name in ids else []
 
     # The template refers to tokens by role, since its syntax cannot hold every spelling.
     before, after = added("bos_token", adds_bos), added("eos_token", False)
     backend.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         pair=[*before, "$A", *after, *before, "$B", *after],
-        special_tokens=[{"id": n, "ids": [vocabulary[named[n]]], "tokens": [named[n]]} for n in before + after],
+        special_tokens=[{"id": n, "ids": [ids[n]], "tokens": [spellings[ids[n]]]} for n in before + after],
     )
     return backend
 

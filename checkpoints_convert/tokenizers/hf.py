@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from checkpoints_convert.errors import CheckpointError, first_line
-from checkpoints_convert.files.local import map_file
+from checkpoints_convert.files.local import map_file, read_json
 from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.tokenizers import ranked
 from checkpoints_convert.tokenizers.lazy_transformers import import_transformers
@@ -32,6 +32,8 @@ COMPANIONS = (
     "chat_template.jinja",
 )
 NAMED_TEMPLATES = "additional_chat_templates/"
+# A multimodal model may have a template only for its processor, as Mistral Small 3.1 does.
+PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 def vocabulary_files(repository: Repository) -> tuple[str, ...]:
@@ -62,6 +64,8 @@ def read_tokenizer(repository: Repository) -> "PreTrainedTokenizerBase":
             "pass tokenizer= to take one from elsewhere"
         ) from error
     tokenizer.init_kwargs.pop("auto_map", None)  # Saved again, it would ask for code that is not there.
+    if not tokenizer.chat_template and PROCESSOR_TEMPLATE in repository:
+        tokenizer.chat_template = read_json(*repository.fetch(PROCESSOR_TEMPLATE)).text("chat_template", None)
     return tokenizer
 
 

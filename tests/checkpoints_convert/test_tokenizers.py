@@ -186,6 +186,14 @@ def test_token_types(llama_gguf):
     assert tokenizer.decode([1, 6, 9, 8, 10], skip_special_tokens=True) == "a<think>"
 
 
+@pytest.mark.parametrize("role", ["padding", "unknown", "bos", "eos"])
+def test_an_ordinary_token_that_is_given_a_role_stays_text(llama_gguf, role):
+    llama_gguf.config[f"tokenizer.ggml.{role}_token_id"] = 5
+    tokenizer = load_tokenizer(llama_gguf.write())
+    assert tokenizer.encode("abb") == [5 if role == "bos" else 1, 3, 7, 5]
+    assert tokenizer.decode([6, 5], skip_special_tokens=True) == "ab"
+
+
 def test_added_tokens_follow_the_file_and_survive_saving(llama_gguf, tmp_path):
     llama_gguf.config |= {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_eos_token": True}
     llama_gguf.config |= {"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b"}
@@ -242,6 +250,14 @@ def test_byte_order_marks_change_nothing(zoo, tmp_path):
     assert found.backend_tokenizer.to_str() == wanted.backend_tokenizer.to_str()
     assert found.special_tokens_map == wanted.special_tokens_map
     assert load_checkpoint(marked).config == load_checkpoint(clean).config
+
+
+def test_a_processors_template_serves_where_the_tokenizer_has_none(zoo, tmp_path):
+    shutil.copy(zoo / "base-opt" / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    assert load_tokenizer(tmp_path).chat_template == "the processor's"
+    (tmp_path / "chat_template.jinja").write_text("its own")
+    assert load_tokenizer(tmp_path).chat_template == "its own"
 
 
 def test_a_template_that_was_converted_with_its_byte_order_mark(llama_gguf):
