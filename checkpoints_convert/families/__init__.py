@@ -28,8 +28,10 @@ ARCHITECTURES: dict[str, Architecture] = {each.name: each for file in _FILES for
 
 def read_hf_config(settings: Settings) -> ModelConfig:
     family = FAMILIES[settings.choice("model_type", tuple(FAMILIES))]
-    classes = [name.lower() for name in settings.texts("architectures", [])]
-    if classes and family.torch_class.lower() not in classes:
+    own, *classes = (
+        name.lower().replace("_", "") for name in (family.torch_class, *settings.texts("architectures", []))
+    )
+    if classes and own not in classes:
         raise settings.unsupported("architectures", f"of this family, qjax runs only {family.torch_class}")
     with settings.blamed():
         return hf.read_as(family, settings)

@@ -154,7 +154,9 @@ _GLM = _family(
 _KIMI_WRAPPED = wrapped(
     _KIMI, "kimi_k25", "KimiK25ForConditionalGeneration", functools.partial(hf.read_inner, [_DEEPSEEK, _KIMI])
 )
-FAMILIES = (_DEEPSEEK, _KIMI, _GLM, _KIMI_WRAPPED._replace(skipped=VISION))
+# transformers saves its layers under the name that the vision tower's have.
+_PREFIXES = (("model.layers.", "language_model.model.blocks."), *_KIMI_WRAPPED.prefixes)
+FAMILIES = (_DEEPSEEK, _KIMI, _GLM, _KIMI_WRAPPED._replace(skipped=VISION, prefixes=_PREFIXES))
 _KEYS = (
     *gguf.EXPERT_KEYS,
     *(gguf.DRAFTING, gguf.LOG_MULTIPLIER, "leading_dense_block_count"),

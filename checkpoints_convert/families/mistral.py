@@ -26,6 +26,8 @@ _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 MISTRAL = Family("mistral", "MistralForCausalLM", _mistral, {**_DEFAULTS, "sliding_window": 4096})
 FAMILIES = (
     MISTRAL,
+    # transformers saves a Mistral that has `layer_types` under this name.
+    MISTRAL._replace(model_type="ministral", torch_class="MinistralForCausalLM"),
     Family(
         "mixtral",
         "MixtralForCausalLM",

@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from checkpoints_convert import CheckpointError, GenerationDefaults, UnsupportedError
+from checkpoints_convert import CheckpointError, GenerationDefaults, UnsupportedError, load_checkpoint
+from tests.families import tiny_models as tiny
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
@@ -90,6 +91,21 @@ def test_other_arithmetic_is_refused(llama, keys, message):
 def test_bad_values_are_named(llama, keys, message):
     llama.config |= keys
     llama.assert_refused(CheckpointError, message)
+
+
+def test_a_mistral_with_layer_types_as_transformers_saves_it(llama):
+    llama.config |= {"model_type": "ministral", "architectures": ["MinistralForCausalLM"], "sliding_window": 16}
+    llama.config["layer_types"] = ["full_attention", "sliding_attention"]
+    assert [layer.mixer.window for layer in llama.load().config.layers] == [None, 16]
+
+
+def test_kimi_k2_5_as_transformers_saves_it(tmp_path):
+    stored, meant = tiny.stored_and_meant(tiny.Case(text := tiny.DEEPSEEK | tiny.ONE_LAYER))
+    stored = {f"language_model.{name}".replace(".layers.", ".blocks."): array for name, array in stored.items()}
+    tiny.write_folder(tmp_path, {}, stored)
+    (tmp_path / "config.json").write_text(json.dumps(tiny.multimodal("kimi_k25", "Kimi_K25", text)))
+    name = "model.layers.0.self_attn.o_proj.weight"
+    np.testing.assert_array_equal(load_checkpoint(tmp_path).tensors[name].read(), meant[name])
 
 
 def test_idle_and_descriptive_keys_are_accepted(llama):
