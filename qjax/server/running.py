@@ -1,6 +1,7 @@
 """Runs the app under uvicorn: the socket and signals."""
 
 import asyncio
+import ctypes
 import functools
 import signal
 import socket
@@ -58,6 +59,8 @@ class _Server(uvicorn.Server):
         self._give_up = give_up
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc would keep most of the memory that loading and compiling have freed.
         await super().startup(sockets)
         if self.started and sockets:
             print(f"Serving on {_url_of(sockets[0])}", file=sys.stderr, flush=True)
