@@ -59,7 +59,8 @@ class _StandIn:
         return self.original.experts._replace(watch=watch)
 
     def as_stored(self, keys: Array, values: Array, dtype: Any) -> Any:
-        self.note(Cached.of(keys, values, self.real, self.cache_bits))
+        cached_values = keys if self.original.latent else values  # a latent's lie within its keys, under their scale
+        self.note(Cached.of(keys, cached_values, self.real, self.cache_bits))
         return self.original.as_stored(keys, values, dtype)
 
     def _note_inputs(self, x: Float[Array, "*tokens K"]) -> None:

@@ -111,6 +111,12 @@ def test_cache_scales_leave_room_and_suit_a_steady_channel():
     np.testing.assert_allclose(codes.astype(jnp.float8_e4m3fn).astype(np.float32), codes, rtol=0.003)
 
 
+def test_a_latent_cache_has_one_scale_for_its_row(tmp_path):
+    config = tiny.DEEPSEEK | tiny.ONE_LAYER | {"first_k_dense_replace": 1}
+    summary = load(tiny.write_case(tmp_path, tiny.Case(config)), kv_cache_dtype="fp8", calibration=SAMPLES).summary()
+    assert summary.k_scales[0, 0] == summary.v_scales[0, 0] < 0.1
+
+
 @pytest.mark.slow
 def test_each_expert_sees_the_real_tokens_that_chose_it(tmp_path):
     folder = tiny.write_case(tmp_path, tiny.Case(tiny.QWEN3_MOE | tiny.ONE_LAYER))
