@@ -44,7 +44,9 @@ class Ranking:
         starts = np.int32(0), np.float32(-np.inf)
         ranks, peaks = jax.lax.reduce(pairs, starts, lambda a, b: (a[0] + b[0], jnp.maximum(a[1], b[1])), (2,))
         is_taken = ranks[:, None] == jnp.arange(self.per_token)[:, None]
-        return jnp.where(is_taken, index, 0).max(-1), jnp.where(is_taken, jnp.exp(keys - peaks)[:, None], 0).sum(-1)
+        shares = jnp.where(is_taken, jnp.exp(keys - peaks)[:, None], 0).sum(-1)
+        # Without the barrier, XLA from jax 0.12 makes that sum a launch for each column that is used.
+        return jnp.where(is_taken, index, 0).max(-1), jax.lax.optimization_barrier(shares)
 
     def among_held(self, chosen: Any) -> Any:
         """Their numbers on this device, or `IDLE`."""

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.drafting import drafter_for
 from checkpoints_convert import random_checkpoint
+from pallas_kernels import Ranking
 from qjax.bench.shapes import shape_of
 from qjax.drafting.pairing import paired
 from qjax.drafting.sources import Opened
@@ -65,6 +66,16 @@ def test_products_of_one_input_copy_no_weights(card):
     x, w = np.zeros((8, 4096), jnp.bfloat16), np.zeros((6144, 4096), jnp.bfloat16)
     compiled = build(card, lambda x, first, second: (x @ first.T, x @ second.T), x, w, w)[1]
     assert "concatenate(" not in compiled.as_text()
+
+
+@pytest.mark.ptxas(9.0)
+def test_ranking_experts_takes_two_launches_however_their_shares_are_used(card):
+    def weighed(keys, results):
+        shares = Ranking(keys, 8, 128).highest()[1]
+        return sum(shares[:, choice, None] * results[choice] for choice in range(8))
+
+    compiled = build(card, weighed, np.zeros((32, 128), np.float32), np.zeros((8, 32, 2048), np.float32))[1]
+    assert compiled.as_text().partition("\nENTRY")[2].count(" fusion(") == 3
 
 
 @exhaustive
