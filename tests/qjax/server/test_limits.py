@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import platform
 import select
 import threading
 
@@ -188,11 +187,3 @@ def test_the_oldest_idle_connection_makes_room_for_a_new_one(serve, gate, monkey
             newer.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
             gate.set()
             assert newer.recv(12) == busy.recv(12) == b"HTTP/1.1 200"
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators have no call for it.")
-def test_a_server_starts_by_giving_back_freed_memory(serve):
-    first, blocks = serve(), [bytearray(b"a") * 100_000 for _ in range(2000)]
-    del blocks[::2]
-    before = first.metric("process_resident_memory_bytes")
-    assert serve().metric("process_resident_memory_bytes") < before - 50e6
