@@ -26,10 +26,6 @@ _NAMES = {f"shared.{role}": f"mlp.shared_experts.{role}_proj" for role in ("gate
 _SIGMOID = 2
 
 
-def _count_or_0(settings: Settings, key: str) -> int:
-    return settings.count(key) if settings.get(key) else 0
-
-
 def _with_experts(config: ModelConfig, experts: Experts, shared: int, is_sparse: Callable[[int], bool]) -> ModelConfig:
     """The `shared` experts are one MLP."""
     dense = Dense(shared * experts.size, experts.activation) if shared else None
@@ -66,10 +62,10 @@ def _read(settings: Settings) -> ModelConfig:
         factor=settings.positive("routed_scaling_factor"),
         groups=Groups(settings.count("n_group", 1), settings.count("topk_group", 1)),
     )
-    first, kinds = _count_or_0(settings, "first_k_dense_replace"), settings.texts("mlp_layer_types", [])
+    first, kinds = settings.count_or_0("first_k_dense_replace"), settings.texts("mlp_layer_types", [])
     if kinds and (len(kinds) != len(config.layers) or set(kinds) - {"dense", "sparse"}):
         raise settings.invalid("mlp_layer_types", "a list with 'dense' or 'sparse' for each layer")
-    shared = _count_or_0(settings, "n_shared_experts")
+    shared = settings.count_or_0("n_shared_experts")
     return _with_experts(config, experts, shared, lambda layer: kinds[layer] == "sparse" if kinds else layer >= first)
 
 
@@ -94,16 +90,16 @@ def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
         raise settings.unsupported("expert_gating_func", "qjax does not run DeepSeek-V2, whose routers use a softmax")
     # To Llama's reader, a head is only what is rotated.
     heads = {f"attention.{key}_length": settings.count("rope.dimension_count") for key in ("key", "value")}
-    config = gguf.llama(dataclasses.replace(settings, values={**settings.values, **heads}), pool)
+    config = gguf.llama(settings.updated(heads), pool)
     config = gguf.without_drafting(settings, pool, changed(config, mixer=_gguf_mixer(settings, pool, config)))
     experts = gguf.experts(
         settings,
         settings.count("expert_feed_forward_length"),
         normalizes=settings.flag("expert_weights_norm", False),
-        factor=gguf.unless_zero(settings, "expert_weights_scale") or 1.0,
-        groups=Groups(*(_count_or_0(settings, f"expert_group_{key}") or 1 for key in ("count", "used_count"))),
+        factor=settings.unless_zero("expert_weights_scale") or 1.0,
+        groups=Groups(*(settings.count_or_0(f"expert_group_{key}") or 1 for key in ("count", "used_count"))),
     )
-    first, shared = (_count_or_0(settings, key) for key in ("leading_dense_block_count", "expert_shared_count"))
+    first, shared = map(settings.count_or_0, ("leading_dense_block_count", "expert_shared_count"))
     return _with_experts(config, experts, shared, lambda layer: layer >= first)
 
 
@@ -113,7 +109,7 @@ def _gguf_mixer(settings: Settings, pool: TensorPool, config: ModelConfig) -> La
     key_size, value_size = (settings.count(f"attention.{key}_length{suffix}") for key in ("key", "value"))
     if key_size <= plain.head_size:
         raise settings.invalid(f"attention.key_length{suffix}", f"more than rope.dimension_count, {plain.head_size}")
-    turns, strength = plain.rope, 10 * (gguf.unless_zero(settings, gguf.LOG_MULTIPLIER) or 0)
+    turns, strength = plain.rope, 10 * (settings.unless_zero(gguf.LOG_MULTIPLIER) or 0)
     assert turns is not None
     if strength:
         turns = dataclasses.replace(turns, magnitude=turns.magnitude / gguf.yarn_magnitude(settings, 1))
@@ -124,7 +120,7 @@ def _gguf_mixer(settings: Settings, pool: TensorPool, config: ModelConfig) -> La
         value_size,
         turns,
         gguf.yarn_magnitude(settings, strength) ** 2 / key_size**0.5,
-        _count_or_0(settings, "attention.q_lora_rank") or None,
+        settings.count_or_0("attention.q_lora_rank") or None,
         split="blk.0.attn_k_b.weight" in pool,
     )
 

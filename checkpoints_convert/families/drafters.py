@@ -7,7 +7,7 @@ from checkpoints_convert.families import gemma4, llama, qwen
 from checkpoints_convert.families.common import hf
 from checkpoints_convert.families.common.family import changed
 from checkpoints_convert.families.common.hf_rope import read_rope, without
-from checkpoints_convert.files.settings import REQUIRED, Settings, is_integer
+from checkpoints_convert.files.settings import REQUIRED, Settings, is_index, list_of
 from checkpoints_convert.spec import AssistantConfig, Attention, DFlashConfig, DrafterConfig, Eagle3Config, ModelConfig
 
 _KIND = "speculators_model_type"
@@ -61,10 +61,7 @@ def _taps(
     settings: Settings, key: str, target: ModelConfig, default: Any = REQUIRED, shift: int = 0
 ) -> tuple[int, ...]:
     last = len(target.layers) - shift
-
-    def accepts(value: Any) -> bool:
-        return isinstance(value, list) and 0 < len(value) <= 64 and all(is_integer(i) and 0 <= i <= last for i in value)
-
+    accepts = list_of(lambda index: is_index(index) and index <= last, range(1, 65))
     expected = f"a list of numbers from 0 to {last} to draft for this model"
     return tuple(index + shift for index in settings.checked(key, accepts, expected, default))
 
@@ -107,14 +104,14 @@ def _dflash(settings: Settings, body: Settings, target: ModelConfig, kind: str) 
         taps=_taps(settings, key, target, shift=int(is_flat)),
         usual_count=count,
         mask_token=settings.checked(
-            "mask_token_id", lambda value: is_integer(value) and 0 <= value < target.vocab_size, "a token's id"
+            "mask_token_id", lambda value: is_index(value) and value < target.vocab_size, "a token's id"
         ),
         causal=tuple(
             bool(each.window) and windows_are_causal if causal is None else causal for each in config.attention.values()
         ),
         from_anchor=from_anchor,
         scales_embeddings=is_flat,
-        markov_rank=rank.count("markov_rank") if rank.get("markov_rank") else 0,
+        markov_rank=rank.count_or_0("markov_rank"),
         **_shared(settings, body, target),
     )
 
@@ -124,7 +121,7 @@ def _assistant(settings: Settings, target: ModelConfig) -> DrafterConfig:
     text = settings.section("text_config")
     _require(text, "vocab_size", target.vocab_size)
     _require(settings.over({"backbone_hidden_size": 1536}), "backbone_hidden_size", target.hidden_size)
-    unshared = dataclasses.replace(text, values={**text.values, "num_kv_shared_layers": 0})
+    unshared = text.updated({"num_kv_shared_layers": 0})
     body = hf.read_as(next(each for each in gemma4.FAMILIES if each.model_type == "gemma4_text"), unshared)
     lenders = {mixer.window is None: (i, mixer) for i, mixer in target.attention.items() if mixer.lender is None}
     layers = []

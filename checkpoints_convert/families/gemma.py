@@ -67,7 +67,7 @@ def later_gguf(
     width_per_head = max(config.hidden_size // config.num_attention_heads, 1)
     scale = (width_per_head if len(config.layers) == layers_of_27b else config.head_dim) ** -0.5
     config = gguf.with_window(settings, config, lambda layer: slides[layer])
-    return _with_output_norms(config, gguf.unless_zero(settings, "final_logit_softcapping"), scale=scale, **attention)
+    return _with_output_norms(config, settings.unless_zero("final_logit_softcapping"), scale=scale, **attention)
 
 
 FAMILIES = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from checkpoints_convert.families.common import gguf, hf, hf_rope, rope
 from checkpoints_convert.families.common.family import Architecture, Family, wrapped
-from checkpoints_convert.files.settings import Settings, is_integer
+from checkpoints_convert.files.settings import Settings, is_count, list_of
 from checkpoints_convert.files.tensor_pool import TensorPool
 from checkpoints_convert.spec import Attention, Dense, Experts, LayerSpec, ModelConfig, Norms, Rope
 
@@ -43,10 +43,6 @@ def _assembled(
     return config.named({"mlp_norm": "pre_feedforward_layernorm", **(_EXPERT_NAMES if experts else {})})
 
 
-def _owners(settings: Settings, key: str, layers: int) -> int:
-    return max(layers - (settings.count(key) if settings.get(key) else 0), 0)
-
-
 def _read(settings: Settings) -> ModelConfig:
     settings.choice("use_bidirectional_attention", (None, "vision"), None)  # which text does not have
     settings.refuse_changed({"rope_scaling": None})
@@ -56,7 +52,7 @@ def _read(settings: Settings) -> ModelConfig:
         settings,
         LayerSpec(hf.attention(settings), dense, Norms(settings.positive("rms_norm_eps", 1e-6))),
         logit_soft_cap=settings.positive("final_logit_softcapping", None),
-        layer_input_size=settings.count(key) if settings.get(key := "hidden_size_per_layer_input") else None,
+        layer_input_size=settings.count_or_0("hidden_size_per_layer_input") or None,
     )
     if config.layer_input_size:
         settings.refuse_changed({"vocab_size_per_layer_input": config.vocab_size})
@@ -64,7 +60,8 @@ def _read(settings: Settings) -> ModelConfig:
     usual = [_SLIDING if (index + 1) % 6 else _FULL for index in range(count)]
     kinds = hf.layer_types(settings, config, (_SLIDING, _FULL)) or usual
     mixers = [_mixer(settings, index, kind) for index, kind in enumerate([*kinds[:-1], _FULL])]
-    owners, wide = _owners(settings, "num_kv_shared_layers", count), dataclasses.replace(dense, size=2 * dense.size)
+    owners = max(count - settings.count_or_0("num_kv_shared_layers"), 0)
+    wide = dataclasses.replace(dense, size=2 * dense.size)
     mlps = [dense] * owners + [wide if settings.flag("use_double_wide_mlp", False) else dense] * (count - owners)
     if settings.flag("enable_moe_block", False):
         total, chosen, size = (settings.count(key) for key in ("num_experts", "top_k_experts", "moe_intermediate_size"))
@@ -109,15 +106,12 @@ def _rope(settings: Settings, kind: str, size: int) -> Rope:
 
 def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
     """The keys for heads and rotation describe the global layers, and those that end in "_swa" the others."""
-    scalars = {"attention.head_count_kv": 1, "feed_forward_length": 1}
-    config = gguf.llama(dataclasses.replace(settings, values={**settings.values, **scalars}), pool)
+    config = gguf.llama(settings.updated({"attention.head_count_kv": 1, "feed_forward_length": 1}), pool)
     count = len(config.layers)
 
-    def by_layer(key: str, accepts: Callable[[Any], bool] = lambda each: is_integer(each) and each > 0) -> list[Any]:
-        def are_all(value: Any) -> bool:
-            return len(value) == count and all(map(accepts, value)) if isinstance(value, list) else accepts(value)
-
-        value = settings.checked(key, are_all, "one value, or a list with one for each layer")
+    def by_layer(key: str, accepts: Callable[[Any], bool] = is_count) -> list[Any]:
+        are_all, expected = list_of(accepts, [count]), "one value, or a list with one for each layer"
+        value = settings.checked(key, lambda value: accepts(value) or are_all(value), expected)
         return value if isinstance(value, list) else [value] * count
 
     slides, kv_heads = by_layer(gguf.PATTERN, lambda each: isinstance(each, bool)), by_layer("attention.head_count_kv")
@@ -142,11 +136,11 @@ def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
         experts = gguf.experts(settings, width, activation="gelu_tanh", normalizes=True)
     config = dataclasses.replace(
         config,
-        logit_soft_cap=gguf.unless_zero(settings, "final_logit_softcapping"),
-        layer_input_size=settings.count(key) if settings.get(key := "embedding_length_per_layer_input") else None,
+        logit_soft_cap=settings.unless_zero("final_logit_softcapping"),
+        layer_input_size=settings.count_or_0("embedding_length_per_layer_input") or None,
     )
     mlps = [Dense(each, "gelu_tanh") for each in by_layer("feed_forward_length")]
-    owners = _owners(settings, "attention.shared_kv_layers", count)
+    owners = max(count - settings.count_or_0("attention.shared_kv_layers"), 0)
     pool.skip(rf"blk\.({'|'.join(map(str, range(owners, count)))})\.attn_(k|v|k_norm)\..*")
     return _assembled(config, mixers, mlps, experts, owners)
 

@@ -29,9 +29,9 @@ def _read(settings: Settings) -> ModelConfig:
 
 def _read_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
     config = gguf.llama(settings, pool)
-    rope, strength = config.attention[0].rope, gguf.unless_zero(settings, _TEMPERATURE)
+    rope, strength = config.attention[0].rope, settings.unless_zero(_TEMPERATURE)
     assert rope is not None
-    below = gguf.yarn_magnitude(settings, gguf.unless_zero(settings, gguf.LOG_MULTIPLIER) or 0)
+    below = gguf.yarn_magnitude(settings, settings.unless_zero(gguf.LOG_MULTIPLIER) or 0)
     period = settings.count("rope.scaling.original_context_length", config.max_position_embeddings)
     sharpening = Sharpening(strength, period) if strength else None
     rope = dataclasses.replace(rope, magnitude=rope.magnitude / below)

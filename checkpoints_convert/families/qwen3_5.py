@@ -10,7 +10,7 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families.common import gguf, hf
 from checkpoints_convert.families.common.family import Architecture, Family, Order, changed
 from checkpoints_convert.families.common.hf_rope import read_rope, without
-from checkpoints_convert.files.settings import Settings
+from checkpoints_convert.files.settings import Settings, list_of
 from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
 from checkpoints_convert.spec import Delta, Dense, ModelConfig, MtpConfig, Tensor
 
@@ -55,10 +55,7 @@ def _dense_gguf(settings: Settings, pool: TensorPool) -> ModelConfig:
     if width % heads:
         raise settings.invalid("ssm.inner_size", f"a multiple of ssm.time_step_rank, {heads}")
     delta = Delta(key_heads, heads, settings.count("ssm.state_size"), width // heads, settings.count("ssm.conv_kernel"))
-
-    def are_flags(value: Any) -> bool:
-        return isinstance(value, list) and len(value) in (count, blocks) and all(each in (0, 1) for each in value)
-
+    are_flags = list_of(lambda each: each in (0, 1), (count, blocks))
     recurrent = settings.checked(_RECURRENT, are_flags, "a list with true or false for each block", None)
     return _hybrid(config, delta, settings, recurrent)
 

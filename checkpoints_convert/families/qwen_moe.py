@@ -5,7 +5,7 @@ from typing import Any
 from checkpoints_convert.families.common import gguf, hf
 from checkpoints_convert.families.common.family import Architecture, Family, changed
 from checkpoints_convert.families.qwen import DEFAULTS, qwen
-from checkpoints_convert.files.settings import Settings, is_integer
+from checkpoints_convert.files.settings import Settings, is_integer, list_of
 from checkpoints_convert.files.tensor_pool import TensorPool
 from checkpoints_convert.spec import Dense, Experts, ModelConfig
 
@@ -23,10 +23,7 @@ def _qwen3(settings: Settings) -> ModelConfig:
 
 
 def _with_experts(settings: Settings, config: ModelConfig, shared: Dense | None) -> ModelConfig:
-    def are_layers(value: Any) -> bool:
-        return isinstance(value, list) and all(map(is_integer, value))
-
-    dense = set(settings.checked("mlp_only_layers", are_layers, "a list of layer numbers", []))
+    dense = set(settings.checked("mlp_only_layers", list_of(is_integer), "a list of layer numbers", []))
     step, normalizes = settings.count("decoder_sparse_step", 1), settings.flag("norm_topk_prob", False)
     experts = hf.experts(settings, "moe_intermediate_size", normalizes=normalizes, shared=shared)
     return changed(config, lambda layer: layer not in dense and (layer + 1) % step == 0, mlp=experts)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import reprlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any
 
 from checkpoints_convert.errors import CheckpointError, UnsupportedError
@@ -33,6 +33,9 @@ class Settings:
         """With `defaults` for the keys that are left out. An explicit null stays."""
         return dataclasses.replace(self, values={**defaults, **self.values})
 
+    def updated(self, changes: Mapping[str, Any]) -> "Settings":
+        return dataclasses.replace(self, values={**self.values, **changes})
+
     def filled_from(self, other: "Settings") -> "Settings":
         """With the values of `other` for the keys that are left out or null."""
         stated = {key: value for key, value in self.values.items() if value is not None}
@@ -48,10 +51,16 @@ class Settings:
         return self.values[key]
 
     def count(self, key: str, default: Any = REQUIRED) -> int:
-        return self.checked(key, lambda value: is_integer(value) and value > 0, "a positive integer", default)
+        return self.checked(key, is_count, "a positive integer", default)
+
+    def count_or_0(self, key: str) -> int:
+        return self.count(key) if self.get(key) else 0
 
     def positive(self, key: str, default: Any = REQUIRED) -> float:
-        return self.checked(key, lambda value: is_number(value) and value > 0, "a finite, positive number", default)
+        return self.checked(key, is_positive, "a finite, positive number", default)
+
+    def unless_zero(self, key: str) -> float | None:
+        return self.positive(key) if self.get(key) else None
 
     def flag(self, key: str, default: Any = REQUIRED) -> bool:
         return self.checked(key, lambda value: isinstance(value, bool), "true or false", default)
@@ -60,16 +69,10 @@ class Settings:
         return self.checked(key, lambda value: isinstance(value, str), "a string", default)
 
     def texts(self, key: str, default: Any = REQUIRED) -> list[str]:
-        def accepts(value: Any) -> bool:
-            return isinstance(value, list) and all(isinstance(entry, str) for entry in value)
-
-        return self.checked(key, accepts, "a list of strings", default)
+        return self.checked(key, list_of(lambda entry: isinstance(entry, str)), "a list of strings", default)
 
     def pair(self, key: str, default: Any = REQUIRED) -> tuple[int, int]:
-        def accepts(value: Any) -> bool:
-            return isinstance(value, list) and len(value) == 2 and all(is_integer(n) and n > 0 for n in value)
-
-        sizes = self.checked(key, accepts, "two positive integers", default)
+        sizes = self.checked(key, list_of(is_count, [2]), "two positive integers", default)
         return sizes and tuple(sizes)
 
     def choice(self, key: str, options: tuple[Any, ...], default: Any = REQUIRED) -> Any:
@@ -123,3 +126,19 @@ def is_integer(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     return is_integer(value) or (isinstance(value, float) and math.isfinite(value))
+
+
+def is_index(value: Any) -> bool:
+    return is_integer(value) and value >= 0
+
+
+def is_count(value: Any) -> bool:
+    return is_integer(value) and value > 0
+
+
+def is_positive(value: Any) -> bool:
+    return is_number(value) and value > 0
+
+
+def list_of(accepts: Callable[[Any], bool], lengths: Container[int] = range(2**62)) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and len(value) in lengths and all(map(accepts, value))

@@ -160,8 +160,7 @@ def _as_held_by_transformers(config: ModelConfig) -> dict[str, list[Tensor]]:
     """Each of its layers that can take an adapter, and the unfused ones that make it up."""
     family, layers = FAMILIES.get(config.model_type), collections.defaultdict(list)
     for tensor in (config.head, *(each for each in tensors(config) if each.kind in ("linear", "router"))):
-        fused = tensor.fused if family and family.fuses else None
-        layers[f"{tensor.path.rpartition('.')[0]}.{fused.role}_proj" if fused else tensor.path].append(tensor)
+        layers[tensor.fused_path if family and family.fuses else tensor.path].append(tensor)
     return layers
 
 

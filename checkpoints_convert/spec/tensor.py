@@ -65,6 +65,11 @@ class Tensor(NamedTuple):
         return self.path + self.suffix
 
     @property
+    def fused_path(self) -> str:
+        """Of the matrix that holds it and its neighbours, such as "model.layers.0.mlp.gate_up_proj"."""
+        return f"{self.path.rpartition('.')[0]}.{self.fused.role.split('.')[-1]}_proj" if self.fused else self.path
+
+    @property
     def multiplies(self) -> bool:
         return self.kind in ("linear", "head", "router", "experts")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from checkpoints_convert.files.settings import Settings, is_integer
+from checkpoints_convert.files.settings import Settings, is_index, is_integer, list_of
 
 # Files name only one end token, and often not the one that ends a turn. llama.cpp knows those by their spelling.
 END_SPELLINGS = frozenset(
@@ -37,11 +37,9 @@ def special_token_id(metadata: Settings, role: str) -> int | None:
 
 
 def end_token_ids(metadata: Settings) -> tuple[int, ...]:
-    def are_ids(value: Any) -> bool:
-        return isinstance(value, list) and all(is_integer(i) and 0 <= i < len(tokens) for i in value)
-
     tokens = metadata.texts("tokenizer.ggml.tokens", [])
     named = [special_token_id(metadata, role) for role in ("eos", "eot", "eom")]
+    are_ids = list_of(lambda i: is_index(i) and i < len(tokens))
     listed = metadata.checked("tokenizer.ggml.eos_token_ids", are_ids, "a list of token ids", [])  # Ollama's
     spelled = {token: i for i, token in enumerate(tokens) if token in END_SPELLINGS}
     found = dict.fromkeys([*named, *listed, *(i for i, token in enumerate(tokens) if token in spelled)])

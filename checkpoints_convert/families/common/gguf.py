@@ -98,13 +98,13 @@ def experts(settings: Settings, size: int, **fields: Any) -> Experts:
 
 
 def with_window(settings: Settings, config: ModelConfig, slides: Callable[[int], bool]) -> ModelConfig:
-    return changed(config, slides, mixer={"window": settings.count(WINDOW) if settings.get(WINDOW) else None})
+    return changed(config, slides, mixer={"window": settings.count_or_0(WINDOW) or None})
 
 
 def without_drafting(settings: Settings, pool: TensorPool, config: ModelConfig) -> ModelConfig:
     """The last blocks may be for drafting tokens. They are no part of the model."""
     blocks = len(config.layers)
-    if (count := blocks - (settings.count(DRAFTING) if settings.get(DRAFTING) else 0)) < 1:
+    if (count := blocks - settings.count_or_0(DRAFTING)) < 1:
         raise settings.invalid(DRAFTING, f"less than block_count, {blocks}")
     pool.skip(rf"blk\.({'|'.join(map(str, range(count, blocks)))})\..*")
     return dataclasses.replace(config, layers=config.layers[:count])
@@ -120,11 +120,7 @@ def halves_from_pairs(tensor: Tensor, mixer: Attention) -> Order:
 def yarn_magnitude(settings: Settings, strength: float) -> float:
     """1 if there is no YaRN."""
     is_yarn = settings.get("rope.scaling.type") == "yarn"
-    return rope.yarn_magnitude(unless_zero(settings, "rope.scaling.factor") or 1, strength) if is_yarn else 1.0
-
-
-def unless_zero(settings: Settings, key: str) -> float | None:
-    return settings.positive(key) if settings.get(key) else None
+    return rope.yarn_magnitude(settings.unless_zero("rope.scaling.factor") or 1, strength) if is_yarn else 1.0
 
 
 def _stated_magnitude(settings: Settings, factor: float) -> float:
@@ -141,9 +137,9 @@ def _stated_magnitude(settings: Settings, factor: float) -> float:
 def read_rope(settings: Settings, pool: TensorPool, size: int) -> Scaled:
     theta, magnitude = settings.positive("rope.freq_base", 10000.0), settings.positive("rope.scaling.attn_factor", 1.0)
     kind = settings.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
-    factor = unless_zero(settings, "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear")
+    factor = settings.unless_zero("rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear")
     context = settings.count("context_length")
-    length = unless_zero(settings, "rope.scaling.original_context_length") or context
+    length = settings.unless_zero("rope.scaling.original_context_length") or context
     frequencies = rope.base_frequencies(size, theta)
     if factor and kind == "yarn":
         if theta <= 1:

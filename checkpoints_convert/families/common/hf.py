@@ -56,9 +56,8 @@ def read_inner(families: Sequence[Family], settings: Settings) -> ModelConfig:
     """The text model of a multimodal one, which keeps the outer `model_type`. The first family is the default."""
     text, by_type = settings.section("text_config"), {family.model_type: family for family in families}
     family = by_type[text.choice("model_type", tuple(by_type), families[0].model_type)]
-    outer = {key: settings.get(key) for key in ("model_type", "dtype", "torch_dtype", "tie_word_embeddings")}
-    values = {**text.values, **{key: value for key, value in outer.items() if value is not None}}
-    return read_as(family, dataclasses.replace(text, values=values))
+    outer = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings")
+    return read_as(family, text.updated({key: settings.get(key) for key in outer if key in settings}))
 
 
 def llama(settings: Settings, rope: Scaled | None = None, act: Activation | None = None) -> ModelConfig:

@@ -1,6 +1,5 @@
 """The rotary settings of `config.json`, in the spellings of transformers 4 and 5."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from checkpoints_convert.families.common import rope
 from checkpoints_convert.families.common.rope import Scaled
-from checkpoints_convert.files.settings import Settings, is_number
+from checkpoints_convert.files.settings import Settings, is_positive, list_of
 from checkpoints_convert.spec import Rope
 
 KINDS = ("default", "linear", "llama3", "yarn", "longrope")
@@ -48,14 +47,12 @@ def scaling_of(settings: Settings) -> Settings:
 def without(settings: Settings, key: str) -> Settings:
     """For a family that reads this key of the rotary settings itself."""
     names = [name for name in ("rope_parameters", "rope_scaling") if settings.get(name)]
-    emptied = {name: {**settings.section(name).values, key: None} for name in names}
-    return dataclasses.replace(settings, values={**settings.values, **emptied})
+    return settings.updated({name: {**settings.section(name).values, key: None} for name in names})
 
 
 def with_default(settings: Settings, scaling: dict[str, Any]) -> Settings:
     """For a family whose positions are scaled unless its config says otherwise."""
-    values = {**settings.values, "rope_scaling": scaling}
-    return settings if scaling_of(settings) else dataclasses.replace(settings, values=values)
+    return settings if scaling_of(settings) else settings.updated({"rope_scaling": scaling})
 
 
 def holder(key: str, *sections: Settings) -> Settings:
@@ -102,12 +99,9 @@ def scaled(
 
 
 def _yarn(scaling: Settings, size: int, theta: float, factor: float, length: int) -> Rope:
-    def number(key: str) -> float | None:  # zero means unset
-        return scaling.positive(key) if scaling.get(key) else None
-
     if theta <= 1:
         raise scaling.invalid("rope_theta", "above 1 for YaRN")
-    above, below = number("mscale"), number("mscale_all_dim")
+    above, below = scaling.unless_zero("mscale"), scaling.unless_zero("mscale_all_dim")
     usual = rope.yarn_magnitude(factor)
     if above and below:
         usual = rope.yarn_magnitude(factor, above) / rope.yarn_magnitude(factor, below)
@@ -118,15 +112,12 @@ def _yarn(scaling: Settings, size: int, theta: float, factor: float, length: int
         theta,
         factor=factor,
         original_length=length,
-        high_turns=number("beta_fast") or 32,
-        low_turns=number("beta_slow") or 1,
+        high_turns=scaling.unless_zero("beta_fast") or 32,
+        low_turns=scaling.unless_zero("beta_slow") or 1,
         truncate=scaling.flag("truncate", True),
     )
     return rope.of(frequencies, scaling.positive("attention_factor", usual))
 
 
 def _divisors(scaling: Settings, key: str, count: int) -> rope.Frequencies:
-    def accepts(value: Any) -> bool:
-        return isinstance(value, list) and len(value) == count and all(is_number(n) and n > 0 for n in value)
-
-    return np.array(scaling.checked(key, accepts, f"a list of {count} positive numbers"), np.float64)
+    return np.array(scaling.checked(key, list_of(is_positive, [count]), f"a list of {count} positive numbers"), float)

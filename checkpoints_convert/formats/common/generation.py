@@ -8,17 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from checkpoints_convert.checkpoint import GenerationDefaults
-from checkpoints_convert.files.settings import Settings, is_integer, is_number
+from checkpoints_convert.files.settings import Settings, is_index, is_integer, is_number, list_of
 
 _GGUF = "general.sampling."
-
-
-def _is_count(value: Any) -> bool:
-    return is_integer(value) and value >= 0
-
-
-def _list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(accepts, value))
 
 
 def _is_text(value: Any) -> bool:
@@ -26,13 +18,13 @@ def _is_text(value: Any) -> bool:
 
 
 _RULES: dict[str, Callable[[Any], bool]] = {
-    "suppress_tokens": _list_of(is_integer),
-    "begin_suppress_tokens": _list_of(is_integer),
-    "bad_words_ids": _list_of(lambda word: _list_of(is_integer)(word) and bool(word)),
-    "no_repeat_ngram_size": _is_count,
-    "min_new_tokens": _is_count,
-    "min_length": _is_count,
-    "stop_strings": lambda value: _is_text(value) or _list_of(_is_text)(value),
+    "suppress_tokens": list_of(is_integer),
+    "begin_suppress_tokens": list_of(is_integer),
+    "bad_words_ids": list_of(lambda word: list_of(is_integer)(word) and bool(word)),
+    "no_repeat_ngram_size": is_index,
+    "min_new_tokens": is_index,
+    "min_length": is_index,
+    "stop_strings": lambda value: _is_text(value) or list_of(_is_text)(value),
     # These two are vLLM's and OpenAI's.
     "presence_penalty": is_number,
     "frequency_penalty": is_number,
@@ -174,7 +166,7 @@ def read_generation(entry: Settings) -> GenerationDefaults:
 
     rules = entry.section("rules")
     return GenerationDefaults(
-        eos_token_ids=tuple(entry.checked("eos_token_ids", _list_of(_is_count), "a list of token ids")),
+        eos_token_ids=tuple(entry.checked("eos_token_ids", list_of(is_index), "a list of token ids")),
         temperature=number("temperature"),
         top_k=entry.checked("top_k", is_integer, "an integer", None),
         top_p=number("top_p"),

@@ -13,8 +13,8 @@ from checkpoints_convert.families.drafters import read_drafter_config
 from checkpoints_convert.files.local import read_json
 from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.files.shards import read_tensors
-from checkpoints_convert.files.tensor_pool import FLOAT_TYPES, RawTensor, TensorPool
-from checkpoints_convert.formats.common.weight_format import Converted, Matrix, Plain, WeightFormat
+from checkpoints_convert.files.tensor_pool import RawTensor, TensorPool
+from checkpoints_convert.formats.common.weight_format import WeightFormat
 from checkpoints_convert.formats.hf.matrices import take_tensors
 from checkpoints_convert.formats.hf.methods import choose_format
 from checkpoints_convert.spec import AssistantConfig, DrafterConfig, ModelConfig
@@ -23,24 +23,11 @@ from checkpoints_convert.spec import AssistantConfig, DrafterConfig, ModelConfig
 _UNUSED = r"t2d|d2t|verifier_.*|confidence_head\..*|.*\.rotary_emb\..*"
 
 
-@dataclasses.dataclass(frozen=True)
-class _UnlessPlain:
-    """Quantizers often leave a head in floats without saying so."""
-
-    stated: WeightFormat
-    fp8_cache = None
-
-    def convert(self, pool: TensorPool, matrix: Matrix) -> Converted:
-        weight, prefix = f"{matrix.path}.weight", f"{matrix.path}."
-        is_alone = {name for name in pool.names if name.startswith(prefix)} - {f"{prefix}bias"} == {weight}
-        return (Plain() if is_alone and pool.peek(weight).dtype in FLOAT_TYPES else self.stated).convert(pool, matrix)
-
-
 def own_head(pool: TensorPool, model: ModelConfig, weight_format: WeightFormat) -> Callable[[], Checkpoint] | None:
     config = FAMILIES[model.model_type].own_head(model)
     if config is None or not any(name.startswith(f"{config.names['draft.join']}.") for name in pool.names):
         return None
-    return lambda: Checkpoint(config, *take_tensors(pool, config, _UnlessPlain(weight_format)))
+    return lambda: Checkpoint(config, *take_tensors(pool, config, weight_format))
 
 
 def read_drafter(repository: Repository, target: ModelConfig) -> Checkpoint | None:
@@ -53,7 +40,7 @@ def read_drafter(repository: Repository, target: ModelConfig) -> Checkpoint | No
     pool = TensorPool(repository.label, raw if is_assistant else map(_renamed, raw))
     if not is_assistant:
         config = _with_what_it_has(config, pool)
-    checkpoint = Checkpoint(config, *take_tensors(pool, config, _UnlessPlain(weight_format)))
+    checkpoint = Checkpoint(config, *take_tensors(pool, config, weight_format))
     pool.skip(rf"{_UNUSED}|lm_head\.weight|model\.embed_tokens\.weight")  # a tied matrix may be there twice
     pool.check_all_used()
     return checkpoint

@@ -60,10 +60,8 @@ class MatrixReader:
 
     def _location(self, tensor: Tensor, path: str) -> tuple[str, int, int]:
         """The path of the stored matrix that holds this one, its row count, and where this one starts in it."""
-        if fused := tensor.fused:
-            fused_path = f"{path.rpartition('.')[0]}.{fused.role.rpartition('.')[2]}_proj"
-            if fused_path in self._stored_paths:
-                return fused_path, fused.total, fused.start
+        if (fused := tensor.fused) and (fused_path := tensor._replace(path=path).fused_path) in self._stored_paths:
+            return fused_path, fused.total, fused.start
         return path, tensor.shape[0], 0
 
 

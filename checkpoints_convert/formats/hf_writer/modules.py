@@ -96,14 +96,9 @@ def _joined_latent(checkpoint: Checkpoint, roles: Roles, tensor: Tensor) -> Modu
     return Module(tensor, stored[0].source, np.concatenate(parts, axis=1).reshape(tensor.shape))
 
 
-def _fused_path(tensor: Tensor) -> str:
-    role = tensor.fused.role if tensor.fused else tensor.role
-    return f"{tensor.path.rpartition('.')[0]}.{role.rpartition('.')[2]}_proj"
-
-
 def _fused(parts: list[Module]) -> Module:
     first, weights = parts[0], [part.weight for part in parts]
-    tensor = first.tensor._replace(path=_fused_path(first.tensor))
+    tensor = first.tensor._replace(path=first.tensor.fused_path)
     packed = [each for each in weights if isinstance(each, QuantizedArray)]
     rounding = {(jax.tree.structure(part.inputs), *map(float, jax.tree.leaves(part.inputs))) for part in parts}
     if len(rounding) > 1 or (packed and sum(can_concatenate(packed[0], each) for each in packed) < len(parts)):
@@ -122,7 +117,7 @@ def _stacked(parts: list[Module], interleaves: bool) -> Iterator[Module]:
     def joined(suffix: str, arrays: Iterable[Any]) -> Module:
         by_expert = [each.reshape(count, -1, *each.shape[1:]) for each in arrays]
         whole = np.stack(by_expert, axis=1 + interleaves).reshape(count, -1, *by_expert[0].shape[2:])
-        tensor = first.tensor._replace(path=_fused_path(first.tensor), suffix=suffix)
+        tensor = first.tensor._replace(path=first.tensor.fused_path, suffix=suffix)
         return Module(tensor, first.source, whole.swapaxes(1, 2) if interleaves and not suffix else whole)
 
     if isinstance(first.weight, QuantizedArray):

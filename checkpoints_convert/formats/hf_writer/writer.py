@@ -1,13 +1,12 @@
 """Writing a checkpoint's config, shards and tokenizer."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import math
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,10 +50,12 @@ if TYPE_CHECKING:
 
 def write_hf_folder(folder: Path, checkpoint: Checkpoint, tokenizer: "PreTrainedTokenizerBase | None") -> None:
     """Reads the tensors one at a time: once to refuse what the format lacks, and again to write them."""
-    with _refusing():
+    try:
         keys, written = describe(_with_a_float_tie(checkpoint), biased_tensors(checkpoint))
         cache = _cache_scales(checkpoint.kv_scales, written)
         quantization, group_sizes = _quantization(checkpoint, written, cache)
+    except ValueError as error:
+        raise ValueError(f"This model cannot be saved with format='hf': {error}.") from None
     generation = write_generation_config(checkpoint.generation)
     tokens = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "pad_token_id")}
     # Absent, they would be those of the family's first model. torch refuses a padding token beyond the embeddings.
@@ -82,14 +83,6 @@ def write_hf_folder(folder: Path, checkpoint: Checkpoint, tokenizer: "PreTrained
             open_head()
 
     replace_files(folder, write)
-
-
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"This model cannot be saved with format='hf': {error}.") from None
 
 
 def _with_a_float_tie(checkpoint: Checkpoint) -> ModelConfig:

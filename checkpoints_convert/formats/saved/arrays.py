@@ -14,7 +14,7 @@ import numpy as np
 
 from checkpoints_convert.errors import CheckpointError, first_line, some_of
 from checkpoints_convert.files.repository import Repository
-from checkpoints_convert.files.settings import Settings, is_integer
+from checkpoints_convert.files.settings import Settings, is_index
 
 # Orbax writes a checkpoint all at once, so this bounds the host memory that a save takes.
 SHARD_BYTES = 2**28
@@ -86,7 +86,7 @@ class ArrayReader:
         entry.checked("shard", lambda value: bool(SHARD_NAME.fullmatch(str(value))), "a shard's name")
         entry.checked("shape", lambda value: value == list(shape), str(list(shape)))
         entry.checked("dtype", lambda value: str(value) in dtypes, f"one of {', '.join(dtypes)}")
-        entry.checked("crc32", lambda value: is_integer(value) and value >= 0, "a checksum")
+        entry.checked("crc32", is_index, "a checksum")
         self._unclaimed.discard(key)
 
     def check_all_claimed(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from checkpoints_convert.checkpoint import KVScales
-from checkpoints_convert.files.settings import Settings, is_integer, is_number
+from checkpoints_convert.files.settings import Settings, is_index, is_number, is_positive, list_of
 from checkpoints_convert.spec import MOST_LAYERS, Index, LayerSpec, ModelConfig, tensors
 
 _READERS: dict[Any, Any] = {
@@ -18,7 +18,7 @@ _READERS: dict[Any, Any] = {
     float: Settings.positive,
     str: Settings.text,
     Index: lambda entry, key: entry.checked(key, is_index, "an integer, 0 or more"),
-    tuple[float, ...]: lambda entry, key: tuple(entry.checked(key, are_numbers, "a list of numbers")),
+    tuple[float, ...]: lambda entry, key: tuple(entry.checked(key, list_of(is_number), "a list of numbers")),
 }
 _hints = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
@@ -37,10 +37,7 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 def read_config(manifest: Settings) -> ModelConfig:
     entry, listed, names = (manifest.section(key) for key in ("config", "layers", "names"))
     distinct = {key: _read_spec(listed.section(key), LayerSpec) for key in listed.values}
-
-    def are_layers(value: Any) -> bool:
-        return isinstance(value, list) and 0 < len(value) <= MOST_LAYERS and all(str(n) in distinct for n in value)
-
+    are_layers = list_of(lambda n: str(n) in distinct, range(1, MOST_LAYERS + 1))
     order = entry.checked("layers", are_layers, f"a list of up to {MOST_LAYERS} of the manifest's layers")
     config = _read_spec(entry, ModelConfig, layers=tuple(distinct[str(n)] for n in order), renamed=())
     return config.named({role: names.text(role) for role in names.values})
@@ -82,20 +79,9 @@ def write_kv_scales(scales: KVScales | None) -> dict[str, Any] | None:
 
 def read_kv_scales(entry: Settings, config: ModelConfig) -> KVScales | None:
     layers, heads = config.num_hidden_layers, config.num_key_value_heads
-
-    def accepts(rows: Any) -> bool:
-        is_table = isinstance(rows, list) and len(rows) == layers and all(are_numbers(row, heads) for row in rows)
-        return is_table and min(map(min, rows)) > 0
+    is_table = list_of(list_of(is_positive, [heads]), [layers])
 
     def table(key: str) -> np.ndarray:
-        return np.array(entry.checked(key, accepts, f"{layers} lists of {heads} positive numbers"), np.float32)
+        return np.array(entry.checked(key, is_table, f"{layers} lists of {heads} positive numbers"), np.float32)
 
     return KVScales(table("k"), table("v")) if entry else None
-
-
-def is_index(value: Any) -> bool:
-    return is_integer(value) and value >= 0
-
-
-def are_numbers(value: Any, count: int | None = None) -> bool:
-    return isinstance(value, list) and count in (None, len(value)) and all(map(is_number, value))

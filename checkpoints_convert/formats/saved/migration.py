@@ -2,11 +2,9 @@
 
 import dataclasses
 import typing
-from typing import Any
 
 from checkpoints_convert.families.common.family import changed, repeated
-from checkpoints_convert.files.settings import Settings
-from checkpoints_convert.formats.saved.config import are_numbers, is_index
+from checkpoints_convert.files.settings import Settings, is_index, is_number, list_of
 from checkpoints_convert.spec import Activation, Attention, Dense, Experts, LayerSpec, ModelConfig, Norms, Rope
 
 # The keys of `modules` that are not spelled as their roles are.
@@ -32,16 +30,14 @@ def read_flat_config(manifest: Settings) -> ModelConfig:
         return f"{names.get('layers')}.0.{names.get(role)}.bias" in manifest.section("tensors")
 
     def layers(key: str) -> set[int]:
-        def accepts(value: Any) -> bool:
-            return isinstance(value, list) and all(is_index(n) and n < entry.count("num_hidden_layers") for n in value)
-
+        accepts = list_of(lambda n: is_index(n) and n < entry.count("num_hidden_layers"))
         return set(entry.checked(key, accepts, "a list of layer numbers"))
 
     def frequencies(key: str) -> tuple[float, ...]:
         pairs = entry.count("head_dim") // 2
         if version > 1 and isinstance(listed := entry.get("rope_frequencies"), list):  # it may rotate part of a head
             pairs = max(1, min(pairs, len(listed)))
-        return tuple(entry.checked(key, lambda value: are_numbers(value, pairs), f"{pairs} numbers"))
+        return tuple(entry.checked(key, list_of(is_number, [pairs]), f"{pairs} numbers"))
 
     rope = None
     if "rope_frequencies" in entry:

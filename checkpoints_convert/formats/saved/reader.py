@@ -9,13 +9,14 @@ from checkpoints_convert.errors import CheckpointError, some_of
 from checkpoints_convert.files.repository import Repository
 from checkpoints_convert.files.settings import Settings
 from checkpoints_convert.files.sources import MANIFEST
+from checkpoints_convert.files.tensor_pool import FLOAT_TYPES
 from checkpoints_convert.formats.common.generation import read_generation
 from checkpoints_convert.formats.saved.arrays import ArrayReader, fetch_shards
 from checkpoints_convert.formats.saved.config import read_config, read_kv_scales
 from checkpoints_convert.formats.saved.folder import open_data, read_manifest
 from checkpoints_convert.formats.saved.migration import read_flat_config
 from checkpoints_convert.formats.saved.schemes import read_inputs
-from checkpoints_convert.formats.saved.tensors import FLOAT_DTYPES, read_tensor
+from checkpoints_convert.formats.saved.tensors import read_tensor
 from checkpoints_convert.spec import ModelConfig, MtpConfig, tensors
 from checkpoints_convert.tokenizers import hf as hf_tokenizer
 
@@ -62,7 +63,7 @@ def from_manifest(manifest: Settings, data: Repository) -> SavedCheckpoint:
         kv_scales=read_kv_scales(manifest.section("kv_scales"), config),
         generation=read_generation(manifest.section("generation")),
         options={
-            "dtype": options.choice("dtype", ("auto", *FLOAT_DTYPES)),
+            "dtype": options.choice("dtype", ("auto", *FLOAT_TYPES)),
             "kv_cache_dtype": options.choice("kv_cache_dtype", ("auto", "fp8_e5m2")),
         },
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.files.settings import REQUIRED, Settings, is_integer, is_number
+from checkpoints_convert.files.settings import REQUIRED, Settings, is_integer, is_number, is_positive, list_of
 from pallas_kernels import Encoding, InputQuantizer, Scheme
 
 FP8_VALUES = {"e4m3fn": Encoding(fp8=True), "e4m3fnuz": Encoding(fp8=True, fnuz=True)}
@@ -34,11 +34,9 @@ def write_values(encoding: Encoding) -> dict[str, Any]:
 
 
 def read_values(entry: Settings, bits: int) -> Encoding:
-    def is_table(value: Any) -> bool:
-        return isinstance(value, list) and 0 < len(value) <= 2**bits and all(map(is_number, value))
-
     kind = entry.choice("kind", ("integer", "table", *(FP8_VALUES if bits == 8 else ())))
     if kind == "table":
+        is_table = list_of(is_number, range(1, 2**bits + 1))
         return Encoding(table=tuple(entry.checked("table", is_table, f"a list of up to {2**bits} numbers")))
     if kind == "integer":
         return Encoding(bias=entry.checked("bias", lambda n: is_integer(n) and 0 <= n < 2**bits, "one of the codes"))
@@ -60,17 +58,12 @@ def read_inputs(entry: Settings, experts: int | None) -> InputQuantizer:
     """A stack of `experts` has a list wherever one matrix has a number."""
 
     def numbers(key: str, accepts: Callable[[Any], bool], expected: str, default: Any) -> Any:
-        def accepts_all(value: Any) -> bool:
-            return isinstance(value, list) and len(value) == experts and all(map(accepts, value))
-
-        if experts is None:
-            return entry.checked(key, accepts, expected, default)
-        return entry.checked(key, accepts_all, f"a list with {expected} for each of {experts} experts", default)
+        if experts is not None:
+            accepts, expected = list_of(accepts, [experts]), f"a list with {expected} for each of {experts} experts"
+        return entry.checked(key, accepts, expected, default)
 
     scheme = read_scheme(entry.section("scheme"))
-    scale = numbers(
-        "scale", lambda n: is_number(n) and n > 0, "a finite, positive number", None if scheme.dynamic else REQUIRED
-    )
+    scale = numbers("scale", is_positive, "a finite, positive number", None if scheme.dynamic else REQUIRED)
     zero_point = numbers("zero_point", lambda n: is_integer(n) and abs(n) < 2**31, "an int32", None)
     return InputQuantizer(
         scheme,

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from checkpoints_convert.checkpoint import Sparsity, StoredTensor
-from checkpoints_convert.files.settings import Settings, is_integer
+from checkpoints_convert.files.settings import Settings, is_count, list_of
+from checkpoints_convert.files.tensor_pool import FLOAT_TYPES
 from checkpoints_convert.formats.saved.arrays import ArrayReader, ArrayWriter
 from checkpoints_convert.formats.saved.schemes import read_scheme, read_values, write_values
 from pallas_kernels import Grid, QuantizedArray, ceil_div, grid_shape, plane_fields
 
-FLOAT_DTYPES = ("float32", "bfloat16", "float16")
-GRID_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e8m0fnu", "int8", "uint8", "int16", "int32")
+GRID_DTYPES = (*FLOAT_TYPES, "float8_e4m3fn", "float8_e8m0fnu", "int8", "uint8", "int16", "int32")
 GRID_ROLES = ("scale", "zero_point", "offset")
 
 
@@ -53,7 +53,7 @@ def read_tensor(name: str, entry: Settings, shape: tuple[int, ...], arrays: Arra
     sparsity = Sparsity(sparse.text("format"), sparse.text("structure")) if sparse else None
     assemble: Callable[[dict[str, np.ndarray]], np.ndarray | QuantizedArray]
     if "packed" not in entry:
-        arrays.claim(name, shape, FLOAT_DTYPES)
+        arrays.claim(name, shape, FLOAT_TYPES)
         keys, assemble = [name], operator.itemgetter(name)
     elif len(shape) == 2:
         packed = _PackedMatrix(name, entry.section("packed"), (shape[0], shape[1]), arrays)
@@ -109,11 +109,6 @@ class _PackedMatrix:
 
 
 def _blocks(entry: Settings, key: str, counts: range) -> list[tuple[int, int]]:
-    def is_block(value: Any) -> bool:
-        return isinstance(value, list) and len(value) == 2 and all(is_integer(size) and size > 0 for size in value)
-
-    def accepts(value: Any) -> bool:
-        return isinstance(value, list) and len(value) in counts and all(map(is_block, value))
-
+    accepts = list_of(list_of(is_count, [2]), counts)
     expected = f"a list of {counts[0]} to {counts[-1]} pairs of positive integers"
     return [(rows, columns) for rows, columns in entry.checked(key, accepts, expected)]
