@@ -90,7 +90,8 @@ def save(
     if format == "qjax":
         write_checkpoint(folder, checkpoint, tokenizer)
     else:
-        config = dataclasses.replace(checkpoint.config, dtype=model.config.dtype or model.dtype.name)
+        own = model.config.dtype if checkpoint.options["dtype"] == "auto" else None
+        config = dataclasses.replace(checkpoint.config, dtype=own or model.dtype.name)
         write_hf_folder(folder, dataclasses.replace(checkpoint, config=config), tokenizer)
 
 

@@ -80,6 +80,14 @@ def test_a_model_quantized_on_load_gives_the_same_logits(zoo, tmp_path):
     np.testing.assert_array_equal(logits(qjax.load(tmp_path, max_num_seqs=1)), logits(original))
 
 
+@pytest.mark.parametrize(("dtype", "stated"), [("auto", "float16"), ("bfloat16", "bfloat16")])
+def test_other_programs_are_told_a_dtype_that_was_chosen(zoo, tmp_path, dtype, stated):
+    model = build_model(checkpoint := load_checkpoint(zoo / "base-opt"), ModelOptions(dtype=dtype))
+    saving.save(tmp_path, model, None, checkpoint.generation, "hf")
+    found = load_checkpoint(tmp_path)
+    assert found.config.dtype == found.tensors["model.decoder.embed_tokens.weight"].source == stated
+
+
 @pytest.mark.parametrize("source", ["fp8-static-k-v-scale", "fp8-block", "gguf-llama-split/model-00001-of-00002.gguf"])
 def test_stored_arrays_are_the_sources_own_whatever_was_fused(zoo, tmp_path, source):
     qjax.load(zoo / source, dtype="float32").save(tmp_path)
