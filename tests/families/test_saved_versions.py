@@ -41,6 +41,20 @@ SPECS = {
 }
 
 
+@pytest.fixture
+def from_any_cpu(monkeypatch):
+    """NumPy's powers differ in the last bit with and without AVX-512, so frozen frequencies may too."""
+
+    def are_equal(a, b):
+        if not isinstance(b, spec.Rope):
+            return NotImplemented
+        own, others = ([*each.frequencies, *(each.short_frequencies or ())] for each in (a, b))
+        rest = {"frequencies": None, "short_frequencies": None}
+        return vars(a) | rest == vars(b) | rest and own == pytest.approx(others, rel=2**-51, abs=0)
+
+    monkeypatch.setattr(spec.Rope, "__eq__", are_equal)
+
+
 def frozen_specs():
     manifests = {name: json.loads((VERSION_3 / name / "qjax.json").read_text()) for name in SAVED[3]}
     return manifests | json.loads((VERSION_3 / "specs.json").read_text())
@@ -55,7 +69,7 @@ def test_a_saved_folder_gives_its_references_logits(compare, dtype, version, nam
 
 
 @pytest.mark.parametrize(("version", "name"), FOLDERS)
-def test_a_saved_folder_has_the_specs_and_tensors_of_its_source(tmp_path, version, name):
+def test_a_saved_folder_has_the_specs_and_tensors_of_its_source(tmp_path, from_any_cpu, version, name):
     folder = DATA / f"saved-v{version}" / name
     assert json.loads((folder / "qjax.json").read_text())["version"] == version
     saved, original = load_checkpoint(folder), load_checkpoint(source(name, tmp_path))
@@ -77,7 +91,7 @@ def parts_of(value):
         yield from parts_of(tuple(vars(value).values()))
 
 
-def test_every_field_of_every_spec_is_frozen_with_a_value_of_its_own():
+def test_every_field_of_every_spec_is_frozen_with_a_value_of_its_own(from_any_cpu):
     """A new field or kind of part needs a line in `specs.json`, so that it keeps its spelling."""
     configs = {name: read_config(Settings(manifest, name)) for name, manifest in frozen_specs().items()}
     assert configs.items() >= SPECS.items()
