@@ -3,5 +3,6 @@
 from qjax.compiling.cache import persistent_compiles
 from qjax.compiling.compiler import Urgency, pause
 from qjax.compiling.recipe import Recipe
+from qjax.compiling.threads import Threads
 
-__all__ = ["Recipe", "Urgency", "pause", "persistent_compiles"]
+__all__ = ["Recipe", "Threads", "Urgency", "pause", "persistent_compiles"]

@@ -1,6 +1,5 @@
 """Keeps qjax's compiled programs on disk, and leaves JAX's settings as they were for everything else."""
 
-import concurrent.futures
 import contextlib
 import hashlib
 import json
@@ -15,6 +14,8 @@ from pathlib import Path
 import filelock
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from qjax.compiling.threads import Threads
 
 # JAX's default for each setting, and qjax's. One that the user has changed is left alone.
 _SETTINGS = {
@@ -122,8 +123,8 @@ def _drop_broken_entries(folder: Path) -> None:
             checked = {}
         entries = list(folder.glob("*-cache"))
         new = [entry for entry in entries if entry.name not in checked]
-        with concurrent.futures.ThreadPoolExecutor(_CHECKS_AT_ONCE) as pool:  # A large model's take seconds in turn.
-            found = dict(zip(new, pool.map(if_whole, new), strict=True))
+        threads = Threads(_CHECKS_AT_ONCE, "qjax-check")  # A large model's take seconds in turn.
+        found = dict(zip(new, threads.map(if_whole, new), strict=True))
         whole = {entry.name: own for entry in entries if (own := found[entry] if entry in found else if_whole(entry))}
         if whole != checked:
             record.write_text(json.dumps(whole))

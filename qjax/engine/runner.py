@@ -1,6 +1,5 @@
 """Turns the scheduler's work into arrays, and launches it without waiting for the device."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from pallas_kernels import STRIP, ceil_div, round_up
+from qjax.compiling import Threads
 from qjax.engine import hosts, packing, steps
 from qjax.engine.launches import Launch, Wanted
 from qjax.engine.lines import Line
@@ -40,7 +40,7 @@ class Runner:
             _settings_of(Request(prompt_token_ids=[], max_tokens=1), rows, rows)[None], rows + 1, 0
         )
         self._needs = np.zeros((rows + 1, len(Needs._fields)), np.int32)
-        self._launcher = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="qjax-launch")
+        self._launcher = Threads(1, "qjax-launch")
         self._line = Line()
         self.forget()
 

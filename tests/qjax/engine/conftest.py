@@ -46,3 +46,9 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def after_the_main_thread(monkeypatch):
+    """Python's own pools then refuse all work."""
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)

@@ -136,7 +136,7 @@ def test_a_programs_key_follows_the_source_the_target_the_settings_and_the_argum
     assert dataclasses.replace(small_recipe(), body=assert_runs).key() is None  # qjax would not notice it changing
 
 
-def test_a_truncated_executable_is_compiled_and_kept_again(cache_home, new_process, disk_hits):
+def test_a_truncated_executable_is_compiled_and_kept_again(cache_home, new_process, disk_hits, after_the_main_thread):
     assert_runs()
     (entry,) = cache_home.glob("qjax/compiled/jit_set_tables*-cache")
     entry.write_bytes(entry.read_bytes()[:100])

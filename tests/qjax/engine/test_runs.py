@@ -131,6 +131,10 @@ def test_guided_runs_give_what_single_steps_give(compare, settings):
     assert not lines._open
 
 
+def test_constraints_work_in_a_thread_that_outlives_the_main_one(compare, after_the_main_thread):
+    assert list(map(len, compare(SETTINGS[:2], rules=(Chained, None))[0])) == [16, 7]
+
+
 def test_guided_runs_outlast_a_preemption_and_end_with_their_requests(compare):
     guided = {"settings": SETTINGS[2:4], "rules": (Chained, Chained), "lengths": (58, 55), "max_tokens": (24, 24)}
     (first, second), _ = compare(**guided)
