@@ -36,6 +36,12 @@ __all__ = ["QjaxLM"]
 _HARNESS_ARGUMENTS = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 
 
+class _ChatText(str):
+    """The harness keeps only the text of a chat, and may pickle that for a later run."""
+
+    prompt: ChatPrompt
+
+
 @register_model("qjax")
 class QjaxLM(TemplateLM):
     """Scores and generates with an `LLM`, or with a source that it loads with the options of `qjax.load`.
@@ -54,7 +60,6 @@ class QjaxLM(TemplateLM):
         self.max_length = self.llm.engine.capacity.max_model_len
         self.max_gen_toks = max_gen_toks
         self._renderer = ChatRenderer(self.tokenizer)
-        self._chats: dict[str, ChatPrompt] = {}  # The harness keeps only the text of a chat.
 
     @property
     def eot_token_id(self) -> int:
@@ -67,7 +72,7 @@ class QjaxLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return re.sub(r"\W", "_", self.tokenizer.name_or_path or f"vocabulary of {len(self.tokenizer)}")
+        return re.sub(r"\W", "_", self.tokenizer.name_or_path or str(self.llm.model.config.name_or_path))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if not string:
@@ -81,8 +86,8 @@ class QjaxLM(TemplateLM):
             "continue_final_message": not add_generation_prompt,
         }
         checked = self._renderer.render(chat_history, None, None, ending, add_special_tokens=False)
-        text = str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
-        self._chats[text] = dataclasses.replace(checked, token_ids=[])
+        text = _ChatText(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+        text.prompt = dataclasses.replace(checked, token_ids=[])
         return text
 
     def _loglikelihood_tokens(
@@ -120,10 +125,10 @@ class QjaxLM(TemplateLM):
     def _prompt(self, text: str, room: int) -> ChatPrompt:
         """As a chat's, so that a task's stop strings and its metric see the answer without the reasoning."""
         token_ids = (self.tok_encode(text) or [self.prefix_token_id])[-room:]
-        chat = self._chats.get(text) or ChatPrompt(
-            token_ids=[], reasoning=reasoning_after(text, THOUGHTS["think"], False)
-        )
-        return dataclasses.replace(chat, token_ids=token_ids, continues=True)
+        if isinstance(text, _ChatText):
+            return dataclasses.replace(text.prompt, token_ids=token_ids, continues=True)
+        reasoning = reasoning_after(text, THOUGHTS["think"], False)
+        return ChatPrompt(token_ids=token_ids, reasoning=reasoning, continues=True)
 
     def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
         token_ids = self.tok_encode(text, add_special_tokens=False)

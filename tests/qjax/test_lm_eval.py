@@ -1,6 +1,7 @@
 """The real harness on local tasks, against values worked out from the model's plain forward pass."""
 
 import json
+import pickle
 import runpy
 import sys
 
@@ -138,4 +139,13 @@ def test_a_tasks_stop_strings_and_result_are_the_answers(zoo, monkeypatch, openi
     chat = [{"role": "user", "content": "Q"}, *[{"role": "assistant", "content": begun}] * bool(begun)]
     context = model.apply_chat_template(chat, add_generation_prompt=not begun)
     task = {"until": ["\n\n"], "max_gen_toks": 40}
-    assert model.generate_until([Instance("generate_until", {}, (context, task), 0)]) == ["42"]
+    request = Instance("generate_until", {}, (context, task), 0)
+    assert model.generate_until([request]) == ["42"]
+    # With --cache_requests, a later run unpickles its requests, and applies no template.
+    assert QjaxLM(model.llm).generate_until([pickle.loads(pickle.dumps(request))]) == ["42"]
+
+
+def test_gguf_files_do_not_share_the_harnesss_cache_of_chats(zoo):
+    from qjax.lm_eval import QjaxLM
+
+    assert QjaxLM(zoo / "gguf-qwen2-q4_k_m" / "model.gguf").tokenizer_name.endswith("gguf_qwen2_q4_k_m_model_gguf")
