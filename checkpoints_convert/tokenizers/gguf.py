@@ -33,9 +33,14 @@ def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
     if not tokens:
         raise CheckpointError(f"{path} holds no vocabulary; {SUGGESTION}")
     types = per_token_numbers(metadata, "tokenizer.ggml.token_type", len(tokens))
+    template = _chat_template(metadata)
     ids = {name: i for name, role in ROLES.items() if (i := special_token_id(metadata, role)) is not None}
     # Converters copy these from config.json, where a padding token of 0 may be "!". Named, it would no longer be text.
-    named = {name: tokens[i] for name, i in ids.items() if types[i] != TokenType.NORMAL or MARKER.fullmatch(tokens[i])}
+    named = {
+        name: tokens[i]
+        for name, i in ids.items()
+        if types[i] != TokenType.NORMAL or MARKER.fullmatch(tokens[i]) or name in str(template)
+    }
     try:
         backend = _build_backend(metadata, tokens, types, ids, set(named.values()))
     except CheckpointError:
@@ -45,7 +50,7 @@ def read_tokenizer(file: WeightFile) -> "PreTrainedTokenizerBase":
     # transformers would copy it, which takes as long as building it did.
     vars(backend)["__deepcopy__"] = lambda _: backend
     tokenizer = import_transformers().PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=_chat_template(metadata), clean_up_tokenization_spaces=False, **named
+        tokenizer_object=backend, chat_template=template, clean_up_tokenization_spaces=False, **named
     )
     del vars(backend)["__deepcopy__"]
     return tokenizer

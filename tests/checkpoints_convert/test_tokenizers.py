@@ -194,6 +194,11 @@ def test_an_ordinary_token_that_is_given_a_role_stays_text(llama_gguf, role):
     assert tokenizer.decode([6, 5], skip_special_tokens=True) == "ab"
 
 
+def test_a_template_gets_an_ordinary_token_that_it_asks_for_by_role(llama_gguf):
+    llama_gguf.config |= {"tokenizer.ggml.eos_token_id": 5, "tokenizer.chat_template": "a{{ eos_token }}"}
+    assert load_tokenizer(llama_gguf.write()).apply_chat_template([{"role": "user"}], tokenize=False) == "ab"
+
+
 def test_added_tokens_follow_the_file_and_survive_saving(llama_gguf, tmp_path):
     llama_gguf.config |= {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_eos_token": True}
     llama_gguf.config |= {"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b"}
