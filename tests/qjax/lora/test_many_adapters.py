@@ -211,8 +211,9 @@ def test_latent_attention_and_inputs_for_each_layer(tmp_path, case):
 
 @pytest.mark.exhaustive
 @needs_kernels
-@pytest.mark.parametrize(("rows", "products"), [(1, 0), (32, 2 * (4 + 1))])
-def test_on_a_hopper_a_module_gains_two_products_and_keeps_its_kernels(rows, products):
+@pytest.mark.parametrize(("rows", "launches"), [(1, 1), (32, 4)])
+def test_on_a_hopper_adapters_add_few_launches_and_no_matmul_on_xla(rows, launches):
+    """A first factor shares a launch where it can: one token's with the packed weight, and the others' with a norm."""
     model = outline(shape_of("llama-3-8b", num_hidden_layers=1), "w4a16", Target.H100)
     programs = Programs(model, Capacity(model.pools, (64,), 256, 32, ACCELERATOR_SIZES))
     shape = programs.capacity.shapes.to_decode(rows, 1, may_run=False)
@@ -221,8 +222,8 @@ def test_on_a_hopper_a_module_gains_two_products_and_keeps_its_kernels(rows, pro
         return jax.export.deserialize(bytearray(programs._recipe(shape).export())).mlir_module()
 
     without, adapted = lowered(shape), lowered(shape._replace(room=Room(8, 16)))
-    assert adapted.count("@mosaic_gpu") == without.count("@mosaic_gpu") > 0
-    assert adapted.count("dot_general ") - without.count("dot_general ") <= products
+    assert adapted.count("@mosaic_gpu") - launches == without.count("@mosaic_gpu") > 0
+    assert adapted.count("dot_general ") == without.count("dot_general ")
 
 
 def test_a_request_waits_for_a_slot_and_is_not_overtaken():
