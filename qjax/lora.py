@@ -99,8 +99,9 @@ def merge(model: Decoder) -> Decoder:
 
 
 def _targeted(model: Decoder, targets: str | Sequence[str] | None) -> list[str]:
-    if targets is None:  # PEFT refuses a whole adapter that has factors for some families' routers
-        return [origin.tensor.path for origin in model.origins if origin.tensor.kind == "linear"]
+    if targets is None:  # PEFT refuses some families' routers, and has no place for a GGUF file's halves of kv_b_proj
+        linears = (origin.tensor for origin in model.origins if origin.tensor.kind == "linear")
+        return [each.path for each in linears if each.role not in ("latent.k_up", "latent.v_up")]
     paths = [path for path, _, _ in model.projections()]
     names = [targets] if isinstance(targets, str) else targets
     if not isinstance(names, list | tuple | set | frozenset) or not names or not all(isinstance(n, str) for n in names):

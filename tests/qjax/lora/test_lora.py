@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import safetensors.numpy
 from flax import nnx
 
 import qjax
-from checkpoints_convert import load_checkpoint, read_config
+from checkpoints_convert import load_checkpoint, random_checkpoint, read_config
 from checkpoints_convert.formats.peft import LowRank, read_adapter, write_adapter
 from qjax.loading import from_checkpoint
 from qjax.model import Decoder
@@ -111,6 +112,16 @@ def test_by_default_a_router_takes_no_adapter_since_peft_would_refuse_it(tmp_pat
     for targets, names in [(None, {"q_proj", "k_proj", "v_proj", "o_proj"}), ("router", {"router"})]:
         adapted = adapters_of(qjax.lora.add(model, 1, targets=targets, key=KEY))
         assert {path.rpartition(".")[2] for path in adapted} == names
+
+
+def test_a_default_adapter_on_a_gguf_files_latent_attention_fits_the_hugging_face_model(tmp_path):
+    whole = read_config(tiny.DEEPSEEK | tiny.ONE_LAYER | {"first_k_dense_replace": 1})
+    (layer,) = whole.layers
+    split = replace(whole, layers=(replace(layer, mixer=replace(layer.mixer, split=True)),))
+    model = build(random_checkpoint(split, "bf16"))
+    assert any(path.endswith("k_b_proj") for path, _, _ in model.projections())
+    qjax.lora.save(qjax.lora.add(model, 1, key=KEY), tmp_path)
+    assert len(read_adapter(tmp_path).fitted_to(whole)) == 6
 
 
 def test_a_layer_that_transformers_fuses_is_written_whole_and_read_in_parts(tmp_path):
