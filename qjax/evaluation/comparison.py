@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -83,9 +82,11 @@ def compare(a: Source | LLM, b: Source | LLM, text: Prompt, *, window: int | Non
     with _opened("a", a, window) as first, _opened("b", b, window) as second:
         shared = _shared_vocabulary(first, second)
         token_ids = checks.token_ids("the text", first._text_to_score(text, "the text"), shared)
-        window = scoring.choose_window(window, min(llm.engine.capacity.max_model_len for llm in (first, second)))
+        limit = min(llm.engine.capacity.max_model_len for llm in (first, second))
+        if (window := window or limit) > limit:
+            raise checks.refusal("window", f"at most max_model_len, {limit}", window)
         parts = [
-            [column[part.skip :] for column in _compare_window(first, second, part.token_ids, shared)]
+            [column[part.skip :] for column in _compare_window(first, second, part.token_ids, shared, limit)]
             for part in scoring.windows(token_ids, window, first._bos_token_id)
         ]
     kl, agreement, logprobs_a, logprobs_b = map(np.concatenate, zip(*parts, strict=True))
@@ -93,15 +94,12 @@ def compare(a: Source | LLM, b: Source | LLM, text: Prompt, *, window: int | Non
     return Comparison(token_ids, min(window, len(token_ids)), kl, agreement, logprobs_a, logprobs_b, *perplexities)
 
 
-@contextlib.contextmanager
-def _opened(name: str, model: Any, window: int | None) -> Iterator[LLM]:
+def _opened(name: str, model: Source | LLM, window: int | None) -> contextlib.AbstractContextManager[LLM]:
     if isinstance(model, LLM):
-        yield model
-    elif isinstance(model, str | os.PathLike):
-        with load(model, max_num_seqs=1, max_model_len=window, draft=None) as llm:
-            yield llm
-    else:
+        return contextlib.nullcontext(model)
+    if not isinstance(model, str | os.PathLike):
         raise checks.refusal(name, "an LLM, a Hub id or a path", model)
+    return load(model, max_num_seqs=1, max_model_len=window, draft=None)
 
 
 def _shared_vocabulary(a: LLM, b: LLM) -> int:
@@ -127,8 +125,7 @@ def _spellings(llm: LLM) -> dict[int, str]:
 
 
 @outside_any_mesh
-def _compare_window(a: LLM, b: LLM, token_ids: Sequence[int], shared: int) -> list[np.ndarray]:
-    limit = min(llm.engine.capacity.max_model_len for llm in (a, b))
+def _compare_window(a: LLM, b: LLM, token_ids: Sequence[int], shared: int, limit: int) -> list[np.ndarray]:
     pairs = zip(*(scoring.predictions(llm.model, token_ids, limit) for llm in (a, b)), strict=True)
     chunks = [
         jax.device_get(_compare_logits(logits_a, jax.device_put(logits_b, logits_a.sharding), targets, shared))

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels import PAGE_SIZE
-from qjax import checks
 from qjax.model import Decoder
 from qjax.model.mesh import on_each_device
 from qjax.model.state import State
@@ -36,12 +35,6 @@ def windows(token_ids: list[int], size: int, bos_token_id: int | None) -> Iterat
         yield Window(part, predicted - start)
         predicted = start + len(part) - 1
         start += size // 2
-
-
-def choose_window(window: int | None, max_model_len: int) -> int:
-    if window is not None and window > max_model_len:
-        raise checks.refusal("window", f"at most max_model_len, {max_model_len}", window)
-    return window or max_model_len
 
 
 def describe_windows(num_tokens: int, window: int) -> str:

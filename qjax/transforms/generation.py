@@ -98,7 +98,7 @@ def _is_always(value: Any, number: float) -> bool:
 
 def _end_ids(ids: Any, batch: int, vocab_size: int) -> Int32[Array, "B ends"]:
     ids = sorted(ids) if isinstance(ids, set | frozenset) else ids
-    count = int(np.prod(jnp.shape(jnp.asarray(ids)))) if not isinstance(ids, str | None) else 1
+    count = 1 if isinstance(ids, str | None) else jnp.asarray(ids).size
     if count == 0:  # on a mesh, an empty array crashes the compiler of jax 0.11.2
         return jnp.full((batch, 1), NOT_FINITE, jnp.int32)
     expected = f"a list of token ids below {vocab_size}"

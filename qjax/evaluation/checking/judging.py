@@ -55,7 +55,8 @@ def judge(
         elif original is not None:
             raise ValueError("original is what transformers opens, and a server has its model already.")
         else:
-            open_reference = _server(Server(str(against), api_key, served_model_name), against_dtype)
+            server = Server(str(against), api_key, served_model_name)
+            open_reference = functools.partial(ServerReference, server, against_dtype)
         with _opened(source, tokens, options) as llm:
             return _compare(llm, open_reference(llm), tokens or _usual_length(llm.model.config))
     except CannotTellError as error:
@@ -77,10 +78,6 @@ def _transformers(
     from qjax.evaluation.checking.transformers_side import TransformersReference
 
     return lambda llm: TransformersReference(original, revision, dtype, llm.summary())
-
-
-def _server(server: Server, dtype: str | None) -> Callable[[LLM], Reference]:
-    return lambda llm: ServerReference(server, dtype, llm.summary(), llm.tokenizer)
 
 
 def _opened(

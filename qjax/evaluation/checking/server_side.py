@@ -11,17 +11,14 @@ import http.client
 import json
 import urllib.parse
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from qjax import checks
 from qjax.evaluation.checking.reference import NUM_TOP, CannotTellError, Probe
-from qjax.summary import Summary
+from qjax.llm import LLM
 from qjax.text.detokenizing import Detokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 _SECONDS, _MOST_BYTES = 600, 2**24
@@ -71,17 +68,17 @@ class Server:
 
 
 class ServerReference:
-    def __init__(self, server: Server, dtype: str | None, ours: Summary, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._server, self._tokenizer, self._config = server, tokenizer, ours.config
+    def __init__(self, server: Server, dtype: str | None, llm: LLM) -> None:
+        self._server, self._tokenizer, self._config = server, llm.tokenizer, llm.model.config
         self.name, owner = server.name, server.model.get("owned_by")
         self.context = server.model.get("max_model_len") or (server.model.get("meta") or {}).get("n_ctx")
-        is_packed = any(layer.weights for layer in ours.layers.values())
+        is_packed = any(layer.weights for layer in llm.summary().layers.values())
         self.rounding = dtype or ("8-bit blocks" if owner == "llamacpp" and is_packed else "bfloat16")
         self._fields = {"model": server.model["id"], "max_tokens": 1, "temperature": 0, "logprobs": NUM_TOP}
         if owner == "vllm":
             self._fields["return_tokens_as_token_ids"] = True
         elif owner == "llamacpp":  # It fails on a token that is part of a character. Its figures are from before this.
-            self._fields["logit_bias"] = {str(tokenizer.encode("a", add_special_tokens=False)[-1]): 100}
+            self._fields["logit_bias"] = {str(llm.tokenizer.encode("a", add_special_tokens=False)[-1]): 100}
 
     def likeliest(self, probe: Probe) -> list[dict[int, float]]:
         return [self._after(probe.token_ids[: position + 1]) for position in probe.positions]
