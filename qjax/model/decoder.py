@@ -17,7 +17,7 @@ from qjax.model.block import Block
 from qjax.model.embeddings import check_embeds, joined_logits, look_up
 from qjax.model.layer_inputs import LayerInputs
 from qjax.model.linear import Weight
-from qjax.model.mesh import WHOLE, Axes, Devices, Tree, on_each_device, state_spec
+from qjax.model.mesh import WHOLE, Axes, Devices, Tree, on_each_device, outside_any_mesh, state_spec
 from qjax.model.mixers.attention import Attending
 from qjax.model.origins import Origin
 from qjax.model.projections import ColumnParallel, Projections
@@ -211,14 +211,20 @@ class Decoder(nnx.Module):
 
     def replicate(self, tree: Tree) -> Tree:
         """A pytree, such as an optimizer's state, with each array whole on each of the model's devices."""
-        if self.mesh is not None or isinstance(jax.tree.leaves(self.lm_head.parts)[0], jax.core.Tracer):
+        weight = jax.tree.leaves(self.lm_head.parts)[0]
+        if self.mesh is not None or isinstance(weight, jax.core.Tracer):
             return Devices(self.mesh).whole(tree)
 
-        def moved(leaf: jax.Array) -> jax.Array:  # One that is there already stays uncommitted, as the weights are.
-            is_there = isinstance(leaf, jax.core.Tracer) or leaf.sharding == self.placement
-            return leaf if is_there else jax.device_put(leaf, self.placement)
+        @outside_any_mesh
+        def moved(leaf: jax.Array) -> jax.Array:
+            """By way of the host, so that it is no more committed than the weights, and can follow a user's mesh."""
+            with jax.default_device(self.device):
+                return jax.device_put(jax.device_get(leaf), self.placement if weight.committed else None)
 
-        return jax.tree.map(moved, jax.device_put(tree))
+        def placed(leaf: jax.Array) -> jax.Array:
+            return leaf if isinstance(leaf, jax.core.Tracer) or leaf.sharding == self.placement else moved(leaf)
+
+        return jax.tree.map(placed, jax.device_put(tree))
 
     def check_token_ids(self, token_ids: ArrayLike) -> Int32[Array, "B T"]:
         ids = jnp.asarray(token_ids)

@@ -56,6 +56,14 @@ def test_a_mesh_with_any_axes_gives_one_devices_loss_and_gradient(kind, options,
 
 
 @needs_devices
+def test_a_model_with_no_mesh_takes_an_adapter_within_the_users():
+    model, call = tiny().model, jax.jit(lambda model: model(IDS))
+    with jax.set_mesh(mesh_of(AxisType.Auto, data=2)):
+        logits = call(qjax.lora.add(model, 2, targets=["v_proj"], key=KEY))
+    np.testing.assert_allclose(logits, model(IDS), atol=1e-4)
+
+
+@needs_devices
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [({"tp": 2, "fsdp": 2}, {"tensor_axis": "tp", "data_axis": "fsdp"}), ({"model": 2}, {"tensor_axis": None})],
