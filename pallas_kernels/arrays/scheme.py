@@ -36,7 +36,9 @@ class Scheme:
             raise ValueError(f"type must be 'int' or 'float', not {self.type!r}")
         if self.strategy not in get_args(Strategy):
             raise ValueError(f"strategy must be one of {get_args(Strategy)}, not {self.strategy!r}")
-        if self.bits not in (range(1, 9) if self.type == "int" else (4, 8)):
+        if any(flag not in (True, False) for flag in (self.symmetric, self.dynamic)):
+            raise ValueError(f"symmetric and dynamic must be True or False, not {self.symmetric!r}, {self.dynamic!r}")
+        if not is_positive_integer(self.bits) or self.bits not in (range(1, 9) if self.type == "int" else (4, 8)):
             raise ValueError(
                 f"bits must be 1 to 8 for 'int' and 4 or 8 for 'float', not {self.bits!r} for {self.type!r}"
             )

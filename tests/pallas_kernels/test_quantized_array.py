@@ -139,6 +139,8 @@ def test_bad_codes(codes, scale, scheme, zero_point, message):
     [
         ({"bits": 9}, "bits must be"),
         ({"type": "posit"}, "type must be"),
+        ({"bits": 4.0}, "bits must be"),
+        ({"symmetric": "false"}, "must be True or False"),
         ({"strategy": "group"}, "group_size is needed"),
         ({"strategy": "block", "block_size": (128,)}, "two positive integers"),
         ({"type": "float", "symmetric": False}, "must be symmetric"),
