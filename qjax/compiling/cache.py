@@ -123,7 +123,7 @@ def _drop_broken_entries(folder: Path) -> None:
             checked = {}
         entries = list(folder.glob("*-cache"))
         new = [entry for entry in entries if entry.name not in checked]
-        threads = Threads(_CHECKS_AT_ONCE, "qjax-check")  # A large model's take seconds in turn.
+        threads = Threads(min(len(new), _CHECKS_AT_ONCE), "qjax-check")  # A large model's take seconds in turn.
         found = dict(zip(new, threads.map(if_whole, new), strict=True))
         whole = {entry.name: own for entry in entries if (own := found[entry] if entry in found else if_whole(entry))}
         if whole != checked:

@@ -18,6 +18,7 @@ import jax
 from qjax.compiling import cache
 from qjax.compiling.lowering import export_apart
 from qjax.compiling.recipe import Recipe
+from qjax.compiling.threads import try_to_start
 
 _MOST_KEPT = 64
 _BYTES_FOR_A_COMPILE = 4 * 2**30
@@ -115,11 +116,15 @@ def exit_at_once(status: int) -> None:
 def _give_up(job: Job) -> None:
     if job in _queued:
         _queued.remove(job)
-        job.is_usable = False
-        job.result.set_exception(concurrent.futures.CancelledError())
+        _cancel(job)
     elif job.process is not None and job.process.poll() is None:
         job.is_usable = False
         job.process.kill()
+
+
+def _cancel(job: Job) -> None:
+    job.is_usable = False
+    job.result.set_exception(concurrent.futures.CancelledError())
 
 
 def _start_queued() -> None:
@@ -137,9 +142,16 @@ def _start_queued() -> None:
 
 
 def _start(job: Job) -> None:
+    """If there is no thread to be had, only what somebody waits for is compiled, and in this one."""
     _queued.remove(job)
     _threads[job] = threading.Thread(target=_run, args=(job,), name="qjax-compile", daemon=True)
-    _threads[job].start()
+    if try_to_start(_threads[job]):
+        return
+    if job.urgency == Urgency.NOW:
+        _run(job)
+    else:
+        del _threads[job]
+        _cancel(job)
 
 
 def _run(job: Job) -> None:
@@ -171,7 +183,11 @@ def _exported(job: Job) -> bytes | None:
             if not job.owners:
                 _give_up(job)
 
-    exported = export_apart(recipe, on_start) if apart else recipe.export()
+    exported = export_apart(recipe, on_start) if apart else None
+    if exported is None:
+        if not job.is_usable:  # Its process was killed.
+            raise concurrent.futures.CancelledError
+        exported = recipe.export()
     if folder:
         cache.write_program(folder, key, exported)
     return exported

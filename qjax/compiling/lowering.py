@@ -4,6 +4,7 @@ Lowering kernels is seconds of Python. In a thread it would hold up the engine, 
 every other program.
 """
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -14,30 +15,29 @@ from pathlib import Path
 
 from qjax.compiling.recipe import Recipe
 
+_CHOICES_OF_DEVICE = ("JAX_PLATFORM_NAME", "JAX_DEFAULT_DEVICE")
 
-def export_apart(recipe: Recipe, on_start: Callable[[subprocess.Popen[bytes]], object]) -> bytes:
-    """`recipe.export()`. The process opens no accelerator, and a terminal's Ctrl-C does not reach it."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with tempfile.TemporaryDirectory(prefix="qjax-") as folder:
-        path = Path(folder) / "program"
-        path.write_bytes(pickle.dumps(recipe.portable()))
-        command, pipe = [sys.executable, "-P", "-m", __name__, str(path)], subprocess.PIPE
+
+def export_apart(recipe: Recipe, on_start: Callable[[subprocess.Popen[bytes]], object]) -> bytes | None:
+    """`recipe.export()`. The process opens no accelerator, and a terminal's Ctrl-C does not reach it.
+
+    None if it gave nothing. There may be no folder to write to, or `sys.executable` may only embed Python.
+    """
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="qjax-") as folder:
+        environment = {name: value for name, value in os.environ.items() if name not in _CHOICES_OF_DEVICE}
+        environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        source, result = Path(folder) / "recipe", Path(folder) / "program"
+        source.write_bytes(pickle.dumps(recipe.portable()))
+        command = [sys.executable or "", "-P", "-Wignore", "-m", __name__, str(source), str(result)]
+        nothing = subprocess.DEVNULL
         with subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=pipe,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
+            command, env=environment, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
         ) as process:
             on_start(process)
-            printed, _ = process.communicate()
-        if process.returncode:
-            raise RuntimeError(f"Lowering ended with status {process.returncode}:\n{printed.decode(errors='replace')}")
-        return path.read_bytes()
+        return None if process.returncode else result.read_bytes()
+    return None
 
 
 if __name__ == "__main__":
-    file = Path(sys.argv[1])
-    file.write_bytes(pickle.loads(file.read_bytes()).export())
+    Path(sys.argv[2]).write_bytes(pickle.loads(Path(sys.argv[1]).read_bytes()).export())
     os._exit(0)  # tearing JAX down takes another second

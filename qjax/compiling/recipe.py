@@ -133,7 +133,7 @@ class Recipe:
 
     @contextlib.contextmanager
     def _in_force(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        with jax.disable_jit(False), contextlib.ExitStack() as stack:
             for choose, value in zip(_SETTINGS.values(), self.settings, strict=True):
                 stack.enter_context(choose(value))
             yield

@@ -1,5 +1,6 @@
 """Threads that still take work once the main thread has ended, when a `ThreadPoolExecutor` refuses any."""
 
+import atexit
 import concurrent.futures
 import queue
 import threading
@@ -9,24 +10,38 @@ from typing import Any
 
 _Tasks = queue.SimpleQueue[tuple[concurrent.futures.Future[Any], Callable[[], Any]] | None]
 
+_unfinished: set[concurrent.futures.Future[Any]] = set()
+
 
 class Threads(concurrent.futures.Executor):
-    """They start as work comes. They finish it and end when this is collected, or else before the interpreter does."""
+    """They start at once, and end when this is collected. If none can start, whoever submits work does it."""
 
-    def __init__(self, most: int, name: str) -> None:
-        self._most, self._name = most, name
+    def __init__(self, count: int, name: str) -> None:
         self._tasks = _Tasks()
-        self._threads: list[threading.Thread] = []
-        weakref.finalize(self, _end, self._tasks, self._threads)
+        threads = [threading.Thread(target=_serve, args=(self._tasks,), name=name, daemon=True) for _ in range(count)]
+        self._has_threads = any(list(map(try_to_start, threads)))
+        # Not at the exit, where a later handler may still have work for them.
+        weakref.finalize(self, self._tasks.put, None).atexit = False
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> concurrent.futures.Future[Any]:
-        if len(self._threads) < self._most:
-            thread = threading.Thread(target=_serve, args=(self._tasks,), name=self._name, daemon=True)
-            thread.start()
-            self._threads.append(thread)
         future = concurrent.futures.Future[Any]()
-        self._tasks.put((future, lambda: function(*arguments, **named)))
+        task = future, lambda: function(*arguments, **named)
+        if self._has_threads:
+            self._tasks.put(task)
+            _unfinished.add(future)
+            future.add_done_callback(_unfinished.discard)
+        else:
+            _fulfil(*task)
         return future
+
+
+def try_to_start(thread: threading.Thread) -> bool:
+    """Python 3.12 starts none while it shuts down, which in its first releases is once the main thread has ended."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _serve(tasks: _Tasks) -> None:
@@ -44,8 +59,7 @@ def _fulfil(future: concurrent.futures.Future[Any], work: Callable[[], Any]) -> 
             future.set_exception(error)
 
 
-def _end(tasks: _Tasks, threads: list[threading.Thread]) -> None:
-    tasks.put(None)
-    if not threading.main_thread().is_alive():  # XLA would crash if the interpreter went away under it.
-        for thread in set(threads) - {threading.current_thread()}:
-            thread.join()
+@atexit.register
+def _finish() -> None:
+    """XLA would crash if the interpreter went away under it."""
+    concurrent.futures.wait(_unfinished.copy())

@@ -64,7 +64,7 @@ class Programs:
         self.capacity = dataclasses.replace(capacity, sizes=sizes)
         self.width = pages_for(capacity.max_model_len)
         self._logit_rows = max(capacity.max_num_seqs, self.capacity.shapes.scoring.wanted)
-        self.eager = eager
+        self._eager = eager
         self._compiles_ahead = False
         self.room: Room | None = None
         self._owner = object()
@@ -99,6 +99,11 @@ class Programs:
         self.room = room._replace(slots=min(room.slots, self.capacity.max_num_seqs))
         if self._compiles_ahead:
             self.compile_ahead()
+
+    @property
+    def eager(self) -> bool:
+        """Under `jax.disable_jit`, JAX refuses to run what has been compiled."""
+        return self._eager or jax.config.jax_disable_jit
 
     @property
     def shapes(self) -> list[Shape]:

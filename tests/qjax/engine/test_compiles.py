@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import signal
+import subprocess
+import sys
 import threading
 
 import jax
@@ -11,7 +13,7 @@ import pytest
 
 import qjax
 from pallas_kernels import Target
-from qjax.compiling import Recipe, Urgency, compiler, recipe
+from qjax.compiling import Recipe, Urgency, compiler, recipe, threads
 from qjax.compiling import cache as compile_cache
 from qjax.compiling.lowering import export_apart
 from qjax.engine import steps
@@ -106,8 +108,8 @@ def small_recipe(width=4):
     return Recipe.of(steps.set_tables, (), arguments, donated=(0, 1), target=Target.of("xla"), placement=placement)
 
 
-def assert_runs(width=4):
-    program = compiler.request(small_recipe(width), "test", Urgency.NOW, apart=False).take()
+def assert_runs(width=4, apart=False):
+    program = compiler.request(small_recipe(width), "test", Urgency.NOW, apart=apart).take()
     table = np.zeros((2, width), np.int32)
     history, _ = program(table, table.view(np.float32), np.ones(2 * width + 1, np.int32))
     assert history.tolist() == [[0] * width, [1] * width]
@@ -160,9 +162,51 @@ def test_a_folder_that_others_can_write_to_is_neither_read_nor_written(
 
 
 @pytest.mark.slow
-def test_another_process_lowers_a_program_that_runs_here():
-    program, table = small_recipe().compile(export_apart(small_recipe(), lambda _: None)), np.zeros((2, 4), np.int32)
+def test_another_process_lowers_a_program_that_runs_here(monkeypatch):
+    for name, value in {"JAX_PLATFORM_NAME": "gpu", "JAX_DEFAULT_DEVICE": "gpu", "PYTHONWARNINGS": "error"}.items():
+        monkeypatch.setenv(name, value)
+    exported = export_apart(small_recipe(), lambda _: None)
+    assert exported is not None
+    program, table = small_recipe().compile(exported), np.zeros((2, 4), np.int32)
     assert program(table, table.view(np.float32), np.ones(9, np.int32))[0].tolist() == [[0] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [*(("sys.executable", each) for each in (None, "true", "false")), ("tempfile.tempdir", "/no/such/folder")],
+)
+def test_a_program_is_lowered_here_if_no_other_process_can(cache_home, new_process, monkeypatch, name, value):
+    monkeypatch.setattr(Target, "lowers_anywhere", True)
+    monkeypatch.setattr(name, value)
+    assert_runs(apart=True)
+
+
+def test_without_new_threads_only_what_is_waited_for_compiles(cache_home, new_process, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert not compiler.request(small_recipe(8), "test", Urgency.SOON, apart=False).is_usable
+    assert_runs(4), assert_runs(8)
+    assert not compiler._threads
+
+
+def test_programs_run_under_disable_jit(llm):
+    table, programs = jax.numpy.zeros((2, 4), np.int32), llm.engine.runner.programs
+    with jax.disable_jit():
+        assert not programs.request(programs.names, Urgency.NOW)
+        history, _ = programs["tables"](table, table.view(np.float32), jax.numpy.ones(9, np.int32))
+    assert history.tolist() == [[0] * 4, [1] * 4]
+
+
+def test_an_exit_handler_may_use_threads_that_are_younger():
+    script = """
+import atexit, runpy, sys
+atexit.register(lambda: print(threads.submit(abs, -2).result(timeout=60)))
+threads = runpy.run_path(sys.argv[1])["Threads"](1, "test")
+threads.submit(abs, -1)
+"""
+    assert subprocess.check_output([sys.executable, "-S", "-c", script, threads.__file__], text=True) == "2\n"
 
 
 def test_an_interrupt_returns_during_a_compile_and_the_compile_is_kept(llm, zoo, new_process, monkeypatch, request):
@@ -192,10 +236,10 @@ def test_an_interrupt_returns_during_a_compile_and_the_compile_is_kept(llm, zoo,
 
 
 def test_the_kernels_runtime_is_loaded_by_the_thread_that_asks(new_process, monkeypatch):
-    threads = []
-    monkeypatch.setattr(Target, "load_runtime", lambda _: threads.append(threading.current_thread()))
+    seen = []
+    monkeypatch.setattr(Target, "load_runtime", lambda _: seen.append(threading.current_thread()))
     assert_runs()
-    assert threads == [threading.current_thread()]
+    assert seen == [threading.current_thread()]
 
 
 def test_programs_for_later_give_way_and_are_dropped_with_their_owner(new_process, monkeypatch):
