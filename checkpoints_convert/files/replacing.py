@@ -22,6 +22,9 @@ def flush(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network drives cannot flush a folder.
+                raise
         finally:
             os.close(descriptor)
 

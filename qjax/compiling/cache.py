@@ -31,6 +31,7 @@ _CHECKS_AT_ONCE = 8
 # JAX's settings belong to the process, so the first thread in changes them and the last one out changes them back.
 _lock = threading.Lock()
 _users: set[object] = set()
+_ours: dict[str, object] = {}
 _restore: dict[str, object] = {}
 
 
@@ -116,7 +117,8 @@ def _drop_broken_entries(folder: Path) -> None:
         return [status.st_size, status.st_mtime_ns]
 
     record = folder / "checked.json"
-    with contextlib.suppress(OSError), filelock.FileLock(folder / ".lockfile", timeout=10):  # JAX's own lock
+    lock = filelock.FileLock(folder / ".lockfile", timeout=10)  # JAX's own
+    with contextlib.suppress(OSError, NotImplementedError), lock:  # Some network drives have no locks.
         try:
             checked = dict(json.loads(record.read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -144,7 +146,8 @@ def persistent_compiles() -> Iterator[None]:
         with _lock:
             _users.discard(user)
             if not _users and _restore:
-                _apply(_restore)
+                # The user may have changed one while a program compiled in the background.
+                _apply({name: old for name, old in _restore.items() if jax.config.values[name] == _ours[name]})
                 _restore.clear()
 
 
@@ -157,6 +160,7 @@ def _turn_on() -> None:
     _drop_broken_entries(folder)
     settings: dict[str, object] = {name: ours for name, (usual, ours) in _SETTINGS.items() if current[name] == usual}
     settings["jax_compilation_cache_dir"] = str(folder)
+    _ours.update(settings)
     _restore.update({name: current[name] for name in settings})
     _apply(settings)
 

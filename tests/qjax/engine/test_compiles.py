@@ -272,6 +272,22 @@ def test_the_users_own_settings_hold(cache_home, tmp_path, setting):
     assert not cache_home.exists()
 
 
+def test_a_cache_that_the_user_chooses_during_a_compile_stays(cache_home, tmp_path):
+    settings = jax.config.values | {"jax_compilation_cache_dir": str(tmp_path / "own")}
+    with compile_cache.persistent_compiles():
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path / "own"))
+    assert jax.config.values == settings
+
+
+@pytest.mark.filterwarnings("ignore:Error (reading|writing) persistent compilation cache")
+def test_a_drive_without_locks_is_harmless(cache_home, new_process, monkeypatch):
+    def refuse(*arguments, **options):
+        raise NotImplementedError("FileSystem does not appear to support flock")  # as filelock 3.20 does
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    assert_runs()
+
+
 def test_a_folder_that_cannot_be_made_is_harmless(cache_home, recwarn):
     cache_home.write_text("a file")
     with compile_cache.persistent_compiles():
