@@ -46,8 +46,9 @@ def outline_model(checkpoint: Checkpoint, options: ModelOptions) -> Decoder:
 
 def outline_of(make: Callable[[WeightLoader], Any], checkpoint: Checkpoint, options: ModelOptions) -> Any:
     mesh, axes = choose_mesh(checkpoint.config, options.tensor_parallel_size, options.mesh, options.axes)
-    load = WeightLoader(checkpoint, options, TracedDevices(mesh, axes), Outlines(checkpoint.tensors))
-    model = jax.eval_shape(lambda: make(load))
+    devices, reader = TracedDevices(mesh, axes), Outlines(checkpoint.tensors)
+    # A loader holds what it has made, so it must not outlive the trace.
+    model = jax.eval_shape(lambda: make(WeightLoader(checkpoint, options, devices, reader)))
     alone = jax.device_put(np.int32(0), default_device()).sharding
 
     def placed(spec: jax.sharding.PartitionSpec | None, tree: Any) -> Any:

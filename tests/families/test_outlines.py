@@ -70,6 +70,12 @@ def test_projections_whose_column_orders_differ_stay_apart_in_an_outline(tmp_pat
     assert_outlined(load_checkpoint(tmp_path / "saved"), ModelOptions())
 
 
+def test_an_outline_leaks_no_tracer(zoo):
+    with jax.checking_leaks():
+        outline = outline_model(load_checkpoint(zoo / "base-opt"), ModelOptions())
+    assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(outline))
+
+
 def assert_outlined(checkpoint, options):
     outline, model = outline_model(checkpoint, options), build_model(checkpoint, options)
     assert jax.tree.structure(outline) == jax.tree.structure(model)
