@@ -52,6 +52,10 @@ class Quantization:
         """Shaped like `scale`. None if none is stored."""
         return self._shaped(self._numbers()[1])
 
+    def __getstate__(self) -> dict[str, object]:
+        """Pickled, it holds the numbers themselves."""
+        return vars(self) | {"_numbers": functools.partial(tuple, (self.scale, self.zero_point))}
+
     def _shaped(self, values: AnyArray | None) -> np.ndarray | None:
         if values is None:
             return None

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import pickle
 import weakref
 
 import jax
@@ -52,6 +53,13 @@ def test_weights_report_their_scheme_and_numbers():
     assert (weights.symmetric, weights.dynamic, weights.block_size, weights.dtype) == (False, False, None, np.int8)
     np.testing.assert_array_equal(weights.scale, SCALES.astype(np.float32), strict=True)
     np.testing.assert_array_equal(weights.zero_point, ZEROS)
+
+
+def test_a_summary_can_be_pickled():
+    layers = {"up": layer_of("Q4_1", grouped(), InputQuantizer(Scheme(8, strategy="tensor"), np.float32(0.5)))}
+    copied = pickle.loads(pickle.dumps(summary_of(layers)))
+    assert str(copied) == str(summary_of(layers)) and copied.layers["up"].inputs.scale == 0.5
+    np.testing.assert_array_equal(copied.layers["up"].weights.zero_point, ZEROS)
 
 
 def test_nested_scales_are_multiplied_out():
