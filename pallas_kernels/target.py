@@ -132,7 +132,7 @@ class Target:
             return f"the kernels need an NVIDIA GPU from Ampere on, and the device is {self.name}"
         if jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:
             return f"the kernels need jax 0.11.2 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
-        return None
+        return "the kernels count in 32 bits, and jax_enable_x64 is on" if jax.config.jax_enable_x64 else None
 
 
 Target.H100 = Target("gpu", "NVIDIA H100 80GB HBM3", 9.0, 132)

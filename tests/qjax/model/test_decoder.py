@@ -122,6 +122,13 @@ def test_a_mixed_step_lowers_with_the_kernels_that_the_summary_names(zoo):
     assert model.layers[0].mixer.choice(model.dtype)[:2] == ("pallas", "pallas")
 
 
+@needs_kernels
+def test_64_bit_numbers_leave_a_gpu_on_xla_and_say_so(zoo):
+    with jax.enable_x64(), pytest.warns(UserWarning, match="slower XLA backend.*jax_enable_x64"):
+        model = build(zoo / "ct-w4a16-group128", dtype="bfloat16", backend=Target.H100)
+        assert "mosaic_gpu" not in for_cuda(traced_step(model, 1))
+
+
 def test_an_old_jax_on_a_hopper_gpu_says_so(zoo, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.warns(UserWarning, match="slower XLA backend.*need jax 0.11.2"):
