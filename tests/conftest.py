@@ -77,6 +77,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+def pytest_runtest_logreport(report):
+    """Each program for a CPU takes some of the 65,530 memory maps that Linux allows a process."""
+    maps = Path("/proc/self/maps")
+    if report.duration > 2 and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        from qjax.compiling import compiler
+
+        compiler._jobs.clear()
+        jax.clear_caches()
+        gc.collect()
+
+
 def pytest_terminal_summary(terminalreporter):
     """List what tests gave to `record_property("gap", ...)`. Reports carry it back from xdist's workers."""
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
