@@ -90,7 +90,7 @@ def _verdict(trial: Trial, folder: Path | None) -> str:
     name = f"{trial.operation}, {trial.case}"
     with contextlib.ExitStack() as stack:
         if folder is not None:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, NotImplementedError):  # Some network drives have no locks.
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(folder / "lock"))
         kept = {} if folder is None else verdicts(folder)

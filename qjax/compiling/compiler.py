@@ -8,6 +8,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import enum
+import logging
 import os
 import subprocess
 import threading
@@ -188,6 +189,8 @@ def _exported(job: Job) -> bytes | None:
         if not job.is_usable:  # Its process was killed.
             raise concurrent.futures.CancelledError
         exported = recipe.export()
+        if apart:
+            logging.getLogger(__name__).warning("No other process could lower a program, so starting takes longer.")
     if folder:
         cache.write_program(folder, key, exported)
     return exported

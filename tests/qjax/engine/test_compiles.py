@@ -175,10 +175,11 @@ def test_another_process_lowers_a_program_that_runs_here(monkeypatch):
     ("name", "value"),
     [*(("sys.executable", each) for each in (None, "true", "false")), ("tempfile.tempdir", "/no/such/folder")],
 )
-def test_a_program_is_lowered_here_if_no_other_process_can(cache_home, new_process, monkeypatch, name, value):
+def test_a_program_is_lowered_here_if_no_other_process_can(cache_home, new_process, monkeypatch, caplog, name, value):
     monkeypatch.setattr(Target, "lowers_anywhere", True)
     monkeypatch.setattr(name, value)
     assert_runs(apart=True)
+    assert "No other process" in caplog.text
 
 
 def test_without_new_threads_only_what_is_waited_for_compiles(cache_home, new_process, monkeypatch):
