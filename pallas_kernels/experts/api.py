@@ -20,7 +20,7 @@ from pallas_kernels.arrays.stacks import Stacking, TileExperts
 from pallas_kernels.arrays.sums import Sum, Terms
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.dispatch import Dispatch, stay_in_order
+from pallas_kernels.experts.dispatch import MOST_COMPARED, Dispatch, stay_in_order
 from pallas_kernels.experts.reference import Stack
 from pallas_kernels.linear import api as linear
 from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
@@ -61,12 +61,30 @@ def route_experts(
         expanded, chosen, shares = _through_ranked(x, _operands(expand, None), ranking, target)
         dispatch = Dispatch.of(ranking.among_held(chosen), ranking.held)
     else:
-        chosen, shares = ranking.highest()
-        dispatch = Dispatch.of(ranking.among_held(chosen), ranking.held)
+        chosen, shares, dispatch = sorted_choices(ranking, target)
         expanded = _through(x if dispatch.is_in_order else Sum.of(dispatch.spread(x.value())), expand, dispatch, target)
     y = _through(gate(_with_biases(expanded, expand, dispatch)), [contract], dispatch, target)
     weights, total = weigh(chosen, shares)
     return dispatch.combine(_with_biases(y, [contract], dispatch).total(), weights) / total
+
+
+def sorted_choices(ranking: Ranking, target: Target) -> tuple[Int32[Array, "M k"], Float32[Array, "M k"], Dispatch]:
+    """`ranking.highest()`, and the tiles of those that this device holds."""
+
+    def in_turn(ranking: Ranking) -> tuple[Array, Array, Dispatch]:
+        chosen, shares = ranking.highest()
+        return chosen, shares, Dispatch.of(ranking.among_held(chosen), ranking.held)
+
+    def in_kernels(ranking: Ranking) -> tuple[Array, Array, Dispatch]:
+        from pallas_kernels.experts.sm90 import sorting
+
+        chosen, shares = sorting.highest(ranking)
+        return chosen, shares, sorting.dispatch_of(chosen, ranking)
+
+    suits = vector.ranks(ranking) and ranking.choices % 8 == 0 and ranking.choices <= MOST_COMPARED
+    suits &= not stay_in_order(len(ranking.keys), ranking.per_token, ranking.held)
+    has_kernels = target.is_hopper and not target.why_no_kernel(operation="experts")
+    return (standing_in(in_kernels, in_turn) if suits and has_kernels else in_turn)(ranking)
 
 
 def through_stacks(rows: Sum, stacks: Sequence[Any], target: Target) -> Sum:

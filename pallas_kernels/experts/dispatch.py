@@ -11,7 +11,7 @@ from pallas_kernels.arrays.ranking import IDLE
 
 SMALLEST_TILE, LARGEST_TILE = 8, 128
 # Up to so many choices, comparing every pair takes fewer launches than a sort and its scatters.
-_MOST_COMPARED = 512
+MOST_COMPARED = 512
 
 
 class Dispatch(NamedTuple):
@@ -36,10 +36,9 @@ class Dispatch(NamedTuple):
             rows = jnp.where(is_here, choices, IDLE).reshape(chosen.shape)
             return cls(chosen.ravel(), choices // per_token, rows)
 
-        size = tile_size(chosen.size, experts)
-        tiles = min(chosen.size, (chosen.size + experts * (size - 1)) // size)
+        tiles, size = tiles_for(chosen.size, experts)
         wanted = jnp.where(is_here, chosen.ravel(), experts)
-        if chosen.size <= _MOST_COMPARED:
+        if chosen.size <= MOST_COMPARED:
             rows = jnp.where(is_here, _rows_by_comparing(wanted, size), IDLE)
             tile_experts = jnp.where(rows == jnp.arange(tiles)[:, None] * size, wanted, IDLE).max(1)
             row_tokens = jnp.where(rows == jnp.arange(tiles * size)[:, None], choices // per_token, 0).max(1)
@@ -93,6 +92,7 @@ def _rows_by_comparing(wanted: Int32[Array, " choices"], size: int) -> Int32[Arr
     return (begun - 1) * size + place
 
 
-def tile_size(choices: int, experts: int) -> int:
-    """A power of two that holds most experts' tokens, so that few experts are read twice."""
-    return min(max(1 << (3 * choices // (2 * experts)).bit_length(), SMALLEST_TILE), LARGEST_TILE)
+def tiles_for(choices: int, experts: int) -> tuple[int, int]:
+    """How many, and their rows: a power of two that holds most experts' tokens, so that few experts are read twice."""
+    size = min(max(1 << (3 * choices // (2 * experts)).bit_length(), SMALLEST_TILE), LARGEST_TILE)
+    return min(choices, (choices + experts * (size - 1)) // size), size

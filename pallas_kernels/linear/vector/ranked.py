@@ -28,12 +28,12 @@ def find_expert(
 ) -> Int32[Array, ""]:
     """By way of `found`. A block that `tells` also stores it, and its share. The ranking's leaves are references."""
     keys: Ref = ranking.keys.at[lax.div(choice, ranking.per_token)]
-    group, loaded = lax.axis_index("group"), plgpu.load(keys, layout=_IN_EACH_WARP, optimized=False)
+    group, loaded = lax.axis_index("group"), load_keys(keys)
     tells &= group == 1
 
     @pl.when(group == 0)
     def _() -> None:
-        found[0] = _at_rank(loaded, lax.rem(choice, ranking.per_token))
+        found[0] = at_rank(loaded, lax.rem(choice, ranking.per_token))
 
     peak = lax.cond(tells, loaded.max, lambda: jnp.float32(0))
     meet()
@@ -46,7 +46,11 @@ def find_expert(
     return expert
 
 
-def _at_rank(keys: Float32[Array, " experts"], rank: Any) -> Int32[Array, ""]:
+def load_keys(keys: Ref) -> Float32[Array, " experts"]:
+    return plgpu.load(keys, layout=_IN_EACH_WARP, optimized=False)
+
+
+def at_rank(keys: Float32[Array, " experts"], rank: Any) -> Int32[Array, ""]:
     bits = lax.bitcast_convert_type(jnp.where(keys == 0, 0.0, keys), jnp.int32)
     order = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # a negative float's bits grow as it falls
     earliness = -plgpu.broadcasted_iota(jnp.int32, keys.shape, 0, layout=_IN_EACH_WARP)
