@@ -64,6 +64,7 @@ class TileExperts:
     def for_each_row(self, numbers: Shaped[Array, " stacked"], rows: int) -> Shaped[Array, "rows outputs"]:
         """From a number for each row of the stack, one for each entry of the product."""
         per_tile = numbers[self.stacking.rows_of(jnp.maximum(self.experts, 0))]
+        per_tile = jnp.where(self.experts[:, None] < 0, 0, per_tile)  # or NaN in an idle tile would reach a gradient
         return per_tile.repeat(rows // len(self.experts), axis=0)
 
 

@@ -32,5 +32,6 @@ def grouped_word_matmul(
     if size > (most := most_tokens(target)):
         size, experts = most, TileExperts(tile_experts.repeat(size // most), stacking)
     plan = narrow_plan(size, len(experts.experts), stacking.outputs, steps, target)
-    y = sum_tiles(streamed_product(padded_tiles(x, plan), tiled, experts, folding, plan, target), plan, len(x))
+    dtype = x.dtype if plan.splits == 1 and row_scale is None else jnp.float32
+    y = sum_tiles(streamed_product(padded_tiles(x, plan), tiled, experts, folding, plan, dtype, target), plan, len(x))
     return (y if row_scale is None else y * experts.for_each_row(row_scale, len(x))).astype(x.dtype)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import InputQuantizer, Scheme, Stacking, Target, prepare_experts, quantize, quantize_each
+from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.experts.api import grouped_matmul
 from pallas_kernels.experts.dispatch import IDLE, Dispatch
 from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
@@ -160,6 +161,12 @@ def test_xla_never_holds_a_copy_of_all_experts(tokens, packed):
 
 
 @lowers
+def test_what_an_idle_tile_holds_stays_out_of_the_gradient_of_biases():
+    experts, y = TileExperts(jnp.array([1, IDLE]), Stacking(2, 1)), jnp.array([[3.0], [jnp.nan]])
+    gradient = jax.grad(lambda bias: jnp.square(y + experts.for_each_row(bias, 2))[0, 0])(jnp.ones(2))
+    assert gradient.tolist() == [0, 8]
+
+
 def test_the_kernel_refuses_experts_of_odd_sizes():
     w, _ = random_weight("int4-group128", (96, 128))
     assert prepare_experts(w, Stacking(2, 48), BF16, None, Target.H100).layout is None
