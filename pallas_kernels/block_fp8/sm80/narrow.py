@@ -25,6 +25,7 @@ from pallas_kernels.arrays.basics import pad_to, round_up
 from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.block_fp8.reference import BLOCK, BlockScales
 from pallas_kernels.gpu import mma, mosaic, streaming
+from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.gpu.split_k import WEIGHT_ROWS, Plan, sum_splits
 from pallas_kernels.target import Target
@@ -79,7 +80,8 @@ def streamed_product(
         def fetch(step: Any, slot: Any) -> None:
             for i in range(blocks):
                 columns = pl.ds(step * step_width + i * BLOCK, BLOCK)
-                streaming.copy(b_gmem.at[my_rows, columns], b_smem.at[slot, i], streaming.barrier_of(ready, slot))
+                with read_once(target.has_tma):
+                    streaming.copy(b_gmem.at[my_rows, columns], b_smem.at[slot, i], streaming.barrier_of(ready, slot))
                 streaming.copy(a_gmem.at[my_tokens, columns], a_smem.at[slot, i], streaming.barrier_of(ready, slot))
 
         def multiply(codes: Ref, tokens: Ref) -> Shaped[Array, "64 tokens"]:

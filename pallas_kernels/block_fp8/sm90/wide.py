@@ -32,6 +32,7 @@ from pallas_kernels.block_fp8.reference import BLOCK, BlockScales, OuterScales
 from pallas_kernels.block_fp8.sm90.scales import TileScales, Totals, padded_for_runs
 from pallas_kernels.block_fp8.sm90.tiling import ROWS_EACH, Round, Tile, Tiling, dense_rounds, expert_rounds
 from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.gpu.split_k import sum_splits
 from pallas_kernels.target import Target
@@ -102,7 +103,8 @@ def tiled_product(
                     plgpu.barrier_wait(free.at[slot])
                 for slot, depth in zip(slots, depths, strict=True):
                     b_slot = b_smem.at[slot, :columns]
-                    plgpu.copy_gmem_to_smem(b_rows.at[:, depth], b_slot, ready.at[slot], collective_axes=pair)
+                    with read_once(len(a) == tiling.rows):
+                        plgpu.copy_gmem_to_smem(b_rows.at[:, depth], b_slot, ready.at[slot], collective_axes=pair)
                 for slot, depth in zip(slots, depths, strict=True):
                     plgpu.copy_gmem_to_smem(a_rows.at[:, depth], a_smem.at[slot], ready.at[slot])
 

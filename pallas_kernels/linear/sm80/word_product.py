@@ -24,6 +24,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.gpu import mma, mosaic, streaming
+from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.gpu.split_k import Plan
 from pallas_kernels.linear.sm80 import word_tile
@@ -81,7 +82,8 @@ def block_product(
 
     def fetch(step: Any, slot: Any) -> None:
         (w_tile, w_step, x_step), barrier = locate(folding, tile, step), streaming.barrier_of(ready, slot)
-        word_tile.fetch(w_gmem, w_smem, w_tile, w_step, slot, barrier)
+        with read_once(target.has_tma):
+            word_tile.fetch(w_gmem, w_smem, w_tile, w_step, slot, barrier)
         streaming.copy(x_gmem.at[tokens, pl.ds(x_step * STEP, STEP)], x_smem.at[slot], barrier)
 
     def operands(step: Any, slot: Any) -> tuple[Float[Array, "64 256"], Ref]:

@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.gpu import mosaic, streaming
+from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.gpu.split_k import FEW_TOKENS, MOST_TOKENS, Plan
 from pallas_kernels.linear.sm80 import word_tile
@@ -91,7 +92,8 @@ def band_product(
 
         def fetch_w(index: Any) -> None:
             tile = jnp.minimum(locate(lax.div(index, count))[0], tiles - 1)
-            word_tile.fetch(w_gmem, w_smem, tile, first + lax.rem(index, count), role, w_ready.at[role])
+            with read_once(plan.token_tiles == 1):
+                word_tile.fetch(w_gmem, w_smem, tile, first + lax.rem(index, count), role, w_ready.at[role])
 
         def fetch_x(index: Any) -> None:
             (_, tokens), slot = locate(lax.div(index, count * pieces)), lax.rem(index, plan.stages)

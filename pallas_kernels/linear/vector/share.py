@@ -22,6 +22,7 @@ from pallas_kernels.arrays.basics import ceil_div
 from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.gpu import mosaic, streaming
+from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.linear.sm80.word_layout import LANES, ROW_TILE, STEP
 from pallas_kernels.linear.vector import row_work, threads
@@ -114,7 +115,8 @@ class Share:
             @pl.when(self.exists(cursor))
             def _() -> None:
                 slot = group * plan.stages + index
-                w.fetch(ring, self.stored(cursor[0]), cursor[1], slot, streaming.barrier_of(ready, slot))
+                with read_once(ready is not None):
+                    w.fetch(ring, self.stored(cursor[0]), cursor[1], slot, streaming.barrier_of(ready, slot))
 
         def fill(index: Any, cursor: Cursor) -> Cursor:
             fetch(index, cursor)
