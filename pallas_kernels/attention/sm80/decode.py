@@ -17,6 +17,7 @@ values are widened a piece at a time, or are fetched in place of its keys once t
 Over 32k fp8 keys, three blocks to a multiprocessor take 34 us a layer, and four take 40. At a batch of 256, a fourth
 stage, two splits, three blocks to a multiprocessor and another order of the grid all lose to three stages.
 Leaving splits idle where sequences are short loses too. Fewer splits gain 1 us there, but one long sequence needs all.
+Marking pages as the first to leave the L2 cache gains nothing at batches of 1, 8, 32 and 512.
 """
 
 import dataclasses

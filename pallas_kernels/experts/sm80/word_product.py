@@ -1,7 +1,7 @@
 """Small tiles of 16-bit activations times a stack in `WordLayout` or `FoldedLayout`.
 
 A block is one warpgroup, with one tile, 64 rows of its expert and a share of K, which it multiplies as a linear layer's
-block does. An idle tile's blocks read and write nothing.
+block does. An idle tile's blocks read and write nothing. A third stage gains nothing.
 """
 
 import functools

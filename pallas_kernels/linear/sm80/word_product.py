@@ -5,6 +5,8 @@ activations into shared memory, widens each tile in registers and gives it to th
 that the tokens are the narrow one and a batch of one wastes little. Several blocks share a multiprocessor and hide
 each other's waits. Matrices of several formats share a launch, in which a block runs the code for its own.
 
+With 8 tokens on an H100, `mma` is no quicker than `wgmma`, nor are half as many splits, and a third stage loses 5%.
+
 Widening: each block works out one tile and writes it out.
 """
 

@@ -4,6 +4,10 @@ With so many tokens, a step's activations are several times the bytes of a tile 
 share them. One block stays on each multiprocessor and works through bands of 128 weight rows, for up to 256 tokens at a
 time. Each warpgroup has 64 of the rows. It fetches those itself, and widens them in registers as wgmma's wide operand
 while the other multiplies. The first also keeps the ring of activations filled.
+
+A second stage of weights loses 2% at 128 tokens, and shorter turns lose more. With a gate's rows in one warpgroup and
+those that it multiplies in the other, a layer gains 1.5% at 8 tokens, and loses 2% at 128. At 2048 the
+exchange leaves room only for shorter turns, and loses over 15%.
 """
 
 import dataclasses

@@ -5,7 +5,8 @@ experts, each of the token's choices has blocks of its own, which may find their
 
 A launch spends about 3 us on starting and draining, in which memory idles. Of an 8B's layer on an H100:
 - Prefetching the next launch's matrix into the L2 cache gains 1%, and a third or fourth stage loses.
-- Marking the weights as the first to leave the L2 cache gains 1 to 2%, but Pallas's copies take no such hint.
+- Copies with no descriptor gain nothing, and 1% if one thread arrives for all of a tile's. Both need another layout.
+- For 8 bits and for a 1B, neither a third stage nor another cost of splits in the plan gains anything.
 - One launch for the output projection and the MLP, whose blocks fill their next ring and then wait for each other on
   counters, gains 0 to 3%. A row is ready 3 to 4 us after its last part, and more stages make that later.
 """
