@@ -42,16 +42,11 @@ class Norm:
     def is_rms(self) -> bool:
         return not self.centred and self.bias is None
 
-    def __call__(
-        self, x: Float[Array, "*batch width"], mean_square: Float32[Array, "*batch 1"] | None = None
-    ) -> Float32[Array, "*batch width"]:
-        """Given the `mean_square` of `x`, an RMS norm takes no launch of its own."""
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float32[Array, "*batch width"]:
         x, gain = x.astype(jnp.float32), self.weight.astype(jnp.float32)
         if self.centred:
             x -= x.mean(-1, keepdims=True)
-        if mean_square is None or self.centred:
-            mean_square = jnp.square(x).mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(mean_square + self.eps) * (1 + gain if self.adds_one else gain)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.eps) * (1 + gain if self.adds_one else gain)
         return x if self.bias is None else x + self.bias
 
 

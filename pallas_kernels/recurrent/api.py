@@ -1,12 +1,13 @@
 """The gated delta rule, and the choice of what runs it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.arrays.basics import ceil_div, mapped_as
-from pallas_kernels.arrays.sums import Norm
 from pallas_kernels.attention.pages import PAGE_SIZE
 from pallas_kernels.attention.places import STRIP, Places, Texts
 from pallas_kernels.recurrent import reference
@@ -19,7 +20,6 @@ from pallas_kernels.recurrent.tokens import (
     Matrices,
     Outputs,
     Route,
-    Tails,
 )
 from pallas_kernels.target import Target, dtype_obstacle
 
@@ -27,6 +27,8 @@ KERNEL_KEY_SIZES = (64, 128)
 KERNEL_VALUE_MULTIPLE = 64
 # Up to so many tokens of a row are taken one after another, as a round of drafts has them.
 MOST_IN_TURN = 16
+# There the value heads of a key head are one cluster, and each one's matrix is in one block's registers.
+MOST_SHARING, WIDEST_IN_TURN = 8, 256
 
 Table = Int32[Array, "sequences W"]
 
@@ -48,39 +50,33 @@ def delta_rule(
     target: Target,
     *,
     keeps: bool = True,
-    norm: Norm | None = None,
-) -> tuple[Outputs, DeltaState]:
-    """Continues sequences. Padding gives zeros and changes no slot, and a sequence reads none at position 0.
+    out_dtype: DTypeLike = jnp.float32,
+) -> tuple[Float[Array, "B T heads V"], DeltaState]:
+    """Continues sequences, and gives their gated outputs. Padding changes no slot, and position 0 reads none.
 
     A table lists slots in place of pages: entry n is where the state lies after a token of page n. Entries are mostly
     equal. Where the next one differs, a slot is left with the state at its page's end, for any sequence to go on from.
     A row of several tokens, outside a mixed step, writes only the slot of its last, and that only if it `keeps`
-    them. So tokens can be tried, and then those that stay given again. Each head's outputs go through any `norm`.
+    them. So tokens can be tried, and then those that stay given again.
     """
     if places.strips is None:
-        out, mean_square, state = _rows(tokens, state, places.positions, places.table, target, keeps)
-    else:
-        assert keeps
-        (out, state), mean_square = _mixed(tokens, state, places, target), None
-    return out if norm is None else norm(out, mean_square), state
-
-
-def delta_rule_texts(tokens: DeltaTokens, texts: Texts) -> Outputs:
-    """With no state before or after. It is differentiable."""
-    return reference.texts(tokens, texts)
-
-
-def _mixed(tokens: DeltaTokens, state: DeltaState, places: Places, target: Target) -> tuple[Outputs, DeltaState]:
-    assert places.strips is not None
+        return _rows(tokens, state, places.positions, places.table, target, out_dtype, keeps)
+    assert keeps
     table, is_chunk = places.table, places.strips.repeat(STRIP) >= 0
     out, state = _chunks(tokens, state, jnp.where(is_chunk, places.positions, -1), table, places.strips, target)
+    out = tokens.gated(out).astype(out_dtype)
     if not (most := places.most_singles):
         return out, state
     singles, positions = tokens.rearranged(lambda each: each[0, :most, None]), places.positions[0, :most, None]
     positions = jnp.where(is_chunk[:most, None], -1, positions)
-    from_singles, _, state = _rows(singles, state, positions, table[:most], target)
+    from_singles, state = _rows(singles, state, positions, table[:most], target, out_dtype)
     out = jax.lax.optimization_barrier(out)  # or XLA fails as it tries to fuse the update with the kernel
-    return out.at[0, :most].add(from_singles[:, 0]), state
+    return out.at[0, :most].set(jnp.where(is_chunk[:most, None, None], out[0, :most], from_singles[:, 0])), state
+
+
+def delta_rule_texts(tokens: DeltaTokens, texts: Texts) -> Outputs:
+    """With no state before or after. It is differentiable."""
+    return tokens.gated(reference.texts(tokens, texts))
 
 
 def _rows(
@@ -89,12 +85,12 @@ def _rows(
     positions: Int32[Array, "B T"],
     table: Table,
     target: Target,
+    out_dtype: DTypeLike,
     keeps: bool = True,
-) -> tuple[Outputs, Float32[Array, "B T heads 1"], DeltaState]:
-    """Row b continues sequence b. Also gives the outputs' mean squares."""
+) -> tuple[Float[Array, "B T heads V"], DeltaState]:
+    """Row b continues sequence b."""
     sources, targets = _slots(table, jnp.arange(len(positions)), positions, len(state.tails))
     targets = targets if keeps else jnp.full_like(targets, NO_SLOT)
-    convolved, tails = tokens.convolved(state.tails[sources], positions)
     strips = jnp.arange(ceil_div(positions.shape[1], STRIP))
     route = Route(
         jnp.where(strips == 0, sources[:, None], CARRIED),
@@ -102,20 +98,21 @@ def _rows(
     )
     is_few, has_kernels = positions.shape[1] <= MOST_IN_TURN, _has_kernels(tokens, state, target)
 
-    def one_by_one(
-        convolved: Convolved, tails: Tails, state: DeltaState, route: Route
-    ) -> tuple[Array, Array, DeltaState]:
+    def one_by_one(tokens: DeltaTokens, positions: Array, state: DeltaState, route: Route) -> tuple[Array, DeltaState]:
+        convolved, tails = tokens.convolved(state.tails[route.sources[:, 0]], positions)
         # Unless the old tails have all been read first, XLA copies every slot to write the new ones.
         convolved, tails, held = jax.lax.optimization_barrier((convolved, tails, state.tails))
         out, matrices = _advance(convolved, state.matrices, route, in_a_kernel=has_kernels and not is_few)
         held = reference.stored(held, route.targets[:, -1], tails) if keeps else held
-        return out, jnp.square(out).mean(-1, keepdims=True), DeltaState(held, matrices)
+        return tokens.gated(out).astype(out_dtype), DeltaState(held, matrices)
 
-    if not (is_few and has_kernels):
-        return one_by_one(convolved, tails, state, route)
+    _, heads, value_size, _ = state.matrices.shape
+    if not (is_few and has_kernels and heads <= MOST_SHARING * tokens.key_heads and value_size <= WIDEST_IN_TURN):
+        return one_by_one(tokens, positions, state, route)
     from pallas_kernels.recurrent.sm90 import in_turn
 
-    return mapped_as(in_turn.advance, one_by_one)(convolved, tails, state, route)
+    at_once = functools.partial(in_turn.advance, out_dtype=jnp.dtype(out_dtype))
+    return mapped_as(at_once, one_by_one)(tokens, positions, state, route)
 
 
 def _chunks(
@@ -153,7 +150,7 @@ def _slots(
 
 
 def _has_kernels(tokens: DeltaTokens, state: DeltaState, target: Target) -> bool:
-    return not explain_delta(tokens.qkv.dtype, tokens.key_size, state.matrices.shape[2], target)
+    return not explain_delta(tokens.dtype, tokens.key_size, state.matrices.shape[2], target)
 
 
 def _advance(tokens: Convolved, matrices: Matrices, route: Route, *, in_a_kernel: bool) -> tuple[Outputs, Matrices]:

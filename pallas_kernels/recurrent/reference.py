@@ -37,7 +37,7 @@ def strips(updates: Updates, held: Matrices, route: Route) -> tuple[Outputs, Mat
 
 def texts(tokens: DeltaTokens, texts: Texts) -> Outputs:
     """Each row is sorted so that its texts are whole and its padding comes last."""
-    batch, width, heads = tokens.strength.shape
+    (batch, width), heads = tokens.wide.shape[1:3], len(tokens.log_rate)
     columns = jnp.broadcast_to(jnp.arange(width), (batch, width))
     order, positions = None, columns
     if texts.real is not None or texts.segments is not None:

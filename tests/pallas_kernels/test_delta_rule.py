@@ -11,7 +11,6 @@ import pytest
 from pallas_kernels import (
     DeltaState,
     DeltaTokens,
-    Norm,
     Places,
     Target,
     Texts,
@@ -28,7 +27,7 @@ TAPS = 4
 
 
 class Layer(NamedTuple):
-    """A text has a row for each token: its channels, and then each head's log of decay and strength."""
+    """A text has a row for each token: its channels, its outputs' gates, and each head's strength and step."""
 
     key_heads: int
     heads: int
@@ -44,24 +43,34 @@ class Layer(NamedTuple):
     def taps(self):
         return np.random.default_rng(0).normal(size=(self.channels, TAPS)).astype(np.float32)
 
+    @property
+    def weights(self):
+        """Each head's log of rate and its step's bias, and the norm's gain and eps."""
+        gain = np.linspace(0.5, 1.5, self.value_size, dtype="f4")
+        return *np.random.default_rng(1).uniform(-1, 1, (2, self.heads)).astype("f4"), gain, 0.5
+
     def text(self, seed, length, *, repeats=False):
         """Heads range from a long memory to sudden forgetting. One key, over and over, is the hardest to solve."""
         rng, shape = np.random.default_rng(seed), (length, self.heads)
-        spread, mean = (np.resize(each, self.heads) for each in ([1, 4, 1, 1], [-6, 0, -2, 1]))
-        qkv, strength = rng.normal(size=(length, self.channels)).astype(self.dtype), rng.random(shape)
+        spread, mean = (np.resize(each, self.heads) for each in ([1, 8, 1, 1], [-6, 0, -2, 2]))
+        qkv, strength = rng.normal(size=(length, self.channels)), 2 * rng.normal(size=shape)
         if repeats:
-            qkv[:], strength[:] = qkv[0], 0.999
+            qkv[:], strength[:] = qkv[0], 7
             # A query at right angles to the one key would give nothing, beside which any rounding is large.
             q, k, _ = np.split(qkv, [keys := self.key_heads * self.key_size, 2 * keys], axis=1)
             q[:] = k * np.sign(self.taps[: 2 * keys].sum(1).reshape(2, -1).prod(0))
-        return np.hstack([qkv.astype("f4"), -np.exp(rng.normal(size=shape) * spread + mean), strength]).astype("f4")
+        wide = np.hstack([qkv, rng.normal(size=(length, self.heads * self.value_size))]).astype(self.dtype)
+        return np.hstack([wide.astype("f4"), strength, rng.normal(size=shape) * spread + mean]).astype("f4")
 
     def tokens(self, rows):
-        qkv, *gates = np.split(rows, [self.channels, self.channels + self.heads], axis=-1)
-        return DeltaTokens(qkv.astype(self.dtype), *gates, self.taps, self.key_heads, self.key_size)
+        """In terms that sum exactly."""
+        wide, narrow = np.split(np.stack([2 * rows, -rows]), [-2 * self.heads], axis=-1)
+        return DeltaTokens(wide, narrow, self.taps, *self.weights, self.key_heads, self.key_size, np.dtype(self.dtype))
 
     def defined(self, rows):
-        qkv, log_decay, strength = np.split(rows.astype("f8"), [self.channels, self.channels + self.heads], axis=-1)
+        qkv, gates, strength, step = np.split(rows.astype("f8"), [self.channels, -2 * self.heads, -self.heads], axis=-1)
+        (log_rate, step_bias, gain, eps), strength = self.weights, 1 / (1 + np.exp(-strength))
+        log_decay = -np.exp(log_rate) * np.log1p(np.exp(step + step_bias))
         padded, taps, size = np.pad(qkv, ((TAPS - 1, 0), (0, 0))), self.taps, self.key_size
         matrices, outputs = np.zeros((self.heads, size, self.value_size)), []
         for t in range(len(rows)):
@@ -73,7 +82,9 @@ class Layer(NamedTuple):
                 matrix *= np.exp(log_decay[t, head])
                 matrix += np.outer(k, strength[t, head] * (v.reshape(self.heads, -1)[head] - k @ matrix))
                 outputs.append(q @ matrix / size**0.5)
-        return np.reshape(outputs, (len(rows), self.heads, self.value_size))
+        raw = np.reshape(outputs, (len(rows), self.heads, self.value_size))
+        normed = raw * gain / np.sqrt((raw**2).mean(-1, keepdims=True) + eps)
+        return normed * (gates / (1 + np.exp(-gates))).reshape(raw.shape)
 
     def used_slots(self, count):
         shapes = (count, TAPS - 1, self.channels), (count, self.heads, self.value_size, self.key_size)
@@ -89,7 +100,6 @@ def assert_close(found, expected):
 
 def assert_rounded(found, expected):
     """Each head's error in 16 tokens, against its own size. The kernels round operands to 11 bits."""
-    assert not np.asarray(found)[~expected.any(axis=(-1, -2))].any()
     starts, expected = np.arange(0, expected[..., 0, 0].size, 16), expected.reshape(-1, *expected.shape[-2:])
     errors = np.reshape(found, expected.shape) - expected
     error, size = (np.sqrt(np.add.reduceat((each**2).sum(-1), starts)) for each in (errors, expected))
@@ -107,8 +117,8 @@ def in_turn(layer, slots, steps, compare):
         return outputs, state
 
     def verify(result):
-        for found, (*_, expected) in zip(result[0], steps, strict=True):
-            compare(found, expected)
+        for found, (_, places, expected) in zip(result[0], steps, strict=True):
+            compare(np.where(places.positions[..., None, None] < 0, 0, found), expected)
         assert all(np.isnan(each[-1]).all() for each in result[1])
 
     return operation, (layer.used_slots(slots + 1), [(layer.tokens(rows), places) for rows, places, _ in steps]), verify
@@ -170,7 +180,6 @@ def test_texts_may_be_interleaved_with_each_other_and_with_padding():
     for row, segment in ((0, 7), (0, 2), (0, 3), (0, 4), (1, 0), (2, 0)):
         own = real[row] & (segments[row] == segment)
         assert_close(np.asarray(out)[row, own], SMALL.defined(rows[row, own]))
-    assert not np.asarray(out)[~real].any()
 
 
 def test_mixed_steps_continue_sequences_and_leave_states_where_the_table_changes():
@@ -200,16 +209,15 @@ def test_single_tokens_on_their_kernel_are_float32(check):
     check(*rows_of(Layer(1, 2, 64, 128, np.float16), ROWS[0], 1, runs, assert_close))
 
 
-def test_each_heads_outputs_are_normed(check):
-    layer, norm = Layer(1, 2, 64, 128, BF16), Norm(np.linspace(0.5, 2, 128, dtype="f4"), eps=1e-4)
-    text = layer.text(0, 2)
-    raw, places = layer.defined(text), Places(jnp.arange(2)[None], jnp.array([[0]]))
-    expected = raw * norm.weight / np.sqrt((raw**2).mean(-1, keepdims=True) + norm.eps)
-
-    def normed(tokens, state, backend):
-        return delta_rule(tokens, state, places, backend, norm=norm)[0][0]
-
-    check(normed, (layer.tokens(text[None]), layer.used_slots(1)), lambda out: assert_close(out, expected))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 6, 128, 128, BF16),
+        *(pytest.param(Layer(2, 2, 64, size, BF16), marks=pytest.mark.exhaustive) for size in (192, 256)),
+    ],
+)
+def test_warpgroups_share_out_the_convolution_and_pool_the_norm(check, layer):
+    check(*rows_of(layer, [[1, 0]], 2, [[(0, 2)], [(2, 1)]], assert_close))
 
 
 def test_a_few_tokens_are_float32_too(check):

@@ -58,9 +58,11 @@ def test_attention(capfd, model, cache_dtype, shape):
     assert spilled == 0
 
 
-@pytest.mark.parametrize("heads", [32, 48])
-def test_the_delta_rule(capfd, heads):
-    channels, gates = (32 + heads) * 128, of("f4", 1, 4096, heads)
-    tokens = DeltaTokens(of(BF16, 1, 4096, channels), gates, gates, of(BF16, channels, 4), 16, 128)
+@pytest.mark.parametrize(("heads", "rows", "width"), [(32, 1, 4096), (48, 1, 4096), (48, 4, 8)])
+def test_the_delta_rule(capfd, heads, rows, width):
+    channels = (32 + heads) * 128
+    terms = of(BF16, 1, rows, width, channels + 128 * heads), of("f4", 1, rows, width, 2 * heads)
+    weights = of(BF16, channels, 4), of("f4", heads), of("f4", heads), of(BF16, 128), 1e-6
+    tokens = DeltaTokens(*terms, *weights, 16, 128, np.dtype(BF16))
     state = DeltaState(of("f4", 1000, 3, channels), of("f4", 1000, heads, 128, 128))
-    assert spills(capfd, lambda *own: delta_rule(*own, Target.H100), tokens, state, places_of(1, 4096)) == 0
+    assert spills(capfd, lambda *own: delta_rule(*own, Target.H100), tokens, state, places_of(rows, width)) == 0

@@ -21,10 +21,9 @@ from pallas_kernels.arrays.basics import pad_to, round_up
 from pallas_kernels.attention.places import STRIP
 from pallas_kernels.gpu import mosaic, streaming
 from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, along_columns, along_rows, multiply
-from pallas_kernels.recurrent.sm90.in_turn import ROWS, load_rows, store_rows
 from pallas_kernels.recurrent.tokens import CARRIED, Convolved, Matrices, Outputs, Route
 
-STAGES = 2
+ROWS, STAGES = 64, 2
 # This leaves 1e-13, and keeps a strip's running sum small enough for its differences to be within 3e-4.
 LEAST_LOG_DECAY = -30.0
 
@@ -120,7 +119,7 @@ def _scan(
         def consume(strip: Any, slot: Any, carried: Float32[Array, "64 K"]) -> Float32[Array, "64 K"]:
             q_smem, k_smem, v_smem, solved_smem, scores_smem, sums_smem = (each.at[slot] for each in slots)
             source, target = (each[b, strip] for each in route_gmem)
-            matrix = lax.cond(source == CARRIED, lambda: carried, lambda: load_rows(held, source, h, rows))
+            matrix = lax.cond(source == CARRIED, lambda: carried, lambda: _load_rows(held, source, h, rows))
             whole = sums_smem[STRIP - 1]
 
             def decayed(tile: Float32[Array, "64 64"], *, to_the_end: bool = False) -> Float32[Array, "64 64"]:
@@ -136,7 +135,7 @@ def _scan(
             out = mosaic.multiply_onto(out, corrections.astype(dtype), scores_smem.T)
             mosaic.store(out_gmem.at[b, pl.ds(strip * STRIP, STRIP), h, rows].T, mosaic.transposed(out))
             matrix = mosaic.multiply_onto(matrix * jnp.exp(whole), lasting, k_smem)
-            store_rows(held, target, h, rows, matrix)
+            _store_rows(held, target, h, rows, matrix)
             return matrix
 
         streaming.stream(0, strips, ready, STAGES, fetch, consume, lambda: mosaic.zeros((ROWS, key_size)))
@@ -152,3 +151,16 @@ def _scan(
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )([q, k, v, solved, scores, sums], route)
     return out, jax.freeze(held)
+
+
+def _load_rows(held: Ref, slot: Any, head: Any, rows: Any) -> Float32[Array, "64 K"]:
+    """Zeros if there is no slot."""
+    return lax.cond(
+        slot >= 0,
+        lambda: plgpu.load(held.at[slot, head, rows], layout=WGMMA, optimized=False),
+        lambda: mosaic.zeros((ROWS, held.shape[3])),
+    )
+
+
+def _store_rows(held: Ref, slot: Any, head: Any, rows: Any, matrix: Float32[Array, "64 K"]) -> None:
+    pl.when(slot >= 0)(lambda: mosaic.store(held.at[slot, head, rows], matrix))

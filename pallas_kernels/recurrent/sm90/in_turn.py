@@ -1,96 +1,183 @@
-"""The delta rule for one or a few new tokens a sequence, on Hopper.
+"""All of a delta layer between its projections, for one or a few new tokens a sequence, on Hopper.
 
-A block is one warpgroup, with 64 rows of one head's matrix. It loads them straight into registers, takes the tokens in
-turn, and writes them back in place. A row lies within one warp. All of it is float32. The blocks also copy the
-convolution's new tails to their slot and sum the outputs' squares, each of which would cost XLA a launch or two.
+A block is four warpgroups, and takes one value head. Each loads a quarter of the matrix's rows straight into registers.
+While those travel, they share out the head's query, key, value and gates, and leave them convolved in shared memory.
+Each then takes the tokens in turn and writes its rows back in place, and they pool their outputs for the norm. A row
+lies within eight threads. All of it is float32.
+
+The heads that share a key are a cluster. All of them read its tails, so the first writes those only once all have.
 """
 
 import functools
-import itertools
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.arrays.basics import sum_terms
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, along_columns, along_rows
-from pallas_kernels.recurrent.tokens import NORM_EPS, Convolved, DeltaState, Outputs, Route, Tails
+from pallas_kernels.gpu.mosaic import Ref, along_columns, along_rows
+from pallas_kernels.recurrent.tokens import NORM_EPS, DeltaState, DeltaTokens, Route
 
-ROWS = 64
+WARPGROUPS, THREADS = 4, 128
+MATRIX = plgpu.Layout.TILED(plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+Channels = Float32[Array, " run"]
 
 
-def load_rows(held: Ref, slot: Any, head: Any, rows: Any) -> Float32[Array, "64 K"]:
-    """Zeros if there is no slot."""
-    return lax.cond(
-        slot >= 0,
-        lambda: plgpu.load(held.at[slot, head, rows], layout=WGMMA, optimized=False),
-        lambda: mosaic.zeros((ROWS, held.shape[3])),
+class Run(NamedTuple):
+    """Some of a block's channels: where they start in the projection, and in the block's query, key, value and gates."""
+
+    start: Any
+    place: Any
+    size: int
+
+    def load(self, ref: Ref) -> Channels:
+        """Gates lie beyond the taps and the tails, of which they get any."""
+        layout = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1) if self.size == THREADS else PER_ROW
+        return _load(ref.at[pl.ds(jnp.minimum(self.start, ref.shape[0] - self.size), self.size)], layout)
+
+
+def _runs(tokens: DeltaTokens, key_head: Any, head: Any, group: Any) -> list[Run]:
+    """Warpgroup `group`'s. Where too few are left, it does its first again."""
+    (value_size,), key_size, keys = tokens.gain.shape, tokens.key_size, tokens.key_heads * tokens.key_size
+    size = THREADS if key_size % THREADS == value_size % THREADS == 0 else THREADS // 2
+    query, value, all_places = key_head * key_size, head * value_size, 2 * (key_size + value_size)
+    later = (
+        (key_size, keys + query),
+        (2 * key_size, 2 * keys + value),
+        (all_places - value_size, tokens.taps.shape[0] + value),
     )
 
+    def run(first: int) -> Run:
+        place = jnp.where(first + group * size < all_places, first, 0) + group * size
+        start = query + place
+        for boundary, own in later:
+            start = jnp.where(place >= boundary, own + place - boundary, start)
+        return Run(start, place, size)
 
-def store_rows(held: Ref, slot: Any, head: Any, rows: Any, matrix: Float32[Array, "64 K"]) -> None:
-    pl.when(slot >= 0)(lambda: mosaic.store(held.at[slot, head, rows], matrix))
+    return [run(first) for first in range(0, all_places, WARPGROUPS * size)]
 
 
-@jax.jit
+def _load(ref: Ref, layout: Any) -> Float32[Array, "..."]:
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def _summed(terms: Ref, load: Callable[[Ref], Array]) -> Array:
+    return functools.reduce(operator.add, (load(terms.at[term]).astype(jnp.float32) for term in range(terms.shape[0])))
+
+
+def _where(condition: Any, x: Array, otherwise: Any) -> Array:
+    """For a scalar condition, which Mosaic does not spread by itself."""
+    return jnp.where(jnp.broadcast_to(condition.astype(jnp.int32), x.shape) > 0, x, otherwise)
+
+
+def _softplus(x: Float32[Array, ""]) -> Float32[Array, ""]:
+    """Mosaic has no `log1p`. Where 1 + small would lose its digits, a series keeps them."""
+    small = jnp.exp(jnp.minimum(x, -x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4))))
+    return jnp.maximum(x, 0) + jnp.where(small < 1 / 32, series, jnp.log(1 + small))
+
+
+def _convolved(window: list[Channels], taps: list[Channels], position: Any) -> Channels:
+    """As `DeltaTokens.convolved`, for one token after its tails."""
+    seen = (_where(position >= len(taps) - 1 - index, each, 0) for index, each in enumerate(window))
+    return functools.reduce(operator.add, map(operator.mul, seen, taps))
+
+
+def _unit(ref: Ref, rows: int) -> Float32[Array, "rows K"]:
+    x = _load(ref, PER_COLUMN)
+    return along_columns(x * lax.rsqrt((x * x).sum(axis=0) + NORM_EPS), rows)
+
+
+@functools.partial(jax.jit, static_argnames="out_dtype")
 def advance(
-    tokens: Convolved, tails: Tails, state: DeltaState, route: Route
-) -> tuple[Outputs, Float32[Array, "B T heads 1"], DeltaState]:
-    """The outputs, their mean squares, and the state with the rows' matrices and new `tails`."""
-    (batch, width, channels), (slots, heads, value_size, key_size) = tokens.qkv.shape, state.matrices.shape
-    held, held_tails = jax.new_ref(state.matrices), jax.new_ref(state.tails.reshape(slots, -1))
-    key_heads, parts, tail_runs = tokens.key_heads, value_size // ROWS, tails[0].size // ROWS
-    # XLA makes one array in one launch.
-    pieces = [each.reshape(batch, -1) for each in (tokens.qkv, tails, tokens.log_decay, tokens.strength)]
-    at_tails, at_decay, at_strength = itertools.accumulate(each.shape[1] for each in pieces[:-1])
+    tokens: DeltaTokens, positions: Int32[Array, "B T"], state: DeltaState, route: Route, out_dtype: np.dtype
+) -> tuple[Float[Array, "B T heads V"], DeltaState]:
+    (batch, width), (_, heads, value_size, key_size) = positions.shape, state.matrices.shape
+    held, held_tails = jax.new_ref(state.matrices), jax.new_ref(state.tails)
+    (channels, tap_count), sharing, rows = tokens.taps.shape, heads // tokens.key_heads, value_size // WARPGROUPS
 
-    def delta_tokens(row_gmem: Ref, route_gmem: Route, out_gmem: Ref, squares_gmem: Ref) -> None:
-        part, h, b = map(lax.axis_index, ("part", "head", "sequence"))
-        rows, key_head = pl.ds(part * ROWS, ROWS), lax.div(h, heads // key_heads)
+    def each_token(take: Callable[[Any, Any], Any], start: Any) -> Any:
+        return take(0, start) if width == 1 else lax.fori_loop(0, width, take, start)
 
-        def run(start: Any, size: int = ROWS, layout: Any = PER_ROW) -> Float32[Array, " size"]:
-            return plgpu.load(row_gmem.at[b, pl.ds(start, size)], layout=layout, optimized=False)
+    def delta_tokens(given: Any, positions_gmem: Ref, route_gmem: Route, out_gmem: Ref, *scratch: Ref) -> None:
+        mixed_smem, out_smem, numbers_smem, meetings, tails_read = scratch
+        b, key_head, group = map(lax.axis_index, ("sequence", "key_head", "group"))
+        sharer = lax.axis_index("sharer") if sharing > 1 else 0
+        h, own = key_head * sharing + sharer, pl.ds(group * rows, rows)
+        source, target, runs = route_gmem.sources[b, 0], route_gmem.targets[b, 0], _runs(given, key_head, h, group)
 
-        def load(token: Any) -> tuple[Array, ...]:
-            start, gate = token * channels, token * heads + h
-            q, k = (run(start + (first + key_head) * key_size, key_size, PER_COLUMN) for first in (0, key_heads))
-            v = run(start + 2 * key_heads * key_size + h * value_size + part * ROWS)
-            return q, k, v, row_gmem[b, at_decay + gate], row_gmem[b, at_strength + gate]
+        def convolve(token: Any, tails: list[list[Channels]]) -> list[list[Channels]]:
+            position, kept = positions_gmem[b, token], []
+            strength, step = (_summed(given.narrow.at[:, b, token, at], lambda ref: ref[...]) for at in (h, heads + h))
+            for run, own_taps, old in zip(runs, taps, tails, strict=True):
+                new = _summed(given.wide.at[:, b, token], run.load).astype(tokens.dtype).astype(jnp.float32)
+                mixed = _where(run.start < channels, _convolved([*old, new], own_taps, position), new)
+                mosaic.store(mixed_smem.at[token, pl.ds(run.place, run.size)], jax.nn.silu(mixed))
+                kept.append([_where(position >= 0, *pair) for pair in zip([*old[1:], new], old, strict=True)])
+            for at, number in enumerate((-jnp.exp(log_rate) * _softplus(step + step_bias), jax.nn.sigmoid(strength))):
+                numbers_smem[group, token, at] = jnp.where(position >= 0, number, 0)
+            return kept
 
-        def take(token: Any, matrix: Float32[Array, "64 K"], loaded: tuple[Array, ...]) -> Float32[Array, "64 K"]:
-            q, k, v, log_decay, strength = loaded
-            q, k = (along_columns(x * lax.rsqrt((x * x).sum(axis=0) + NORM_EPS), ROWS) for x in (q, k))
-            matrix *= jnp.exp(log_decay)
-            matrix += along_rows((v - (matrix * k).sum(axis=1)) * strength, key_size) * k
-            out = (matrix * q).sum(axis=1) * key_size**-0.5
-            mosaic.store(out_gmem.at[b, token, h, rows], out)
-            squares_gmem[part, b, token, h] = (out * out).sum() * (1 / value_size)
+        def take(token: Any, matrix: Float32[Array, "rows K"]) -> Float32[Array, "rows K"]:
+            q, k = (_unit(mixed_smem.at[token, pl.ds(start, key_size)], rows) for start in (0, key_size))
+            v = _load(mixed_smem.at[token, pl.ds(2 * key_size + group * rows, rows)], PER_ROW)
+            matrix *= jnp.exp(numbers_smem[group, token, 0])
+            matrix += along_rows((v - (matrix * k).sum(axis=1)) * numbers_smem[group, token, 1], key_size) * k
+            mosaic.store(out_smem.at[token, own], (matrix * q).sum(axis=1) * key_size**-0.5)
             return matrix
 
-        first, target = load(0), route_gmem.targets[b, 0]
-        own_runs = [turn + h * parts + part for turn in range(0, tail_runs, heads * parts)]
-        own_tails = [run(at_tails + jnp.minimum(index, tail_runs - 1) * ROWS) for index in own_runs]
-        matrix = take(0, load_rows(held, route_gmem.sources[b, 0], h, rows), first)
-        if width > 1:
-            matrix = lax.fori_loop(1, width, lambda token, matrix: take(token, matrix, load(token)), matrix)
-        store_rows(held, target, h, rows, matrix)
-        for index, tail in zip(own_runs, own_tails, strict=True):
-            store = functools.partial(mosaic.store, held_tails.at[target, pl.ds(index * ROWS, ROWS)], tail)
-            pl.when((target >= 0) & (index < tail_runs))(store)
+        def finish(token: Any, _: None) -> None:
+            whole, out = _load(out_smem.at[token], PER_COLUMN), _load(out_smem.at[token, own], PER_ROW)
+            out *= lax.rsqrt((whole * whole).sum(axis=0) * (1 / value_size) + given.eps) * gain
+            gates = _load(mixed_smem.at[token, pl.ds(2 * key_size + value_size + group * rows, rows)], PER_ROW)
+            mosaic.store(out_gmem.at[b, token, h, own], (out * gates).astype(out_dtype))
 
-    out, squares = plgpu.kernel(
+        taps = [[run.load(given.taps.at[:, index]) for index in range(tap_count)] for run in runs]
+        gain, slot = _load(given.gain.at[own], PER_ROW), jnp.maximum(source, 0)
+        log_rate, step_bias = (each[h].astype(jnp.float32) for each in (given.log_rate, given.step_bias))
+        tails = [[run.load(held_tails.at[slot, index]) for index in range(tap_count - 1)] for run in runs]
+        matrix = _load(held.at[slot, h, own], MATRIX)
+        tails = each_token(convolve, tails)
+        mosaic.meet(meetings, 0)
+        if sharing > 1:
+            plgpu.barrier_arrive(tails_read)
+        matrix = each_token(take, _where(source >= 0, matrix, 0))
+        mosaic.meet(meetings, 1)
+        pl.when(target >= 0)(lambda: mosaic.store(held.at[target, h, own], matrix))
+        each_token(finish, None)
+        if sharing > 1:
+            plgpu.barrier_wait(tails_read)
+        for run, kept in zip(runs, tails, strict=True):
+
+            @pl.when((target >= 0) & (run.start < channels) & ((sharer == 0) | (run.place >= 2 * key_size)))
+            def _(run: Run = run, kept: list[Channels] = kept) -> None:
+                for index, tail in enumerate(kept):
+                    mosaic.store(held_tails.at[target, index, pl.ds(run.start, run.size)], tail)
+
+    out = plgpu.kernel(
         delta_tokens,
-        out_type=(
-            jax.ShapeDtypeStruct((batch, width, heads, value_size), jnp.float32),
-            jax.ShapeDtypeStruct((parts, batch, width, heads), jnp.float32),
-        ),
-        grid=(batch, heads, parts),
-        grid_names=("sequence", "head", "part"),
-    )(jnp.hstack(pieces), route)
-    state = DeltaState(jax.freeze(held_tails).reshape(state.tails.shape), jax.freeze(held))
-    return out, sum_terms(squares)[..., None], state
+        out_type=jax.ShapeDtypeStruct((batch, width, heads, value_size), out_dtype),
+        scratch_types=[
+            *(plgpu.SMEM((width, size), jnp.float32) for size in (2 * (key_size + value_size), value_size)),
+            plgpu.SMEM((WARPGROUPS, width, 2), jnp.float32),
+            plgpu.Barrier(num_arrivals=WARPGROUPS, num_barriers=2),
+            plgpu.ClusterBarrier(collective_axes=("sharer",), num_arrivals=WARPGROUPS) if sharing > 1 else None,
+        ],
+        grid=(batch, tokens.key_heads),
+        grid_names=("sequence", "key_head"),
+        cluster=(sharing,) if sharing > 1 else (),
+        cluster_names=("sharer",) if sharing > 1 else (),
+        num_threads=WARPGROUPS,
+        thread_name="group",
+        # Meetings order every access.
+        compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
+    )(tokens, positions, route)
+    return out, DeltaState(jax.freeze(held_tails), jax.freeze(held))

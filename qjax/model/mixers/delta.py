@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from pallas_kernels import DeltaState, DeltaTokens, Norm, Sum, Target, delta_rule, delta_rule_texts, explain_delta
+from pallas_kernels import DeltaState, DeltaTokens, Sum, Target, delta_rule, delta_rule_texts, explain_delta
 from qjax.model.batch import Batch
 from qjax.model.projections import ColumnParallel, RowParallel, side_by_side
 from qjax.model.state import LayerState, Slots, Unsettled
@@ -70,33 +69,27 @@ class Delta(nnx.Module):
 
     def mix(self, expanded: Expanded, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
         """All that lies between the projections."""
-        qkv, gates = jnp.split(expanded.wide.value(), [len(self.taps)], axis=-1)
-        strength, step = jnp.split(expanded.narrow.total(), 2, axis=-1)
-        log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step + self.step_bias)
-        key_size = self.declared.shapes[1][2]
-        tokens = DeltaTokens(qkv, log_decay, jax.nn.sigmoid(strength), self.taps, self.key_heads, key_size)
+        (wide, narrow), key_size = (each.without_residual() for each in expanded), self.declared.shapes[1][2]
+        weights = self.taps, self.log_rate, self.step_bias, self.gain, self.eps
+        tokens = DeltaTokens(wide.terms, narrow.terms, *weights, self.key_heads, key_size, wide.dtype)
         if state is None:
             assert batch.texts is not None
-            mixed = self._norm(delta_rule_texts(tokens, batch.texts))
+            mixed = delta_rule_texts(tokens, batch.texts).astype(wide.dtype)
         elif isinstance(state, Unsettled):
             mixed, slots = self._advance(tokens, state.slots, batch, keeps=False)
             state = Unsettled(slots, tokens)
         else:
             mixed, state = self._advance(tokens, state, batch, keeps=True)
-        mixed = mixed.reshape(gates.shape) * jax.nn.silu(gates.astype(jnp.float32))
-        return Sum.of(mixed.astype(gates.dtype)), state
+        return Sum.of(mixed.reshape(*wide.tokens, -1)), state
 
     def settle(self, state: Unsettled, kept: Batch) -> LayerState:
         """Adds those of its tokens that are not padding in `kept`."""
         return self._advance(state.tokens, state.slots, kept, keeps=True)[1]
 
-    @property
-    def _norm(self) -> Norm:
-        return Norm(self.gain, eps=self.eps)
-
     def _advance(
         self, tokens: DeltaTokens, state: LayerState, batch: Batch, *, keeps: bool
     ) -> tuple[Array, LayerState]:
         slots = DeltaState(*(each.reshape(-1, *each.shape[2:]) for each in state))
-        mixed, slots = delta_rule(tokens, slots, batch.places(self.pool), self.target, keeps=keeps, norm=self._norm)
+        places = batch.places(self.pool)
+        mixed, slots = delta_rule(tokens, slots, places, self.target, keeps=keeps, out_dtype=tokens.dtype)
         return mixed, tuple(new.reshape(old.shape) for new, old in zip(slots, state, strict=True))
