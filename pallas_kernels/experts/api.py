@@ -23,6 +23,7 @@ from pallas_kernels.experts import reference
 from pallas_kernels.experts.dispatch import MOST_COMPARED, Dispatch, stay_in_order
 from pallas_kernels.experts.reference import Stack
 from pallas_kernels.linear import api as linear
+from pallas_kernels.linear.projection import Linear
 from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
 from pallas_kernels.linear.sm80.word_layout import ROW_TILE, WordLayout
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
@@ -54,8 +55,12 @@ def route_experts(
     contract: Experts,
     gate: Callable[[Sum], Sum],
     target: Target,
-) -> Float32[Array, "M K"]:
-    """Each token's weighted sum of those gated MLPs that it chooses and this device holds."""
+    beside: tuple[Sum, Linear] | None = None,
+) -> tuple[Float32[Array, "M K"], Float32[Array, "1 K"] | None]:
+    """Each token's weighted sum of those gated MLPs that it chooses and this device holds.
+
+    Then the product that is `beside` theirs, such as a shared expert's last, if it could join their last launch.
+    """
     x = x.reshaped((len(ranking.keys),))
     if _ranks_itself(x, expand, ranking, target):
         expanded, chosen, shares = _through_ranked(x, _operands(expand, None), ranking, target)
@@ -63,9 +68,14 @@ def route_experts(
     else:
         chosen, shares, dispatch = sorted_choices(ranking, target)
         expanded = _through(x if dispatch.is_in_order else Sum.of(dispatch.spread(x.value())), expand, dispatch, target)
-    y = _through(gate(_with_biases(expanded, expand, dispatch)), [contract], dispatch, target)
+    inner, other = gate(_with_biases(expanded, expand, dispatch)), None
+    if beside is not None and (both := _with_slices(inner, contract, dispatch, *beside, target)):
+        own, slices = jnp.split(through_stacks(inner, both, target).total(), [contract.stacking.outputs], axis=1)
+        y, other = Sum.of(own, inner.dtype), slices.reshape(1, -1)
+    else:
+        y = _through(inner, [contract], dispatch, target)
     weights, total = weigh(chosen, shares)
-    return dispatch.combine(_with_biases(y, [contract], dispatch).total(), weights) / total
+    return dispatch.combine(_with_biases(y, [contract], dispatch).total(), weights) / total, other
 
 
 def sorted_choices(ranking: Ranking, target: Target) -> tuple[Int32[Array, "M k"], Float32[Array, "M k"], Dispatch]:
@@ -104,6 +114,19 @@ def through_stacks(rows: Sum, stacks: Sequence[Any], target: Target) -> Sum:
 
 def _operands(stacks: Sequence[Experts], tile_experts: Any) -> list[vector.Operand]:
     return [vector.Operand(each.weight, each.inputs, TileExperts(tile_experts, each.stacking)) for each in stacks]
+
+
+def _with_slices(
+    inner: Sum, stack: Experts, dispatch: Dispatch, x: Sum, linear: Linear, target: Target
+) -> list[vector.Operand] | None:
+    """The stack, and then a lone token's `linear` as another, of which each choice takes a slice of the rows."""
+    tiles, outputs = len(dispatch.tile_experts), linear.weight.shape[0]
+    if math.prod(x.tokens) > 1 or x.width != inner.width or outputs % (tiles * BLOCK) or stack.watch:
+        return None
+    slices = TileExperts(dispatch.tile_experts, Stacking(tiles, outputs // tiles))
+    row = _for_one_kernel(x.reshaped((1,)))
+    both = [*_operands([stack], dispatch.tile_experts), vector.Operand(linear.weight, linear.inputs, slices, row)]
+    return both if linear.bias is None and _are_single(inner, both, tiles, target) else None
 
 
 def _through(rows: Sum, stacks: Sequence[Experts], dispatch: Dispatch, target: Target) -> Sum:
@@ -159,8 +182,13 @@ def _for_one_kernel(rows: Sum) -> Sum:
 
 
 def _in_tiles(rows: Sum, stacks: Sequence[Any], target: Target) -> Float[Array, "rows N"]:
-    x = _repeated(rows, max(len(stacks[0].experts.experts), *rows.tokens))
-    return jnp.hstack([grouped_matmul(x, w, own.experts, own.stacking, r, target=target) for w, r, own in stacks])
+    tiles = len(stacks[0].experts.experts)
+
+    def product(w: Stack, inputs: InputQuantizer | None, own: TileExperts, row: Sum | None) -> Array:
+        x, experts = (rows, own.experts) if row is None else (row, jnp.arange(tiles))
+        return grouped_matmul(_repeated(x, max(tiles, *x.tokens)), w, experts, own.stacking, inputs, target=target)
+
+    return jnp.hstack([product(*each) for each in stacks])
 
 
 def _repeated(rows: Sum, count: int) -> Float[Array, "count K"]:

@@ -114,7 +114,7 @@ def _plain(
     out_dtype: DTypeLike,
     cut: RowCut | None,
 ) -> Float[Array, "*tokens N"]:
-    weight, inputs, experts = operand
+    weight, inputs, experts, _ = operand
     if experts is not None:
         own = (
             jnp.asarray(weight).reshape(experts.stacking.experts, -1, x.shape[-1]).at[experts.experts].get(mode="clip")

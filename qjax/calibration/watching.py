@@ -37,6 +37,9 @@ class _StandIn:
         self._note_inputs(x.value())
         return self.original(x, **options)
 
+    def plain_share(self, x: Sum) -> None:
+        return None
+
     def own_share(self, x: Sum) -> Any:
         self._note_inputs(x.value())
         return self.original.own_share(x)

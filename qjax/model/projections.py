@@ -1,5 +1,6 @@
 """The decoder's linear layers, cut by rows or by columns among devices, with their adapters."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -167,6 +168,12 @@ class RowParallel(Projections):
             y = jax.lax.psum(y, self.axis_name)
         y = (y if self.bias is None else y + self.bias).astype(x.dtype)
         return onto.plus(y if self.norm is None else self.norm(y))
+
+    def plain_share(self, x: Sum) -> tuple[Sum, Linear] | None:
+        """A lone token's `own_share` for another launch to take, if it is nothing but this product."""
+        is_cut = self.gathers or (self.inputs is not None and self.axis_name is not None)
+        is_plain = math.prod(x.tokens) == 1 and self.bias is None and not self.is_adapted and not is_cut
+        return (x, self.linear.taking(x.dtype)) if is_plain else None
 
     def own_share(self, x: Sum) -> Float32[Array, "*batch N"]:
         """This device's term of the result, for a caller that has more to sum across devices."""

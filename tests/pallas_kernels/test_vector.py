@@ -193,7 +193,7 @@ def test_a_few_tokens_share_some_floats(check):
     check_shared_floats(check, 3, (5, 256))
 
 
-def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=False, count=4):
+def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=False, count=4, shared=False):
     """The gate and up, and then down, of `count` of the `experts`. Some keys are equal, and some infinite."""
     rng, first = np.random.default_rng(0), None if count == experts else np.int32([experts - count])
     keys = rng.choice(np.float32([-np.inf, -3, -1.5, -1]), (tokens, experts))
@@ -206,6 +206,11 @@ def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=
     (gates, ups), downs = pairs[0][1].reshape(2, count, inner, width), pairs[1][1].reshape(count, width, inner)
     rows, xs = normed_rows(tokens, width)
 
+    (shared_w, shared_matrix), (shared_row, shared_x) = (
+        random_weight(name, (width, inner)),
+        random_row("silu", inner, BF16),
+    )
+
     def taken(x):
         return rounded(x[None], inputs.scheme, None)[0] if rounds else x
 
@@ -216,24 +221,31 @@ def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=
     def weigh(chosen, shares):
         return shares * (1 + chosen % 2), 2
 
-    def mixture(rows, stacks, ranking, backend):
+    def mixture(rows, stacks, ranking, beside, backend):
         pairs = zip(stacks, stackings, strict=True)
         first, second = (Experts(prepare_experts(w, own, BF16, inputs, backend), own, inputs) for w, own in pairs)
         gate = functools.partial(Sum.activated, activation="silu", gated=True)
-        return route_experts(rows, ranking, weigh, [first], second, gate, backend)
+        beside = beside and (beside[0], Linear(prepare(beside[1], BF16, inputs, backend), inputs))
+        y, other = route_experts(rows, ranking, weigh, [first], second, gate, backend, beside)
+        assert (other is not None) == (shared and backend.backend != "xla")
+        return y, other
 
-    def verify(y):
+    def verify(results):
         """XLA rounds each product to bfloat16, which sends some of the rounded inputs the other way."""
+        y, other = results
+        assert other is None or relative_error(other[0], shared_matrix @ taken(shared_x)) < 2**-7
         for own, x, *choices in zip(y, xs, chosen - (experts - count), weights, strict=True):
             want = sum(weight * expert(index, x) for index, weight in zip(*choices, strict=True) if index >= 0)
             assert relative_error(own, want) < (2**-5 if rounds else 2**-7)
 
-    check(mixture, (rows, [w for w, _ in pairs], Ranking(keys, per_token, count, first)), verify)
+    beside = (shared_row, shared_w) if shared else None
+    check(mixture, (rows, [w for w, _ in pairs], Ranking(keys, per_token, count, first), beside), verify)
 
 
 @pytest.mark.simulated
 def test_a_token_finds_its_experts_among_those_of_several_devices(check):
-    check_experts(check, "nested4-offset", 256, 256, 1, 4, 64)
+    """A shared expert's last product joins theirs, and takes slices even of the choices that are idle here."""
+    check_experts(check, "nested4-offset", 512, 256, 1, 4, 64, shared=True)
 
 
 @pytest.mark.exhaustive
@@ -244,7 +256,7 @@ def test_the_experts_of_two_tokens(check):
 @pytest.mark.exhaustive
 @pytest.mark.hopper_only
 def test_a_tokens_experts_with_rounded_inputs(check):
-    check_experts(check, "fp8-block", 512, 512, 1, 2, 4, rounds=True)
+    check_experts(check, "fp8-block", 512, 512, 1, 2, 4, rounds=True, shared=True)
 
 
 def check_rows(check, name, tokens, shape, recipe):
@@ -378,7 +390,7 @@ def test_floats_at_real_shapes(shape, recipe, rows):
     ],
 )
 def test_experts_at_real_shapes(name, inner, rounds):
-    check_experts(on_hopper, name, 2048, inner, 1, 8, 256, rounds, count=6)
+    check_experts(on_hopper, name, 2048, inner, 1, 8, 256, rounds, count=6, shared=True)
 
 
 @pytest.mark.gpu

@@ -30,11 +30,16 @@ MOST_FLOAT_ROWS = 512
 
 
 class Operand(NamedTuple):
-    """A prepared or float weight, and how its input is rounded. If it is a stack, the `experts` that are chosen."""
+    """A prepared or float weight, and how its input is rounded. If it is a stack, the `experts` that are chosen.
+
+    Attributes:
+        row: For a stack, one token in place of the launch's own. Whatever is chosen, choice i then takes expert i.
+    """
 
     weight: QuantizedArray | Float[Array, "N K"]
     inputs: InputQuantizer | None = None
     experts: TileExperts | None = None
+    row: Sum | None = None
 
     @property
     def outputs(self) -> int:
@@ -45,12 +50,12 @@ def takes(group: Sequence[Operand], dtype: DTypeLike, target: Target) -> bool:
     """Whether `vector_matmul` can give one result for all of these."""
     if dtype_obstacle(dtype) or target.why_no_kernel(operation="linear"):
         return False
-    (w, inputs, _), *others = group
+    (w, inputs, *_), *others = group
     if not isinstance(w, QuantizedArray):
         is_small = group[0].outputs <= MOST_FLOAT_ROWS and w.shape[1] <= WIDEST_ROW
         return is_small and w.shape[1] % STEP == 0 and w.dtype == dtype and inputs is None and not others
     # A stack has a stored scale for each expert's inputs.
-    is_plain = all(suits(w, inputs) and not (experts and jax.tree.leaves(inputs)) for w, inputs, experts in group)
+    is_plain = all(suits(w, inputs) and not (experts and jax.tree.leaves(inputs)) for w, inputs, experts, _ in group)
     return is_plain and (target.is_hopper or all(_shared_bytes(w) <= target.shared_bytes for w, *_ in group))
 
 
@@ -134,7 +139,7 @@ def vector_matmul(
     from pallas_kernels.linear.vector.product import planned, vector_product
 
     def for_the_kernel(group: Sequence[Operand]) -> Any:
-        w, _, experts = group[0]
+        w, _, experts, _ = group[0]
         if isinstance(w, QuantizedArray):
             return [_matrix(*each, rows.dtype, target) for each in group]
         count, chosen = (1, None) if experts is None else (experts.stacking.experts, experts.experts)
@@ -154,7 +159,9 @@ def vector_matmul(
     return [*results[: -len(groups)], *map(unpadded, results[-len(groups) :], groups)]
 
 
-def _matrix(w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, dtype: Any, target: Target) -> Any:
+def _matrix(
+    w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, row: Sum | None, dtype: Any, target: Target
+) -> Any:
     from pallas_kernels.linear.vector import row_work
     from pallas_kernels.linear.vector.byte_tiles import ByteTiles
     from pallas_kernels.linear.vector.share import Matrix, Tiles
@@ -172,5 +179,5 @@ def _matrix(w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, 
     stored_rows = round_up(w.shape[0], ROW_TILE)
     rows = stored_rows if experts is None else experts.stacking.outputs
     if scale is not None and len(w.scale) == 1 and w.scale[0].values.size == 1:
-        return Matrix(tiles, jnp.reshape(w.scale[0].values, 1), rows, experts)  # spreading it would be a launch
-    return Matrix(tiles, None if scale is None else pad_to(scale, (stored_rows,)), rows, experts)
+        return Matrix(tiles, jnp.reshape(w.scale[0].values, 1), rows, experts, row)  # spreading it would be a launch
+    return Matrix(tiles, None if scale is None else pad_to(scale, (stored_rows,)), rows, experts, row)

@@ -51,7 +51,10 @@ def planned(row: Sum, groups: Sequence[Group], choices: int, target: Target) -> 
         return groups, Plan(tiles=0, steps=0, splits=1, stages=0)
 
     def fits(plan: Plan) -> bool:
-        return all(mosaic.bytes_of(share.buffers(row, each.tiles, plan)) <= target.shared_bytes for each in matrices)
+        return all(
+            mosaic.bytes_of(share.buffers(each.row or row, each.tiles, plan)) <= target.shared_bytes
+            for each in matrices
+        )
 
     room = room // choices - sum(each.blocks for each in groups if isinstance(each, FloatRows))
     tiles = [matrix.rows // ROW_TILE for matrix in matrices]
@@ -111,10 +114,12 @@ def vector_product(
                 continue
             first_row = 0
             for matrix in each:
-                taken = Share(matrix, plan, row.width, block, part, matrix.experts and expert_of(matrix.experts))
+                own, expert = row, matrix.experts and expert_of(matrix.experts)
+                if matrix.row is not None:
+                    own, expert = dataclasses.replace(matrix.row, terms=matrix.row.terms.at[:, 0]), choice
                 refs = onto_gmem, out.at[part, choice, pl.ds(first_row, matrix.rows)], next(barriers), meetings
-                body = functools.partial(taken.run, row, *refs)
-                run(block, blocks_of(matrix), body, share.buffers(row, matrix.tiles, plan))
+                body = functools.partial(Share(matrix, plan, row.width, block, part, expert).run, own, *refs)
+                run(block, blocks_of(matrix), body, share.buffers(own, matrix.tiles, plan))
                 block, first_row = block - blocks_of(matrix), first_row + matrix.rows
 
     def result(each: Group) -> jax.ShapeDtypeStruct:

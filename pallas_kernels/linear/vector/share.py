@@ -40,13 +40,15 @@ MEETINGS = 3
 class Matrix:
     """What is streamed, and the scale that multiplies the result if it covers whole rows, or is one for all.
 
-    Of a stack, each of a launch's choices takes the `rows` of its own one of the `experts`.
+    Of a stack, each of a launch's choices takes the `rows` of its own one of the `experts`. With a `row` to
+    multiply in place of the launch's, choice i takes expert i.
     """
 
     tiles: Tiles
     row_scale: Float[Array, " rows"] | None
     rows: int = dataclasses.field(metadata={"static": True})
     experts: TileExperts | None = None
+    row: Sum | None = None
 
     def blocks(self, plan: Plan) -> int:
         """For each split."""

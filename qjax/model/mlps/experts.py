@@ -10,7 +10,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from checkpoints_convert import spec
-from pallas_kernels import Experts, InputQuantizer, Norm, Ranking, Stacking, Sum, Target, prepare_experts, route_experts
+from pallas_kernels import (
+    Experts,
+    InputQuantizer,
+    Linear,
+    Norm,
+    Ranking,
+    Stacking,
+    Sum,
+    Target,
+    prepare_experts,
+    route_experts,
+)
 from qjax.model.linear import Weight
 from qjax.model.mlps.dense import Dense
 from qjax.model.mlps.router import route
@@ -78,21 +89,29 @@ class Mixture(nnx.Module):
         if self.shared is not None:
             modules.append((self.shared.expand, None))
         (scores, *shared), _ = side_by_side(rows, modules)
-        y = self._own_experts(rows, scores.total())
-        if self.shared is not None:
-            share = self.shared.contract.own_share(self.shared.activated(shared[-1]))
+        if self.shared is None:
+            y, _ = self._own_experts(rows, scores.total())
+        else:
+            inner = self.shared.activated(shared[-1])
+            y, share = self._own_experts(rows, scores.total(), beside=self.shared.contract.plain_share(inner))
+            share = self.shared.contract.own_share(inner) if share is None else share
             y += share if self.shared_gate is None else jax.nn.sigmoid(shared[0].total()) * share
         return x.plus(self._summed(y).astype(x.dtype))
 
     def _own_experts(
-        self, x: Sum, scores: Float32[Array, "*tokens experts"], scales: Float[Array, " experts"] | None = None
-    ) -> Float32[Array, "*tokens K"]:
+        self,
+        x: Sum,
+        scores: Float32[Array, "*tokens experts"],
+        scales: Float[Array, " experts"] | None = None,
+        beside: tuple[Sum, Linear] | None = None,
+    ) -> tuple[Float32[Array, "*tokens K"], Float32[Array, "1 K"] | None]:
         keys, weigh = route(scores.reshape(-1, self.part.count), self.part, self.choice_bias, scales)
         held = self.contract.stacking.experts
         first = None if self.axis_name is None else jax.lax.axis_index(self.axis_name)[None] * held
         ranking = Ranking(keys, self.part.per_token, held, first)
         stacks = [each.experts for each in self.expand], self.contract.experts
-        return route_experts(x, ranking, weigh, *stacks, self._gate, self.target).reshape(*x.tokens, -1)
+        y, other = route_experts(x, ranking, weigh, *stacks, self._gate, self.target, beside)
+        return y.reshape(*x.tokens, -1), other
 
     def _gate(self, both: Sum) -> Sum:
         if (by := self.part.clipping) is None:
@@ -117,7 +136,7 @@ class NormedMixture(Mixture):
     def __call__(self, x: Sum) -> Sum:
         for_router, for_experts, of_experts, of_shared, of_both = self.norms
         scores, _ = self.router(x.normed(for_router), out_dtype=jnp.float32)
-        routed = self._own_experts(x.normed(for_experts), scores.total() * x.width**-0.5, self.expert_scales)
+        routed, _ = self._own_experts(x.normed(for_experts), scores.total() * x.width**-0.5, self.expert_scales)
         assert self.shared is not None
         shared = self.shared.contract.own_share(self.shared.activated(self.shared.expand(x)[0]))
         routed, shared = self._summed((routed, shared))
