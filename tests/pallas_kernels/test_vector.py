@@ -26,6 +26,7 @@ from pallas_kernels import (
     route_experts,
 )
 from pallas_kernels.linear.vector import api
+from pallas_kernels.linear.vector.plan import Plan
 from tests.pallas_kernels.conftest import execute
 from tests.pallas_kernels.references import BF16, FORMATS, random_weight, relative_error, rounded
 
@@ -119,6 +120,7 @@ def test_a_block_takes_several_tiles(check):
 
 @pytest.mark.simulated
 def test_matrices_of_different_formats_share_a_launch(check):
+    """The first has two tiles to a block, and the second follows its rows with no padding between."""
     (row, x), pairs = random_row("norm", 512, BF16), [("nested4-offset", (130, 512)), ("int8-group32", (64, 512))]
     weights, matrices = zip(*itertools.starmap(random_weight, pairs), strict=True)
 
@@ -129,7 +131,13 @@ def test_matrices_of_different_formats_share_a_launch(check):
     def verify(y):
         assert relative_error(y, np.vstack(matrices) @ x) < 2e-4
 
-    check(multiply, (row, weights), verify)
+    check(multiply, (row, weights), verify, multiprocessors=3)
+
+
+@pytest.mark.parametrize(("bits", "expected"), [([4, 4], (1, [1, 1])), ([4, 6], (2, [2, 1]))])
+def test_blocks_of_wider_codes_take_fewer_tiles(bits, expected):
+    plan, tiles_each = Plan.choices([80, 16], bits, 16, 132)[0]
+    assert (plan.splits, tiles_each) == expected
 
 
 @pytest.mark.parametrize(("width", "recipe", "rows"), [(768, "norm", 21), (512, "silu", 1)])

@@ -1,6 +1,5 @@
 """What suits the single-token kernel and the rounding kernel, and the calls to them."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -145,18 +144,11 @@ def vector_matmul(
         count, chosen = (1, None) if experts is None else (experts.stacking.experts, experts.experts)
         return FloatRows(jnp.reshape(w, (count, -1, rows.width)), chosen)
 
-    def unpadded(terms: Array, group: Sequence[Operand]) -> Array:
-        if len(group) == 1 or not any(each.outputs % ROW_TILE for each in group):
-            return terms[..., : sum(each.outputs for each in group)]
-        starts = itertools.accumulate((round_up(each.outputs, ROW_TILE) for each in group), initial=0)
-        return jnp.concatenate([terms[..., at : at + each.outputs] for at, each in zip(starts, group, strict=False)], 2)
-
     listed = groups[0][0].experts
     choices = ranking.choices if ranking else len(listed.experts) if listed else rows.tokens[0]
     own, plan = planned(rows, list(map(for_the_kernel, groups)), choices, target)
     onto = None if onto is None else pad_to(onto, (round_up(onto.shape[-1], ROW_TILE),))
-    results = vector_product(rows, own, onto, ranking, choices, plan, target, with_value)
-    return [*results[: -len(groups)], *map(unpadded, results[-len(groups) :], groups)]
+    return vector_product(rows, own, onto, ranking, choices, plan, target, with_value)
 
 
 def _matrix(
@@ -177,7 +169,7 @@ def _matrix(
         tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, inputs)
         scale = None if by_row is None else jnp.asarray(by_row.values)
     stored_rows = round_up(w.shape[0], ROW_TILE)
-    rows = stored_rows if experts is None else experts.stacking.outputs
+    rows = w.shape[0] if experts is None else experts.stacking.outputs
     if scale is not None and len(w.scale) == 1 and w.scale[0].values.size == 1:
         return Matrix(tiles, jnp.reshape(w.scale[0].values, 1), rows, experts, row)  # spreading it would be a launch
     return Matrix(tiles, None if scale is None else pad_to(scale, (stored_rows,)), rows, experts, row)

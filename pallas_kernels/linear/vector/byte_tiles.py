@@ -37,7 +37,7 @@ class ByteTiles:
 
     # The columns that each of the row's numbers covers. Here a number is their scale.
     group = BLOCK
-    copies = BLOCKS
+    copies, bits = BLOCKS, 8
 
     @property
     def dtype(self) -> np.dtype:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Sequence
 
 from pallas_kernels.arrays.basics import ceil_div
@@ -17,31 +18,31 @@ MOST_STAGES = 2
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A block takes `tiles` tiles of 64 weight rows over `steps` steps of K, which its warpgroups divide."""
+    """A block takes some tiles of 64 weight rows over `steps` steps of K, which its warpgroups divide."""
 
-    tiles: int
     steps: int
     splits: int
     stages: int
 
     @classmethod
-    def choices(cls, tiles: Sequence[int], steps: int, multiprocessors: int) -> list["Plan"]:
-        """For matrices of so many tiles, of which no two share a block. The quickest comes first."""
+    def choices(cls, tiles: Sequence[int], bits: Sequence[int], steps: int, multiprocessors: int) -> list["Choice"]:
+        """For matrices of so many tiles and bits, of which no two share a block. The quickest comes first."""
+        # Ever larger shares, in which the blocks of each matrix read about as much.
+        loads = sorted({count * own for count in range(1, MOST_TILES + 1) for own in bits})
+        shares = [[min(max(load // own, 1), MOST_TILES) for own in bits] for load in loads]
 
-        def blocks(tiles_each: int, splits: int) -> int:
-            return splits * sum(ceil_div(count, tiles_each) for count in tiles)
+        def waves(tiles_each: Sequence[int], splits: int) -> int:
+            return ceil_div(splits * sum(map(ceil_div, tiles, tiles_each)), multiprocessors)
 
-        def split_in(splits: int, stages: int) -> "Plan":
+        def split_in(splits: int, stages: int) -> Choice:
             share = ceil_div(steps, splits)
-            splits = ceil_div(steps, share)
-            fewest = next(
-                (each for each in range(1, MOST_TILES) if blocks(each, splits) <= multiprocessors), MOST_TILES
-            )
-            return cls(fewest, share, splits, stages)
+            plan = cls(share, ceil_div(steps, share), stages)
+            return plan, next((each for each in shares if waves(each, plan.splits) == 1), shares[-1])
 
-        def cost(plan: "Plan") -> tuple[bool, float]:
-            waves = ceil_div(blocks(plan.tiles, plan.splits), multiprocessors)
-            return plan.stages == 1, waves * plan.tiles * plan.steps_each * (1 + plan.splits * SPLIT_COST)
+        def cost(choice: Choice) -> tuple[bool, float]:
+            plan, tiles_each = choice
+            longest = max(map(operator.mul, tiles_each, bits)) * plan.steps_each
+            return plan.stages == 1, waves(tiles_each, plan.splits) * longest * (1 + plan.splits * SPLIT_COST)
 
         counts = itertools.product(range(1, MOST_SPLITS + 1), range(MOST_STAGES, 0, -1))
         return sorted(itertools.starmap(split_in, counts), key=cost)
@@ -49,6 +50,10 @@ class Plan:
     @property
     def steps_each(self) -> int:
         return ceil_div(self.steps, WARPGROUPS)
+
+
+# With the tiles that a block of each matrix takes.
+Choice = tuple[Plan, Sequence[int]]
 
 
 def chunk_for(width: int) -> int:

@@ -29,10 +29,10 @@ from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.arrays.sums import Sum, Terms
 from pallas_kernels.gpu import mosaic, streaming
 from pallas_kernels.gpu.mosaic import Ref
-from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP
+from pallas_kernels.linear.sm80.word_layout import STEP
 from pallas_kernels.linear.vector import share
 from pallas_kernels.linear.vector.float_rows import FloatRows
-from pallas_kernels.linear.vector.plan import WARPGROUPS, Plan
+from pallas_kernels.linear.vector.plan import WARPGROUPS, Choice, Plan
 from pallas_kernels.linear.vector.ranked import find_expert
 from pallas_kernels.linear.vector.share import Matrix, Share
 from pallas_kernels.target import Target
@@ -48,17 +48,22 @@ def planned(row: Sum, groups: Sequence[Group], choices: int, target: Target) -> 
     nbytes = choices * (floats + sum(matrix.rows * row.width // 2 for matrix in matrices)) // room
     groups = [each.in_blocks_of(nbytes) if isinstance(each, FloatRows) else each for each in groups]
     if not matrices:
-        return groups, Plan(tiles=0, steps=0, splits=1, stages=0)
+        return groups, Plan(steps=0, splits=1, stages=0)
 
-    def fits(plan: Plan) -> bool:
+    def fits(choice: Choice) -> bool:
+        shared = (dataclasses.replace(each, tiles_each=count) for each, count in zip(matrices, choice[1], strict=True))
         return all(
-            mosaic.bytes_of(share.buffers(each.row or row, each.tiles, plan)) <= target.shared_bytes
-            for each in matrices
+            mosaic.bytes_of(share.buffers(each.row or row, each, choice[0])) <= target.shared_bytes for each in shared
         )
 
     room = room // choices - sum(each.blocks for each in groups if isinstance(each, FloatRows))
-    tiles = [matrix.rows // ROW_TILE for matrix in matrices]
-    return groups, next(filter(fits, Plan.choices(tiles, row.width // STEP, max(room, 1))))
+    tiles, bits = [each.tile_count for each in matrices], [each.tiles.bits for each in matrices]
+    plan, tiles_each = next(filter(fits, Plan.choices(tiles, bits, row.width // STEP, max(room, 1))))
+    counts = iter(tiles_each)
+    return [
+        each if isinstance(each, FloatRows) else [dataclasses.replace(own, tiles_each=next(counts)) for own in each]
+        for each in groups
+    ], plan
 
 
 @functools.partial(jax.jit, static_argnames=("choices", "plan", "target", "with_value"))
@@ -86,7 +91,7 @@ def vector_product(
         extra_types = [jax.ShapeDtypeStruct((choices,), dtype) for dtype in (jnp.int32, jnp.float32)]
 
     def blocks_of(each: Matrix | FloatRows) -> int:
-        return ceil_div(each.blocks, plan.splits) if isinstance(each, FloatRows) else each.blocks(plan)
+        return ceil_div(each.blocks, plan.splits) if isinstance(each, FloatRows) else each.blocks
 
     def vector_matmul(rows: Any, groups: Sequence[Group], onto_gmem: Ref, ranking: Any, *refs: Ref) -> None:
         extras, refs = refs[: len(extra_types)], refs[len(extra_types) :]
@@ -119,7 +124,7 @@ def vector_product(
                     own, expert = dataclasses.replace(matrix.row, terms=matrix.row.terms.at[:, 0]), choice
                 refs = onto_gmem, out.at[part, choice, pl.ds(first_row, matrix.rows)], next(barriers), meetings
                 body = functools.partial(Share(matrix, plan, row.width, block, part, expert).run, own, *refs)
-                run(block, blocks_of(matrix), body, share.buffers(own, matrix.tiles, plan))
+                run(block, blocks_of(matrix), body, share.buffers(own, matrix, plan))
                 block, first_row = block - blocks_of(matrix), first_row + matrix.rows
 
     def result(each: Group) -> jax.ShapeDtypeStruct:

@@ -49,20 +49,27 @@ class Matrix:
     rows: int = dataclasses.field(metadata={"static": True})
     experts: TileExperts | None = None
     row: Sum | None = None
+    tiles_each: int = dataclasses.field(default=1, metadata={"static": True})
 
-    def blocks(self, plan: Plan) -> int:
+    @property
+    def tile_count(self) -> int:
+        return ceil_div(self.rows, ROW_TILE)
+
+    @property
+    def blocks(self) -> int:
         """For each split."""
-        return ceil_div(self.rows // ROW_TILE, plan.tiles)
+        return ceil_div(self.tile_count, self.tiles_each)
 
 
-def buffers(row: Sum, tiles: Tiles, plan: Plan) -> list[Ref]:
+def buffers(row: Sum, matrix: Matrix, plan: Plan) -> list[Ref]:
+    tiles = matrix.tiles
     columns = WARPGROUPS * _spans(row, tiles, plan).size
     return [
         tiles.buffers(WARPGROUPS * plan.stages),
         plgpu.SMEM((columns,), jnp.dtype(f"int{8 * tiles.dtype.itemsize}")),
         plgpu.SMEM((columns // tiles.group,), jnp.float32),
         plgpu.SMEM(row_work.POOL_SHAPE, jnp.float32),
-        plgpu.SMEM((plan.tiles, WARPGROUPS, ROW_TILE), jnp.float32),
+        plgpu.SMEM((matrix.tiles_each, WARPGROUPS, ROW_TILE), jnp.float32),
     ]
 
 
@@ -83,8 +90,8 @@ class Share:
 
     def __init__(self, matrix: Matrix, plan: Plan, width: int, block: Any, part: Any, expert: Any) -> None:
         self.matrix, self.plan, self.part, self.all_steps = matrix, plan, part, width // STEP
-        self.first_tile, self.expert = block * plan.tiles, expert
-        self.end_tile = jnp.minimum(self.first_tile + plan.tiles, matrix.rows // ROW_TILE)
+        self.first_tile, self.expert = block * matrix.tiles_each, expert
+        self.end_tile = jnp.minimum(self.first_tile + matrix.tiles_each, matrix.tile_count)
         if matrix.experts is not None:
             self.end_tile = jnp.where(self.expert >= 0, self.end_tile, self.first_tile)
         self.first_step = part * plan.steps + lax.axis_index("group") * plan.steps_each
@@ -93,7 +100,7 @@ class Share:
 
     def stored(self, tile: Any) -> Any:
         """Where it lies in the matrix, or in the stack."""
-        tile, experts = jnp.minimum(tile, self.matrix.rows // ROW_TILE - 1), self.matrix.experts
+        tile, experts = jnp.minimum(tile, self.matrix.tile_count - 1), self.matrix.experts
         if experts is None:
             return tile
         return lax.div(experts.stacking.row(jnp.maximum(self.expert, 0), tile * ROW_TILE), ROW_TILE)
@@ -127,7 +134,7 @@ class Share:
         def look_ahead(cursor: Cursor) -> Any:
             return w.look_ahead(self.stored(cursor[0]), jnp.minimum(cursor[1], self.all_steps - 1))
 
-        to_finish = [turn * WARPGROUPS + group for turn in range(ceil_div(plan.tiles, WARPGROUPS))]
+        to_finish = [turn * WARPGROUPS + group for turn in range(ceil_div(self.matrix.tiles_each, WARPGROUPS))]
         loaded = row_work.load(row, spans, group)
         tile_ends = [self._ends(onto_gmem, first_tile + index) for index in to_finish]
         ahead = look_ahead((first_tile, self.first_step))
@@ -175,7 +182,24 @@ class Share:
                 y = y if scale is None else y * scale
                 if residual:
                     y += functools.reduce(operator.add, residual) * (self.part == 0).astype(jnp.float32)
-                mosaic.store(out_gmem.at[pl.ds((first_tile + index) * ROW_TILE, ROW_TILE)], y)
+                self._store(out_gmem, first_tile + index, y, sums.at[index, 0])
+
+    def _store(self, out_gmem: Ref, tile: Any, y: Float32[Array, " 64"], spare: Ref) -> None:
+        """Of a last tile, only the rows that are no padding. For XLA to cut them off would be a launch."""
+        whole, rest = divmod(self.matrix.rows, ROW_TILE)
+
+        def store_whole() -> None:
+            mosaic.store(out_gmem.at[pl.ds(tile * ROW_TILE, ROW_TILE)], y)
+
+        def store_rest() -> None:
+            mosaic.store(spare, y)
+            streaming.commit(has_tma=False)
+            for index in range(rest):
+                out_gmem[whole * ROW_TILE + index] = spare[index]
+
+        if whole and rest:
+            return lax.cond(tile < whole, store_whole, store_rest)
+        return store_whole() if whole else store_rest()
 
     def _ends(self, onto_gmem: Ref, tile: Any) -> tuple[Any, Any]:
         """A tile's scale and residual. They are loaded first, since nothing would hide that wait at the end."""

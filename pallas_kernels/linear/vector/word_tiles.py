@@ -60,6 +60,10 @@ class WordTiles:
         return min([LANE_COLUMNS, *(grid.block[1] for grid in self.w.grids)])
 
     @property
+    def bits(self) -> int:
+        return self.w.scheme.bits
+
+    @property
     def copies(self) -> int:
         return len(jax.tree.leaves(word_tile.buffers(self.w, 1, self.target.has_tma)))
 
