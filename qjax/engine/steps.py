@@ -23,7 +23,7 @@ from qjax.engine.shapes import Shape
 from qjax.model import Decoder
 from qjax.model.batch import Batch
 from qjax.model.state import State
-from qjax.sampling import sampler
+from qjax.sampling import sampler, stages
 from qjax.sampling.sampler import Adjustments, Choice, Draws, Needs
 from qjax.sampling.stages import GENERATED, Filters, Penalties
 from qjax.weights.banks import Banks, lend_banks
@@ -127,15 +127,21 @@ def choose(
 
 
 class _Progress(NamedTuple):
-    """What a run's steps hand on. The `features` are for a drafter that observes several steps at once."""
+    """What a run's steps hand on. The `features` are for a drafter that observes several steps at once.
+
+    Each step fills the `report` from its own place to the end, so that the next tokens to feed are always last.
+    """
 
     state: State
     history: Int32[Array, "S V"]
-    tokens: Int32[Array, " B"]
     report: Report
     features: Float32[Array, "B steps width"] | None
     made: Int32[Array, ""]
     stops: Bool[Array, ""]
+
+    @property
+    def tokens(self) -> Int32[Array, " B"]:
+        return self.report[-1, :, 0]
 
 
 def run(
@@ -145,13 +151,14 @@ def run(
     inputs, is_guided = inputs_of(words, step), step.shape.is_guided
     model, first, settings = model_of(step, weights, inputs), _batch(inputs, rows[0]), fields(inputs["settings"])
     offsets, lags = jnp.arange(step.shape.steps, dtype=jnp.int32), pairing.may_lag(model)
+    is_greedy = jax.lax.optimization_barrier(inputs["is_greedy"] > 0)  # or each step would compare again
 
     def at(token_ids: Int32[Array, "B T"], later: Int32[Array, "*T"]) -> Batch:
         positions = jnp.where(later < inputs["counts"][:, None], first.positions + later, -1)
         return first._replace(token_ids=token_ids, positions=positions)
 
     def advance(index: Int32[Array, ""], progress: _Progress) -> _Progress:
-        state, history, tokens, report, features, made, stops = progress
+        (state, history, report, features, made, stops), tokens = progress, progress.tokens
         later, allowed = made + index if is_guided else index, None
         if is_guided:
             message = jnp.concatenate([inputs["line"], report[index - 1].ravel()])
@@ -163,17 +170,24 @@ def run(
             logits, state = _step(model, at(tokens[:, None], later), inputs, state)
         if is_guided:
             allowed, stops = lines.ask(message, logits)
+        likeliest = stages.greedy(logits, inputs["num_tokens"])
 
-        def draws() -> tuple[Draws, Needs]:
-            own = draws_of(inputs["settings"], bias, history, later)
-            return own._replace(allowed=allowed), Needs(*(inputs["needs"] > 0))
+        def with_choice(report: Report, choice: Choice) -> Report:
+            # XLA would make an update by index a copy on a stream of its own, outside the graph.
+            is_set = (offsets[:, None] >= index) & (later < inputs["counts"])
+            return jnp.where(is_set[..., None], as_words(choice), report)
 
-        is_greedy, goes_on = not is_guided and inputs["is_greedy"] > 0, later < inputs["counts"]
-        choice = sampler.choose(logits, is_greedy, draws, inputs["num_tokens"], step.num_top, model.target)
-        history = history.at[settings["table"], choice.tokens].add(GENERATED * goes_on, mode="drop")
-        # XLA would make an update by index a copy on a stream of its own, outside the graph.
-        report = jnp.where(offsets[:, None, None] == index, as_words(choice), report)
-        return _Progress(state, history, jnp.where(goes_on, choice.tokens, tokens), report, features, made, stops)
+        def in_stages(history: Array, report: Report) -> tuple[Array, Report]:
+            draws = draws_of(inputs["settings"], bias, history, later)._replace(allowed=allowed)
+            plain, needs = sampler.unreported(likeliest, step.num_top), Needs(*(inputs["needs"] > 0))
+            choice = sampler.in_stages(logits, plain, draws, needs, inputs["num_tokens"], model.target)
+            counted = GENERATED * (later < inputs["counts"])
+            return history.at[settings["table"], choice.tokens].add(counted, mode="drop"), with_choice(report, choice)
+
+        # A greedy step's branch launches nothing.
+        chosen = history, with_choice(report, sampler.unreported(likeliest, step.num_top))
+        chosen = in_stages(*chosen) if is_guided else jax.lax.cond(is_greedy, lambda *own: own, in_stages, *chosen)
+        return _Progress(state, *chosen, features, made, stops)
 
     def stretch(before: _Progress) -> _Progress:
         after = jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(offsets)), advance, before)
@@ -183,10 +197,10 @@ def run(
             after = after._replace(state=pairing.catch_up(model, seen, after.features, settings["row"], after.state)[1])
         return after._replace(made=before.made + len(offsets))
 
-    nothing = jnp.zeros((step.shape.steps, step.shape.wanted, 2 + 2 * step.num_top), jnp.int32)
+    given = jnp.broadcast_to(first.token_ids, (step.shape.steps, step.shape.wanted, 2 + 2 * step.num_top))
     width = len(model.drafter.taps) * model.config.hidden_size if lags else 0
     features = jnp.zeros((step.shape.tokens, step.shape.steps, width), jnp.float32) if width else None
-    start = _Progress(state, rows[1], first.token_ids[:, 0], nothing, features, jnp.int32(0), jnp.bool(False))
+    start = _Progress(state, rows[1], given, features, jnp.int32(0), jnp.bool(False))
     # The host waits for the device at each of an open-ended loop's turns, so those have several steps.
     end = jax.lax.while_loop(lambda progress: ~progress.stops, stretch, start) if is_guided else stretch(start)
     return end.state, (rows[0].at[settings["row"]].set(end.tokens, mode="drop"), end.history), end.report

@@ -81,18 +81,26 @@ def choose(
     """
     likeliest = stages.greedy(logits, num_tokens)
 
-    def unreported(tokens: Int32[Array, " B"]) -> Choice:
-        rows, tops = len(logits), (len(logits), num_top)
-        return Choice(tokens, jnp.zeros(rows, jnp.float32), jnp.zeros(tops, jnp.int32), jnp.zeros(tops, jnp.float32))
+    def staged() -> Choice:
+        return in_stages(logits, unreported(likeliest, num_top), *settings(), num_tokens, target)
 
-    def in_stages() -> Choice:
-        draws, needs = settings()
-        tokens = _tokens(logits, draws, needs, num_tokens, target)
-        tokens = jnp.where(likeliest == NOT_FINITE, NOT_FINITE, tokens)  # only `greedy` notices that
-        choice = unreported(tokens if draws.forced is None else jnp.where(draws.forced < 0, tokens, draws.forced))
-        return _if(needs.reports, lambda: _reported(logits, choice, needs.ranks, target), lambda: choice)
+    return _if(is_greedy, lambda: unreported(likeliest, num_top), staged)
 
-    return _if(is_greedy, lambda: unreported(likeliest), in_stages)
+
+def unreported(tokens: Int32[Array, " B"], num_top: int) -> Choice:
+    rows, tops = len(tokens), (len(tokens), num_top)
+    return Choice(tokens, jnp.zeros(rows, jnp.float32), jnp.zeros(tops, jnp.int32), jnp.zeros(tops, jnp.float32))
+
+
+def in_stages(
+    logits: Float32[Array, "B V"], likeliest: Choice, draws: Draws, needs: Needs, num_tokens: ArrayLike, target: Target
+) -> Choice:
+    """`likeliest` is from `stages.greedy`, which alone notices logits that are not finite."""
+    tokens = jnp.where(likeliest.tokens == NOT_FINITE, NOT_FINITE, _tokens(logits, draws, needs, num_tokens, target))
+    choice = likeliest._replace(
+        tokens=tokens if draws.forced is None else jnp.where(draws.forced < 0, tokens, draws.forced)
+    )
+    return _if(needs.reports, lambda: _reported(logits, choice, needs.ranks, target), lambda: choice)
 
 
 def _tokens(

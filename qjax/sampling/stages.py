@@ -33,9 +33,15 @@ class Filters(NamedTuple):
 
 
 def greedy(logits: Float32[Array, "B V"], num_tokens: ArrayLike) -> Int32[Array, " B"]:
-    """The likeliest of the first `num_tokens` ids, or NOT_FINITE."""
-    is_finite = (jnp.isfinite(logits) | (jnp.arange(logits.shape[1]) >= num_tokens)).all(axis=-1)
-    return jnp.where(is_finite, jax.lax.argmax(known_tokens(logits, num_tokens), 1, jnp.int32), NOT_FINITE)
+    """The likeliest of the first `num_tokens` ids, or NOT_FINITE, which wins the same reduction and so costs no launch."""
+
+    def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (one[0] > other[0]) | ((one[0] == other[0]) & (one[1] < other[1]))
+        return jnp.where(wins, one[0], other[0]), jnp.where(wins, one[1], other[1])
+
+    is_finite, ids = jnp.isfinite(logits), jnp.arange(logits.shape[1], dtype=jnp.int32)
+    pairs = known_tokens(jnp.where(is_finite, logits, jnp.inf), num_tokens), jnp.where(is_finite, ids, NOT_FINITE)
+    return jax.lax.reduce(pairs, (jnp.float32(-jnp.inf), jnp.int32(logits.shape[1])), better, (1,))[1]
 
 
 def penalize(
