@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from pallas_kernels import ceil_div, pages_for
 from qjax.compiling import Recipe, Urgency, compiler, persistent_compiles
 from qjax.drafting import pairing
-from qjax.drafting.drafter import Drafter
+from qjax.drafting.drafter import Drafter, nbytes
 from qjax.engine import lines, packing, rounds, steps
 from qjax.engine.capacity import Capacity
 from qjax.engine.drafts import LONGEST_HISTORY, Drafting
@@ -25,6 +25,7 @@ from qjax.engine.shapes import Shape
 from qjax.model import Decoder
 from qjax.model.banks import Room
 from qjax.model.mesh import model_specs
+from qjax.model.mlps.experts import Mixture
 from qjax.sampling.options import USUAL_TOP_LOGPROBS
 from qjax.weights.banks import Banks, bank_types
 
@@ -34,6 +35,8 @@ Name = Shape | int | str | Room
 # A smaller model compiles so quickly that starting other processes, or compiling what nobody asked for, would not pay.
 _LARGE_MODEL_BYTES = 64 * 2**20
 _FOR_A_FIRST_ANSWER = 3
+# If a lone token reads less, a usual run may be over before a slow host has launched the next.
+_QUICK_STEP_BYTES = 4e9
 
 
 def describe(name: Name) -> str:
@@ -60,7 +63,8 @@ class Programs:
         narrow = tuple(sorted({pages for choice in choices for pages in choice.lone_pages}))
         runs = () if eager else capacity.sizes.runs
         guided = capacity.sizes.guided if runs and model.mesh is None and lines.reaches(model.target) else ()
-        sizes = dataclasses.replace(capacity.sizes, runs=runs, guided=guided, lone_pages=narrow)
+        longer = 2 * capacity.sizes.run_steps if _step_bytes(model) < _QUICK_STEP_BYTES else None
+        sizes = dataclasses.replace(capacity.sizes, runs=runs, guided=guided, lone_pages=narrow, lone_steps=longer)
         self.capacity = dataclasses.replace(capacity, sizes=sizes)
         self.width = pages_for(capacity.max_model_len)
         self._logit_rows = max(capacity.max_num_seqs, self.capacity.shapes.scoring.wanted)
@@ -113,7 +117,7 @@ class Programs:
 
     @property
     def is_large(self) -> bool:
-        return sum(each.size * each.dtype.itemsize for each in self.weights) >= _LARGE_MODEL_BYTES
+        return nbytes(self.weights) >= _LARGE_MODEL_BYTES
 
     @property
     def names(self) -> list[Name]:
@@ -211,6 +215,15 @@ class Programs:
             return recipe(rounds.run, (step,), (weights, state, rows, lanes, bias, inputs), donated=(1, 2, 3))
         function, middle = (steps.run, (rows, bias)) if name.steps > 1 else (steps.forward, (pending, rows[0]))
         return recipe(function, (step,), (weights, state, *middle, inputs), donated=(1, 2))
+
+
+def _step_bytes(model: Decoder) -> float:
+    """The weights that one token reads."""
+    mixtures = [block.mlp for block in model.layers if isinstance(block.mlp, Mixture)]
+    unread = sum(
+        nbytes((each.expand, each.contract)) * (1 - each.part.per_token / each.part.count) for each in mixtures
+    )
+    return nbytes((model.layers, model.lm_head)) - unread
 
 
 def _is_ready(reference: "weakref.ref[Programs]", shape: Shape, requests: Sequence[Request]) -> bool:

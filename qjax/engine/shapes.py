@@ -57,6 +57,7 @@ class Sizes:
     Attributes:
         batches: Of single steps of decoding. Larger ones double, as larger `chunks` do.
         runs: Batches that are launched `run_steps` at a time, since a launch takes the host as long as such a step.
+        lone_steps: In place of that for a batch of one.
         guided: The same for batches with constraints.
         streaming: The most tokens in a step while someone watches a completion that is in it.
         choices: The batches for which the sampler is compiled.
@@ -72,6 +73,7 @@ class Sizes:
     runs: tuple[int, ...] = ()
     guided: tuple[int, ...] = ()
     run_steps: int = 4
+    lone_steps: int | None = None
     lone_pages: tuple[int, ...] = ()
     row_cost: float = 0.3
 
@@ -108,7 +110,7 @@ class Shapes:
         self._streaming = sizes.streaming
         self.batches = [Shape(size, size) for size in up_to(doubled(sizes.batches, sequences), sequences)]
         runs, guided = (up_to(each, min(sequences, each[-1])) if each else [] for each in (sizes.runs, sizes.guided))
-        self.runs = [Shape(size, size, steps=sizes.run_steps) for size in runs]
+        self.runs = [Shape(size, size, steps=(size == 1 and sizes.lone_steps) or sizes.run_steps) for size in runs]
         self.guided = [Shape(size, size, steps=sizes.run_steps, is_guided=True) for size in guided]
         self.mixed = [Shape(size, min(size, sequences), True) for size in up_to(chunks, largest)]
         self.scoring = Shape(sizes.scoring, sizes.scoring, True)
