@@ -17,7 +17,6 @@ values are widened a piece at a time, or are fetched in place of its keys once t
 Over 32k fp8 keys, three blocks to a multiprocessor take 34 us a layer, and four take 40. At a batch of 256, a fourth
 stage, two splits, three blocks to a multiprocessor and another order of the grid all lose to three stages.
 Leaving splits idle where sequences are short loses too. Fewer splits gain 1 us there, but one long sequence needs all.
-Marking pages as the first to leave the L2 cache gains nothing at batches of 1, 8, 32 and 512.
 """
 
 import dataclasses
@@ -43,6 +42,7 @@ from pallas_kernels.attention.sm80.caching import cache_heads
 from pallas_kernels.attention.sm80.merge import FEW_SPLITS, merge_decoded, with_sink
 from pallas_kernels.attention.sm80.wide import for_pieces, is_wide, piece_width, pieces
 from pallas_kernels.gpu import mma, mosaic, streaming
+from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import WGMMA, Ref, along_columns
 from pallas_kernels.target import Target
 
@@ -53,6 +53,8 @@ MOST_WIDE_QUERIES = 32
 PAGES_OF_A_LONG_SPLIT = 8
 # A batch is bound by its bytes, so its last pages are fetched only as far as they are filled, in steps of this.
 LEAST_ROWS = 16
+# From here on pages are marked as the first to leave the L2 cache. Smaller batches gain nothing.
+LEAST_MARKED_BATCH = 64
 
 
 def decode_attention(
@@ -161,6 +163,7 @@ def attend_shares(
     cores, copies = mosaic if target.is_hopper else mma, 1 if latent or in_turn else 2
     least_rows = LEAST_ROWS if batch > 1 and target.has_tma and not is_wide(size) else PAGE_SIZE
     sharing = q.query_heads // groups if isinstance(q, Heads) else group
+    marks_pages = target.has_tma and writes and batch >= LEAST_MARKED_BATCH
     is_final = writes and splits == 1 and size == value_size and sharing * size % 128 == 0
 
     rows = lax.bitcast_convert_type(pages.rows, stored)
@@ -198,9 +201,10 @@ def attend_shares(
             page, barrier = page_at(index), streaming.barrier_of(ready, slot)
 
             def first_rows(rows: int) -> None:
-                streaming.copy(page.at[:rows, :size], k_smem.at[slot, :rows], barrier)
-                if copies == 2:
-                    streaming.copy(page.at[:rows, 2 * size - value_size :], v_smem.at[slot, :rows], barrier)
+                with read_once(marks_pages):
+                    streaming.copy(page.at[:rows, :size], k_smem.at[slot, :rows], barrier)
+                    if copies == 2:
+                        streaming.copy(page.at[:rows, 2 * size - value_size :], v_smem.at[slot, :rows], barrier)
 
             def at_most(rows: int) -> None:
                 """As one `lax.switch`, this took the wrong way on the card, though its PTX was right."""
