@@ -33,12 +33,13 @@ class Filters(NamedTuple):
 
 
 def greedy(logits: Float32[Array, "B V"], num_tokens: ArrayLike) -> Int32[Array, " B"]:
-    """The likeliest of the first `num_tokens` ids, or NOT_FINITE, which wins the same reduction and so costs no launch."""
+    """The likeliest of the first `num_tokens` ids, or NOT_FINITE. One reduction finds either, since each is a launch."""
 
     def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         wins = (one[0] > other[0]) | ((one[0] == other[0]) & (one[1] < other[1]))
         return jnp.where(wins, one[0], other[0]), jnp.where(wins, one[1], other[1])
 
+    logits = jax.lax.stop_gradient(logits)
     is_finite, ids = jnp.isfinite(logits), jnp.arange(logits.shape[1], dtype=jnp.int32)
     pairs = known_tokens(jnp.where(is_finite, logits, jnp.inf), num_tokens), jnp.where(is_finite, ids, NOT_FINITE)
     return jax.lax.reduce(pairs, (jnp.float32(-jnp.inf), jnp.int32(logits.shape[1])), better, (1,))[1]

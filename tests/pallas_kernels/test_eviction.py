@@ -1,5 +1,6 @@
 """The hint leans on how Mosaic writes its copies, and no result shows that it is missing. So this reads the PTX."""
 
+import functools
 import re
 
 import numpy as np
@@ -8,8 +9,19 @@ import pytest
 from pallas_kernels import Linear, Scheme, Sum, Target, prepare, project, quantize
 from tests.pallas_kernels.cards import build
 from tests.pallas_kernels.references import BF16
+from tests.pallas_kernels.test_decode_step import case, decode_step
 
 pytestmark = pytest.mark.ptxas(9.0)
+
+
+@pytest.fixture
+def ptx_of(capfd, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    return lambda *arguments: build(9.0, *arguments) and "".join(capfd.readouterr())
+
+
+def marks(ptx):
+    return {"L2::cache_hint" in copy for copy in re.findall(r"cp\.async\.bulk\S*mbarrier\S*", ptx)}
 
 
 @pytest.mark.parametrize(
@@ -17,10 +29,13 @@ pytestmark = pytest.mark.ptxas(9.0)
     [(1, {True}), (8, {True, False}), (128, {True, False}), (1024, {False})],
     ids=["only weights are copied", "activations are not marked", "nor in bands", "weights that are read again"],
 )
-def test_weights_that_are_read_once_leave_the_cache_first(capfd, monkeypatch, tokens, expected):
+def test_weights_that_are_read_once_leave_the_cache_first(ptx_of, tokens, expected):
     w = quantize(np.ones((192, 1280), np.float32), Scheme(4, strategy="group", group_size=32), search=False)
     x, w = np.ones((tokens, 1280), BF16), prepare(w, BF16, None, Target.H100)
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-    build(9.0, lambda x, w: project(Sum.of(x), [Linear(w)], Target.H100)[0].total(), x, w)
-    copies = re.findall(r"cp\.async\.bulk\S*mbarrier\S*", "".join(capfd.readouterr()))
-    assert {"L2::cache_hint" in copy for copy in copies} == expected
+    assert marks(ptx_of(lambda x, w: project(Sum.of(x), [Linear(w)], Target.H100)[0].total(), x, w)) == expected
+
+
+@pytest.mark.parametrize("batch", [32, 64])
+def test_so_do_a_large_batchs_pages(ptx_of, batch):
+    arguments, _ = case([1] * batch, 2, 1, 64, BF16, BF16, {}, {})
+    assert marks(ptx_of(functools.partial(decode_step, backend=Target.H100), *arguments)) == {batch == 64}

@@ -127,7 +127,7 @@ class ToyPrograms:
 
 
 def toy_engine(num_pages, max_num_seqs, chunks=(64, 128), runs=(), windows=(None,), states=None, most_pages=10):
-    sizes = Sizes(batches=(1, 4), chunks=chunks, streaming=128, scoring=64, choices=(), runs=runs)
+    sizes = Sizes(batches=(1, 4), chunks=chunks, streaming=128, scoring=64, choices=(), runs=runs, lone_steps=8)
     pages = tuple({None: num_pages, RECURRENT: states}.get(window, max(3, num_pages // 2)) for window in windows)
     layout = tuple(Pool(None, 1, recurrent=True) if window == RECURRENT else Pool(window, 1) for window in windows)
     return Engine(ToyPrograms(Capacity(layout, pages, min(num_pages, most_pages) * 64, max_num_seqs, sizes)), VOCAB)
@@ -223,7 +223,7 @@ class Serving(RuleBasedStateMachine):
                 if recurrent:
                     assert own.first == max(slot.confirmed - 1, 0) // 64 and 64 * len(own.pages) > slot.launched
                     continue
-                assert 64 * len(own.pages) < max(slot.launched + capacity.sizes.run_steps, len(slot.prefix)) + 64
+                assert 64 * len(own.pages) < max(slot.launched + capacity.sizes.lone_steps, len(slot.prefix)) + 64
                 assert own.first == (max(slot.confirmed - window + 1, 0) // 64 if window else 0)
 
     @invariant()

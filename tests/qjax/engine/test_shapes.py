@@ -7,6 +7,7 @@ import pytest
 from checkpoints_convert import random_checkpoint
 from pallas_kernels import Target
 from qjax.bench import SHAPES
+from qjax.bench.shapes import shape_of
 from qjax.engine.capacity import Capacity
 from qjax.engine.programs import Programs
 from qjax.engine.shapes import ACCELERATOR_SIZES, HOST_SIZES, Shapes
@@ -19,6 +20,16 @@ def test_sixteen_programs_serve_any_context_batch_and_options(context):
     checkpoint = random_checkpoint(dataclasses.replace(config, layers=config.layers[:1]), "w4a16")
     model = outline_model(checkpoint, ModelOptions(backend=Target.H100))
     assert len(Programs(model, Capacity(model.pools, (4096,), context, 256, ACCELERATOR_SIZES)).names) == 16
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "steps"), [("llama-3-8b", 2, 8), ("llama-3-70b", 5, 4), ("qwen3-30b-a3b", 16, 8)]
+)
+def test_a_lone_sequence_has_longer_runs_if_its_steps_read_little(shape, layers, steps):
+    """The mixture holds more than either of the others."""
+    model = outline_model(random_checkpoint(shape_of(shape, num_hidden_layers=layers), "w4a16"), ModelOptions())
+    shapes = Programs(model, Capacity(model.pools, (64,), 2048, 8, ACCELERATOR_SIZES)).capacity.shapes
+    assert [each.steps for each in (*shapes.runs, *shapes.guided)] == [steps, 4, 4, 4]
 
 
 @pytest.mark.parametrize("sizes", [HOST_SIZES, dataclasses.replace(ACCELERATOR_SIZES, lone_pages=(8, 32))])

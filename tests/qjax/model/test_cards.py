@@ -1,5 +1,7 @@
 """Steps of real sizes, compiled to a card's machine code. None may spill, or take too much shared memory."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,6 +78,15 @@ def test_ranking_experts_takes_two_launches_however_their_shares_are_used(card):
 
     compiled = build(card, weighed, np.zeros((32, 128), np.float32), np.zeros((8, 32, 2048), np.float32))[1]
     assert compiled.as_text().partition("\nENTRY")[2].count(" fusion(") == 3
+
+
+@pytest.mark.ptxas(9.0)
+def test_a_runs_conditional_copies_no_history(card):
+    model = outline(shape_of("tiny", num_hidden_layers=1), "bf16", target_of(card, "xla"))
+    programs = Programs(model, Capacity(model.pools, (8,), 64, 24, ACCELERATOR_SIZES))
+    recipe = programs._recipe(programs.capacity.shapes.runs[0])
+    text = build(card, recipe.function, *recipe._types(None), donate_argnums=recipe.donated)[1].as_text()
+    assert re.search(r"s32\[24,512\].* conditional\(", text) and not re.search(r"s32\[24,512\]\S* copy\(", text)
 
 
 @exhaustive

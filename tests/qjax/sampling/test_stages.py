@@ -70,6 +70,7 @@ def test_draws_follow_the_tempered_distribution(varying):
 def test_greedy_skips_unknown_ids_and_flags_logits_that_are_not_finite():
     logits = np.array([[0, 2, 1, 9], [0, np.nan, 1, 0], [np.inf, 0, 1, 0], [0, 1, -np.inf, 0]], np.float32)
     assert sampling.greedy(logits, 3).tolist() == [1, *[sampling.NOT_FINITE] * 3]
+    assert sampling.greedy(np.float32([[0, 2, 2, np.nan], [-0.0, 0, -1, np.inf]]), 3).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("size", "k"), [(7, 7), (50, 20), (5003, 20)])
