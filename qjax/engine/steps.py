@@ -184,10 +184,12 @@ def run(
             counted = GENERATED * (later < inputs["counts"])
             return history.at[settings["table"], choice.tokens].add(counted, mode="drop"), with_choice(report, choice)
 
-        # A greedy step's branch launches nothing.
-        chosen = history, with_choice(report, sampler.unreported(likeliest, step.num_top))
-        chosen = in_stages(*chosen) if is_guided else jax.lax.cond(is_greedy, lambda *own: own, in_stages, *chosen)
-        return _Progress(state, *chosen, features, made, stops)
+        report = with_choice(report, sampler.unreported(likeliest, step.num_top))
+        if is_guided:
+            history, report = in_stages(history, report)
+        else:  # A greedy step's branch launches nothing.
+            history, report = jax.lax.cond(is_greedy, lambda *own: own, in_stages, history, report)
+        return _Progress(state, history, report, features, made, stops)
 
     def stretch(before: _Progress) -> _Progress:
         after = jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(offsets)), advance, before)

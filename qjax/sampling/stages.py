@@ -33,7 +33,7 @@ class Filters(NamedTuple):
 
 
 def greedy(logits: Float32[Array, "B V"], num_tokens: ArrayLike) -> Int32[Array, " B"]:
-    """The likeliest of the first `num_tokens` ids, or NOT_FINITE. One reduction finds either, since each is a launch."""
+    """The likeliest of the first `num_tokens` ids, or NOT_FINITE. One reduction finds either, to spare launches."""
 
     def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
         wins = (one[0] > other[0]) | ((one[0] == other[0]) & (one[1] < other[1]))

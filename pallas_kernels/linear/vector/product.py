@@ -66,6 +66,11 @@ def planned(row: Sum, groups: Sequence[Group], choices: int, target: Target) -> 
     ], plan
 
 
+def _token(rows: Any, index: Any) -> Sum:
+    """The leaves of `rows` are references."""
+    return dataclasses.replace(rows, terms=rows.terms.at[:, index])
+
+
 @functools.partial(jax.jit, static_argnames=("choices", "plan", "target", "with_value"))
 def vector_product(
     rows: Sum,
@@ -98,7 +103,7 @@ def vector_product(
         outs, (found, meetings, *rings) = refs[: len(groups)], refs[len(groups) :]
         value, barriers = extras[0] if with_value else None, iter(rings)
         block, choice = lax.axis_index("rows"), lax.axis_index("choice") if choices > 1 else 0
-        row = dataclasses.replace(rows, terms=rows.terms.at[:, lax.div(choice, choices // count) if count > 1 else 0])
+        row = _token(rows, lax.div(choice, choices // count) if count > 1 else 0)
         part = lax.axis_index("split")
         if ranking is not None:
             meet = functools.partial(share.meet, meetings, share.MEETINGS)
@@ -119,12 +124,12 @@ def vector_product(
                 continue
             first_row = 0
             for matrix in each:
-                own, expert = row, matrix.experts and expert_of(matrix.experts)
+                own_row, expert = row, matrix.experts and expert_of(matrix.experts)
                 if matrix.row is not None:
-                    own, expert = dataclasses.replace(matrix.row, terms=matrix.row.terms.at[:, 0]), choice
+                    own_row, expert = _token(matrix.row, 0), choice
                 refs = onto_gmem, out.at[part, choice, pl.ds(first_row, matrix.rows)], next(barriers), meetings
-                body = functools.partial(Share(matrix, plan, row.width, block, part, expert).run, own, *refs)
-                run(block, blocks_of(matrix), body, share.buffers(own, matrix, plan))
+                body = functools.partial(Share(matrix, plan, row.width, block, part, expert).run, own_row, *refs)
+                run(block, blocks_of(matrix), body, share.buffers(own_row, matrix, plan))
                 block, first_row = block - blocks_of(matrix), first_row + matrix.rows
 
     def result(each: Group) -> jax.ShapeDtypeStruct:

@@ -32,7 +32,7 @@ Channels = Float32[Array, " run"]
 
 
 class Run(NamedTuple):
-    """Some of a block's channels: where they start in the projection, and in the block's query, key, value and gates."""
+    """Some channels: where they start in the projection, and in the block's query, key, value and gates."""
 
     start: Any
     place: Any
