@@ -26,10 +26,12 @@ SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
 INTERPRETED = dataclasses.replace(ONLY_KERNELS, platform="cpu")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+HYBRID = {"shared_expert_intermediate_size": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 CASES = {
     "biases": ("qwen2.5-7b", "q4_k_m", {}),
     "output norms": ("gemma-3-12b", "w4a16", {}),
     "experts": ("qwen3-30b-a3b", "q8_0", EXPERTS),
+    "delta and a shared expert": ("qwen3.6-35b-a3b", "q8_0", EXPERTS | HYBRID),
 }
 
 
