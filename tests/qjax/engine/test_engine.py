@@ -72,8 +72,11 @@ def test_settings_and_lengths_within_a_shape_compile_nothing(llm, expected, comp
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logprobs": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logprobs": 2, "seed": 0}]
+)
 def test_steady_decoding_stays_a_step_ahead(llm, options):
+    """Seeded, since a text that repeats itself would start drafts."""
     stream = llm.stream(PROMPT, max_tokens=20, ignore_eos=True, **options)
     assert len(list(itertools.islice(stream, 2))) == 2
     (slot,) = llm.engine.scheduler.running
