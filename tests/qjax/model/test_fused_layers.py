@@ -137,8 +137,8 @@ def test_each_tokens_own_adapter(choices, gap):
     assert gap(checkpoint, "vector_matmul", adapted) < 3e-3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("format", [pytest.param("fp8", marks=pytest.mark.exhaustive), "fp8_block"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", ["fp8", "fp8_block"])
 def test_a_prefill_hands_its_stream_from_layer_to_layer(format, gap):
     """Inputs that round the other way add up over layers, so the yardstick is how far XLA's own dtypes lie apart."""
     # Wide enough for groups of inputs, and for k and v to be whole blocks, which join q in one matrix.
