@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -125,11 +126,14 @@ def attend_texts(
 
 
 def attend(
-    heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target
+    heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target, upcoming: Sequence[Any] = ()
 ) -> tuple[Float[Array, "B T heads D"], KVPages]:
-    """Caches new tokens and attends from them. For a single token of each sequence, that is one kernel."""
+    """Caches new tokens and attends from them. For a single token of each sequence, that is one kernel.
 
-    def in_turn(heads: Heads, pages: KVPages, places: Places) -> tuple[Array, KVPages]:
+    That may prefetch the `upcoming` weights, which change no result.
+    """
+
+    def in_turn(heads: Heads, pages: KVPages, places: Places, _: Any = ()) -> tuple[Array, KVPages]:
         q, k, v = heads.value()
         pages = write_tokens(pages, k, v, places) if heads.kv_heads else pages
         return read_pages(q, pages, places, scoring, target, heads.sinks), pages
@@ -144,7 +148,7 @@ def attend(
     from pallas_kernels.attention.sm80.decode import decode_step
 
     at_once = functools.partial(decode_step, scoring=scoring.over(places.table.shape[1] * PAGE_SIZE), target=target)
-    return mapped_as(at_once, in_turn)(heads, pages, places)  # a kernel that writes in place cannot be mapped
+    return mapped_as(at_once, in_turn)(heads, pages, places, upcoming)  # one that writes in place cannot be mapped
 
 
 def read_pages(

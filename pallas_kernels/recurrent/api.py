@@ -1,6 +1,8 @@
 """The gated delta rule, and the choice of what runs it."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,16 +53,17 @@ def delta_rule(
     *,
     keeps: bool = True,
     out_dtype: DTypeLike = jnp.float32,
+    upcoming: Sequence[Any] = (),
 ) -> tuple[Float[Array, "B T heads V"], DeltaState]:
     """Continues sequences, and gives their gated outputs. Padding changes no slot, and position 0 reads none.
 
     A table lists slots in place of pages: entry n is where the state lies after a token of page n. Entries are mostly
     equal. Where the next one differs, a slot is left with the state at its page's end, for any sequence to go on from.
     A row of several tokens, outside a mixed step, writes only the slot of its last, and that only if it `keeps`
-    them. So tokens can be tried, and then those that stay given again.
+    them. So tokens can be tried, and then those that stay given again. A kernel may prefetch `upcoming` weights.
     """
     if places.strips is None:
-        return _rows(tokens, state, places.positions, places.table, target, out_dtype, keeps)
+        return _rows(tokens, state, places.positions, places.table, target, out_dtype, keeps, upcoming)
     assert keeps
     table, is_chunk = places.table, places.strips.repeat(STRIP) >= 0
     out, state = _chunks(tokens, state, jnp.where(is_chunk, places.positions, -1), table, places.strips, target)
@@ -87,6 +90,7 @@ def _rows(
     target: Target,
     out_dtype: DTypeLike,
     keeps: bool = True,
+    upcoming: Sequence[Any] = (),
 ) -> tuple[Float[Array, "B T heads V"], DeltaState]:
     """Row b continues sequence b."""
     sources, targets = _slots(table, jnp.arange(len(positions)), positions, len(state.tails))
@@ -98,7 +102,9 @@ def _rows(
     )
     is_few, has_kernels = positions.shape[1] <= MOST_IN_TURN, _has_kernels(tokens, state, target)
 
-    def one_by_one(tokens: DeltaTokens, positions: Array, state: DeltaState, route: Route) -> tuple[Array, DeltaState]:
+    def one_by_one(
+        tokens: DeltaTokens, positions: Array, state: DeltaState, route: Route, _: Any = ()
+    ) -> tuple[Array, DeltaState]:
         convolved, tails = tokens.convolved(state.tails[route.sources[:, 0]], positions)
         # Unless the old tails have all been read first, XLA copies every slot to write the new ones.
         convolved, tails, held = jax.lax.optimization_barrier((convolved, tails, state.tails))
@@ -112,7 +118,7 @@ def _rows(
     from pallas_kernels.recurrent.sm90 import in_turn
 
     at_once = functools.partial(in_turn.advance, out_dtype=jnp.dtype(out_dtype))
-    return mapped_as(at_once, one_by_one)(tokens, positions, state, route)
+    return mapped_as(at_once, one_by_one)(tokens, positions, state, route, upcoming)
 
 
 def _chunks(

@@ -71,8 +71,9 @@ def case(lengths, heads, kv_heads, size, dtype, cache_dtype, recipe, options):
     return (new, pages, table, np.array(lengths, np.int32)), verify
 
 
-def decode_step(heads, pages, table, lengths, *, backend, **options):
-    return attend(heads, pages, Places(lengths[:, None] - 1, table), Scoring.of(heads.size, **options), backend)
+def decode_step(heads, pages, table, lengths, *upcoming, backend, **options):
+    places = Places(lengths[:, None] - 1, table)
+    return attend(heads, pages, places, Scoring.of(heads.size, **options), backend, upcoming)
 
 
 def slow(*values):
@@ -133,6 +134,12 @@ def test_a_round_of_drafts(check, heads, kv_heads, size, cache_dtype, recipe, is
 
 def test_blocks_that_follow_one_another_take_three_stages(check):
     check(decode_step, *case([1, 0, 65, 100, 128], 2, 1, 128, BF16, E4M3, {}, {}), multiprocessors=1)
+
+
+@pytest.mark.hopper_only
+def test_prefetching_changes_nothing(check):
+    arguments, verify = case([100], 2, 1, 64, BF16, BF16, {}, {})
+    check(decode_step, (*arguments, np.ones((3, 1001), BF16), np.ones((70, 512), E4M3)), verify)
 
 
 @pytest.mark.slow

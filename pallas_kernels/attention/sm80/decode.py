@@ -9,6 +9,7 @@ fp8. When there are too few sequences to fill the card, their pages are split am
 
 Given `Heads` in place of queries, each block works out its own while its first pages travel. The block with a
 sequence's last page also attends to the new token, and writes it into that page in place.
+A lone token's blocks end by asking for the MLP's first weights, since memory idles from here to the output projection.
 
 A latent page is fetched once, as keys and as values. A wide head's block fills a multiprocessor, and has room for 32
 query heads, so more of them are shared among blocks that read the same pages. Where 99 KiB cannot hold a page, its
@@ -23,6 +24,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -44,6 +46,7 @@ from pallas_kernels.attention.sm80.wide import for_pieces, is_wide, piece_width,
 from pallas_kernels.gpu import mma, mosaic, streaming
 from pallas_kernels.gpu.eviction import read_once
 from pallas_kernels.gpu.mosaic import WGMMA, Ref, along_columns
+from pallas_kernels.gpu.prefetch import Prefetch
 from pallas_kernels.target import Target
 
 HIDDEN = -1e30  # a finite score, so that an empty share gives no NaN
@@ -79,7 +82,7 @@ def decode_attention(
 
 
 def decode_step(
-    heads: Heads, pages: KVPages, places: Places, scoring: Scoring, target: Target
+    heads: Heads, pages: KVPages, places: Places, upcoming: Sequence[Any], scoring: Scoring, target: Target
 ) -> tuple[Float[Array, "B T heads D"], KVPages]:
     """The kernel also works out a lone new token's heads, and caches them. For a few, `cache_heads` does that first."""
     last_read = heads.query_heads + -(heads.query_heads // heads.kv_heads) % 8  # each group is read in eights
@@ -89,7 +92,8 @@ def decode_step(
     if tokens > 1 or places.horizons is not None:
         q, pages = cache_heads(q, pages, places, _operand_dtype(heads.dtype, pages))
         q = lax.collapse(q, 0, 2)
-    means, log_weights, pages = attend_shares(q, pages, *places.one_by_one(), heads.sinks, scoring, target)
+    ahead = Prefetch.of(upcoming, batch * tokens) if target.is_hopper else None
+    means, log_weights, pages = attend_shares(q, pages, *places.one_by_one(), heads.sinks, scoring, target, ahead)
     if log_weights is not None:
         means = merge_decoded(means, log_weights, heads.query_heads, heads.size, heads.dtype)
     return means.reshape(batch, tokens, -1, heads.size), pages
@@ -141,6 +145,7 @@ def attend_shares(
     sinks: Sinks,
     scoring: Scoring,
     target: Target,
+    ahead: Prefetch | None = None,
 ) -> tuple[Float32[Array, "splits B groups G value_size"], Float32[Array, "splits B groups G"] | None, KVPages]:
     """For each share of the pages, its weighted mean of the values and log2 of its total weight. Then the pages.
 
@@ -172,7 +177,7 @@ def attend_shares(
     def paged_attention(
         q_gmem: Ref, rows_gmem: Ref, scales_gmem: Ref, table_gmem: Ref, lengths_gmem: Ref, *refs: Ref
     ) -> None:
-        sinks_gmem, mean_gmem, log_weight_gmem, *scratch = refs
+        sinks_gmem, ahead_gmem, mean_gmem, log_weight_gmem, *scratch = refs
         q_smem, k_smem, v_smem, wide_smem, p_smem, new_smem, result_smem, ready, q_ready = scratch
         rows_gmem = written_rows if writes else rows_gmem
         part, b, g = lax.axis_index("split"), lax.axis_index("sequence"), lax.axis_index("head")
@@ -309,6 +314,8 @@ def attend_shares(
 
         start = with_new_token if writes else with_queries
         out, peak, weights = streaming.stream(first, count, ready, stages, fetch, consume, start, copies)
+        if ahead is not None:  # any sooner, and the pages would wait behind it
+            ahead_gmem.start((b * splits + part) * groups + g, batch * splits * groups)
         if writes:
 
             @pl.when(adds_new)
@@ -354,7 +361,7 @@ def attend_shares(
         grid=(batch, splits, groups),
         grid_names=("sequence", "split", "head"),
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(q, None if writes else rows, pages.format.scales, page_table, lengths, sinks)
+    )(q, None if writes else rows, pages.format.scales, page_table, lengths, sinks, ahead)
     if written_rows is not None:
         pages = KVPages(lax.bitcast_convert_type(jax.freeze(written_rows), pages.rows.dtype), pages.format)
     return means, log_weights, pages

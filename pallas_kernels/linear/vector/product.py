@@ -4,7 +4,7 @@ Each block has a multiprocessor to itself, and takes a `Share` of one matrix, or
 experts, each of the token's choices has blocks of its own, which may find their expert themselves.
 
 A launch spends about 3 us on starting and draining, in which memory idles. Of an 8B's layer on an H100:
-- Prefetching the next launch's matrix into the L2 cache gains 1%, and a third or fourth stage loses.
+- Prefetching the next launch's matrix adds under 1% to what attention prefetches, and a third or fourth stage loses.
 - Copies with no descriptor gain nothing, and 1% if one thread arrives for all of a tile's. Both need another layout.
 - For 8 bits and for a 1B, neither a third stage nor another cost of splits in the plan gains anything.
 - One launch for the output projection and the MLP, whose blocks fill their next ring and then wait for each other on

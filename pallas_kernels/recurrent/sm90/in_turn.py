@@ -3,14 +3,14 @@
 A block is four warpgroups, and takes one value head. Each loads a quarter of the matrix's rows straight into registers.
 While those travel, they share out the head's query, key, value and gates, and leave them convolved in shared memory.
 Each then takes the tokens in turn and writes its rows back in place, and they pool their outputs for the norm. A row
-lies within eight threads. All of it is float32.
+lies within eight threads. All of it is float32. A lone token's blocks also ask for the MLP's first weights.
 
 The heads that share a key are a cluster. All of them read its tails, so the first writes those only once all have.
 """
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, along_columns, along_rows
+from pallas_kernels.gpu.prefetch import Prefetch
 from pallas_kernels.recurrent.tokens import NORM_EPS, DeltaState, DeltaTokens, Route
 
 WARPGROUPS, THREADS = 4, 128
@@ -98,7 +99,12 @@ def _unit(ref: Ref, rows: int) -> Float32[Array, "rows K"]:
 
 @functools.partial(jax.jit, static_argnames="out_dtype")
 def advance(
-    tokens: DeltaTokens, positions: Int32[Array, "B T"], state: DeltaState, route: Route, out_dtype: np.dtype
+    tokens: DeltaTokens,
+    positions: Int32[Array, "B T"],
+    state: DeltaState,
+    route: Route,
+    upcoming: Sequence[Any],
+    out_dtype: np.dtype,
 ) -> tuple[Float[Array, "B T heads V"], DeltaState]:
     (batch, width), (_, heads, value_size, key_size) = positions.shape, state.matrices.shape
     held, held_tails = jax.new_ref(state.matrices), jax.new_ref(state.tails)
@@ -107,7 +113,9 @@ def advance(
     def each_token(take: Callable[[Any, Any], Any], start: Any) -> Any:
         return take(0, start) if width == 1 else lax.fori_loop(0, width, take, start)
 
-    def delta_tokens(given: Any, positions_gmem: Ref, route_gmem: Route, out_gmem: Ref, *scratch: Ref) -> None:
+    def delta_tokens(
+        given: Any, positions_gmem: Ref, route_gmem: Route, ahead: Any, out_gmem: Ref, *scratch: Ref
+    ) -> None:
         mixed_smem, out_smem, numbers_smem, meetings, tails_read = scratch
         b, key_head, group = map(lax.axis_index, ("sequence", "key_head", "group"))
         sharer = lax.axis_index("sharer") if sharing > 1 else 0
@@ -146,6 +154,8 @@ def advance(
         tails = [[run.load(held_tails.at[slot, index]) for index in range(tap_count - 1)] for run in runs]
         matrix = _load(held.at[slot, h, own], MATRIX)
         tails = each_token(convolve, tails)
+        if ahead is not None:
+            ahead.start((b * heads + h) * WARPGROUPS + group, batch * heads * WARPGROUPS)
         mosaic.meet(meetings, 0)
         if sharing > 1:
             plgpu.barrier_arrive(tails_read)
@@ -179,5 +189,5 @@ def advance(
         thread_name="group",
         # Meetings order every access.
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
-    )(tokens, positions, route)
+    )(tokens, positions, route, Prefetch.of(upcoming, batch * width))
     return out, DeltaState(jax.freeze(held_tails), jax.freeze(held))

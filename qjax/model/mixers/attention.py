@@ -1,5 +1,6 @@
 """Self-attention, with or without a cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from pallas_kernels import (
     explain_attention,
 )
 from qjax.model.batch import Batch
+from qjax.model.linear import Weight
 from qjax.model.mixers.rotary import Rotary
 from qjax.model.projections import ColumnParallel, RowParallel
 from qjax.model.state import Borrowed, LayerState, Pages
@@ -67,13 +69,15 @@ class Attending(nnx.Module):
     def notes(self, dtype: np.dtype) -> tuple[str, ...]:
         return self.choice(dtype).notes
 
-    def attend(self, heads: Heads, batch: Batch, state: LayerState) -> tuple[Float[Array, "B T heads D"], LayerState]:
+    def attend(
+        self, heads: Heads, batch: Batch, state: LayerState, upcoming: Sequence[Weight]
+    ) -> tuple[Float[Array, "B T heads D"], LayerState]:
         """A layer that borrows is given its lender's state, and keeps none."""
         if batch.texts is not None:
             mixed = attend_texts(heads, self.kv_format, batch.texts, self.scoring, self.target, lender=state)
             return mixed, heads if self.lends else None
         pages = KVPages(state.reshape(-1, *state.shape[2:]), self.kv_format)
-        mixed, pages = attend(heads, pages, batch.places(self.pool), self.scoring, self.target)
+        mixed, pages = attend(heads, pages, batch.places(self.pool), self.scoring, self.target, upcoming)
         return mixed, pages.rows.reshape(state.shape) if isinstance(self.declared, Pages) else ()
 
 
@@ -90,7 +94,9 @@ class Attention(Attending):
         self.sinks = nnx.data(sinks)
         self.eps = eps
 
-    def mix(self, qkv: Sum, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
+    def mix(
+        self, qkv: Sum, batch: Batch, state: LayerState | None, upcoming: Sequence[Weight] = ()
+    ) -> tuple[Sum, LayerState | None]:
         """All that lies between the two projections."""
         part, terms, gates = self.part, qkv.without_residual().terms, None
         kv_heads = self.declared.heads if isinstance(self.declared, Pages) else 0
@@ -106,7 +112,7 @@ class Attention(Attending):
         rotation = None if self.rotary is None else self.rotary(batch.positions)
         norms = (self.norms[0], self.norms[-1]) if self.norms else None
         mixed, state = self.attend(
-            Heads(terms, queries, kv_heads, qkv.dtype, rotation, norms, self.sinks), batch, state
+            Heads(terms, queries, kv_heads, qkv.dtype, rotation, norms, self.sinks), batch, state, upcoming
         )
         if gates is not None:
             mixed = (mixed * jax.nn.sigmoid(gates)).astype(mixed.dtype)

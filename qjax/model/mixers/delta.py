@@ -1,5 +1,6 @@
 """A gated delta net, whose state does not grow with the sequence."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import DeltaState, DeltaTokens, Sum, Target, delta_rule, delta_rule_texts, explain_delta
 from qjax.model.batch import Batch
+from qjax.model.linear import Weight
 from qjax.model.projections import ColumnParallel, RowParallel, side_by_side
 from qjax.model.state import LayerState, Slots, Unsettled
 
@@ -67,7 +69,9 @@ class Delta(nnx.Module):
         both, stream = side_by_side(x, [(self.wide, None), (self.narrow, jnp.float32)])
         return Expanded(*both), stream
 
-    def mix(self, expanded: Expanded, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
+    def mix(
+        self, expanded: Expanded, batch: Batch, state: LayerState | None, upcoming: Sequence[Weight] = ()
+    ) -> tuple[Sum, LayerState | None]:
         """All that lies between the projections."""
         (wide, narrow), key_size = (each.without_residual() for each in expanded), self.declared.shapes[1][2]
         weights = self.taps, self.log_rate, self.step_bias, self.gain, self.eps
@@ -76,20 +80,22 @@ class Delta(nnx.Module):
             assert batch.texts is not None
             mixed = delta_rule_texts(tokens, batch.texts).astype(wide.dtype)
         elif isinstance(state, Unsettled):
-            mixed, slots = self._advance(tokens, state.slots, batch, keeps=False)
+            mixed, slots = self._advance(tokens, state.slots, batch, upcoming, keeps=False)
             state = Unsettled(slots, tokens)
         else:
-            mixed, state = self._advance(tokens, state, batch, keeps=True)
+            mixed, state = self._advance(tokens, state, batch, upcoming, keeps=True)
         return Sum.of(mixed.reshape(*wide.tokens, -1)), state
 
     def settle(self, state: Unsettled, kept: Batch) -> LayerState:
         """Adds those of its tokens that are not padding in `kept`."""
-        return self._advance(state.tokens, state.slots, kept, keeps=True)[1]
+        return self._advance(state.tokens, state.slots, kept, (), keeps=True)[1]
 
     def _advance(
-        self, tokens: DeltaTokens, state: LayerState, batch: Batch, *, keeps: bool
+        self, tokens: DeltaTokens, state: LayerState, batch: Batch, upcoming: Sequence[Weight], *, keeps: bool
     ) -> tuple[Array, LayerState]:
         slots = DeltaState(*(each.reshape(-1, *each.shape[2:]) for each in state))
         places = batch.places(self.pool)
-        mixed, slots = delta_rule(tokens, slots, places, self.target, keeps=keeps, out_dtype=tokens.dtype)
+        mixed, slots = delta_rule(
+            tokens, slots, places, self.target, keeps=keeps, out_dtype=tokens.dtype, upcoming=upcoming
+        )
         return mixed, tuple(new.reshape(old.shape) for new, old in zip(slots, state, strict=True))

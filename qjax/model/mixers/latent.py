@@ -10,6 +10,7 @@ from flax import nnx
 from pallas_kernels import Heads, Norm, Sum
 from qjax.model.batch import Batch
 from qjax.model.head_parallel import HeadParallel
+from qjax.model.linear import Weight
 from qjax.model.mixers.attention import Attending
 from qjax.model.projections import ColumnParallel
 from qjax.model.state import LayerState
@@ -41,7 +42,9 @@ class Latent(Attending):
         own = "XLA multiplies the latent's up-projection head by head. If it is packed, each step widens it first."
         return *super().notes(dtype), own
 
-    def mix(self, down: Sum, batch: Batch, state: LayerState | None) -> tuple[Sum, LayerState | None]:
+    def mix(
+        self, down: Sum, batch: Batch, state: LayerState | None, upcoming: Sequence[Weight] = ()
+    ) -> tuple[Sum, LayerState | None]:
         """All that lies between the first projections and the last."""
         part, dtype, rotated = self.part, down.dtype, self.part.head_size - self.part.latent
         q, latent, key = jnp.split(down.total(), [down.width - part.head_size, down.width - rotated], axis=-1)
@@ -57,7 +60,9 @@ class Latent(Attending):
         latents = jnp.concatenate([queries, self.kv_norm(latent)[:, :, None]], axis=2)
         assert self.rotary is not None
         heads = jnp.concatenate([turning, latents], axis=-1)[None]
-        mixed, state = self.attend(Heads(heads, still.shape[2], 1, dtype, self.rotary(batch.positions)), batch, state)
+        mixed, state = self.attend(
+            Heads(heads, still.shape[2], 1, dtype, self.rotary(batch.positions)), batch, state, upcoming
+        )
         mixed, weight = self.kv_up[1].widened(mixed) if part.split else (mixed, weight)
         values = self.kv_up[-1].by_heads(mixed, weight, slice(-part.value_size, None))
         return Sum.of(values.reshape(*down.tokens, -1).astype(dtype)), state

@@ -3,6 +3,7 @@
 from flax import nnx
 
 from pallas_kernels import Sum
+from qjax.model.linear import Weight
 from qjax.model.projections import ColumnParallel, RowParallel
 
 
@@ -17,6 +18,10 @@ class Dense(nnx.Module):
         """The stream that `x` was normed from, plus this MLP's change."""
         inner, x = self.expand(x)
         return self.contract(self.activated(inner), onto=x)
+
+    @property
+    def first_weights(self) -> list[Weight]:
+        return [part.weight for part in self.expand.parts]
 
     def activated(self, inner: Sum) -> Sum:
         return inner.activated(self.activation, gated=self.gated)

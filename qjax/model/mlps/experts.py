@@ -98,6 +98,11 @@ class Mixture(nnx.Module):
             y += share if self.shared_gate is None else jax.nn.sigmoid(shared[0].total()) * share
         return x.plus(self._summed(y).astype(x.dtype))
 
+    @property
+    def first_weights(self) -> list[Weight]:
+        """Those that are read whatever is chosen."""
+        return [part.weight for part in self.router.parts] + (self.shared.first_weights if self.shared else [])
+
     def _own_experts(
         self,
         x: Sum,

@@ -1,0 +1,71 @@
+"""Fetching the next launches' weights into the L2 cache, from a kernel that leaves memory idle.
+
+Only a first part is fetched. In the kernels' layouts that is all of some warpgroups' weights, so the others keep memory
+busy while those read from the cache. Were it the first tiles of each, memory would only idle later.
+
+Of an 8B's layer on an H100, 15 MB of gate and up gain 2.6% for a lone token. Batches of 8 and 32 lose 2 and 4%.
+Starting with the output projection gains 1.5% at most, and asking from the matmuls' ends too adds under 1%.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+from jaxtyping import Array
+
+from pallas_kernels.arrays.basics import ceil_div, round_up
+from pallas_kernels.gpu.mosaic import interpreting
+
+MOST_BYTES = 15e6  # of an H100's 50 MB
+_LINE = 128
+# From jax 0.12, inline code is taken to write whatever it is given.
+_ONLY_READ = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prefetch:
+    """The first so many bytes of each array. In a kernel those are references."""
+
+    arrays: list[Array]
+    sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, weights: Sequence[Any], tokens: int) -> "Prefetch | None":
+        """For matrices in the order of their use. The last for which there is room gets a part."""
+        arrays, sizes, room = [], [], MOST_BYTES * (tokens == 1)
+        for leaves in map(jax.tree.leaves, weights):
+            whole = [each.size * each.dtype.itemsize for each in leaves]
+            share, room = min(room / sum(whole), 1), max(room - sum(whole), 0)
+            for leaf, nbytes in zip(leaves, whole, strict=True):
+                if size := int(nbytes * share) // _LINE * _LINE:
+                    arrays.append(leaf)
+                    sizes.append(size)
+        return cls(arrays, tuple(sizes)) if arrays and not interpreting() else None
+
+    def start(self, taker: Any, takers: int) -> None:
+        """Each of so many warpgroups asks for its piece, and waits for nothing."""
+        for ref, size in zip(self.arrays, self.sizes, strict=True):
+            piece = max(round_up(ceil_div(size, takers), _LINE), 16 * _LINE)
+            _ask(ref, taker * piece, jax.numpy.minimum(size - taker * piece, piece))
+
+
+def _ask(ref: Any, first: Any, nbytes: Any) -> None:
+    """One thread does, if there are any bytes."""
+    scalar = plgpu.Layout.WG_SPLAT(())
+    code = """{.reg .pred p; .reg .b32 t; .reg .b64 a;
+        and.b32 t, $3, 127; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; cvt.u64.u32 a, $1; add.u64 a, a, $0;
+        @p cp.async.bulk.prefetch.L2.global [a], $2;}"""
+
+    @plgpu.inline_mgpu(arg_types=(_ONLY_READ, scalar, scalar))
+    def ask(_: Any, ref: Any, *numbers: Any) -> None:
+        base = llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
+        operands = [base, *(each.registers.flat[0] for each in numbers), mgpu.utils.thread_idx()]
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, code, "l,r,r,r", has_side_effects=True)
+
+    ask(ref, first, nbytes)
