@@ -235,7 +235,7 @@ def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=
         gate = functools.partial(Sum.activated, activation="silu", gated=True)
         beside = beside and (beside[0], Linear(prepare(beside[1], BF16, inputs, backend), inputs))
         y, other = route_experts(rows, ranking, weigh, [first], second, gate, backend, beside)
-        assert (other is not None) == (shared and backend.backend != "xla")
+        assert (other is not None) == (shared and backend.backend != "xla" and inner % 256 == 0)  # whole steps
         return y, other
 
     def verify(results):

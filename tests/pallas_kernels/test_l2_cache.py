@@ -1,8 +1,9 @@
-"""The hint leans on how Mosaic writes its copies, and no result shows that it is missing. So this reads the PTX."""
+"""No result shows that a hint to the L2 cache is missing, so this reads the PTX."""
 
 import functools
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -39,3 +40,20 @@ def test_weights_that_are_read_once_leave_the_cache_first(ptx_of, tokens, expect
 def test_so_do_a_large_batchs_pages(ptx_of, batch):
     arguments, _ = case([1] * batch, 2, 1, 64, BF16, BF16, {}, {})
     assert marks(ptx_of(functools.partial(decode_step, backend=Target.H100), *arguments)) == {batch == 64}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_only_a_lone_token_prefetches(ptx_of, batch):
+    arguments, _ = case([1] * batch, 2, 1, 64, BF16, BF16, {}, {})
+    ptx = ptx_of(functools.partial(decode_step, backend=Target.H100), *arguments, np.ones((64, 256), BF16))
+    assert ("cp.async.bulk.prefetch.L2" in ptx) == (batch == 1)
+
+
+def test_a_prefetch_stays_within_its_arrays_and_its_room():
+    from pallas_kernels.gpu.prefetch import MOST_BYTES, Prefetch
+
+    odd, codes, scales, late = (jax.ShapeDtypeStruct((size,), np.uint8) for size in (1000, 2**25, 2**21, 2**20))
+    ahead = Prefetch.of([odd, (codes, scales), late], tokens=1)
+    assert ahead.arrays == [odd, codes, scales] and ahead.sizes[0] == 896
+    assert ahead.sizes[1] / ahead.sizes[2] == pytest.approx(16, rel=1e-3)
+    assert MOST_BYTES - 3 * 128 < sum(ahead.sizes) <= MOST_BYTES
