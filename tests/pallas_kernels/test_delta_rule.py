@@ -1,6 +1,9 @@
 """The delta rule's forms, against its definition a token at a time in float64."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 from typing import NamedTuple
 
 import jax
@@ -237,6 +240,47 @@ def test_real_sizes(heads):
     execute("pallas", *mixed_steps(layer, assert_rounded))
     execute("pallas", *rows_of(layer, ROWS[0], 8, [[(0, 8), (0, 1)], [(8, 5), (1, 8)]], assert_close))
     execute("pallas", *rows_of(layer, [[0]], 2048, [[(0, 2000)], [(2000, 100)]], assert_rounded))
+
+
+KEEP_THE_CARD_BUSY = """
+import jax.numpy as jnp
+x = jnp.eye(4096)
+print((x @ x)[0, 0], flush=True)
+while True:
+    (x @ x).block_until_ready()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("batch", [1, 32])
+def test_blocks_that_wait_for_each_other_give_the_same_bits_beside_another_process(batch):
+    layer, slots = Layer(16, 48, 128, 128, BF16), jnp.arange(batch)[:, None]
+    tokens = [layer.tokens(layer.text(seed, batch)[:, None]) for seed in range(2)]
+
+    @jax.jit
+    def run(state, tokens):
+        def two_steps(index, carry):
+            state, digest = carry
+            for step, each in enumerate(tokens):
+                places = Places(jnp.full((batch, 1), 2 * index + step), slots)
+                out, state = delta_rule(each, state, places, Target.of("pallas"))
+                digest = 31 * digest + out.view(jnp.uint32)  # The state would soon forget a wrong step.
+            return state, digest
+
+        return jax.lax.fori_loop(0, 50_000, two_steps, (state, jnp.zeros((batch, 1, 48, 128), jnp.uint32)))
+
+    alone = jax.device_get(run(layer.used_slots(batch), tokens))
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with subprocess.Popen([sys.executable, "-c", KEEP_THE_CARD_BUSY], env=environment, stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            beside = jax.device_get(run(layer.used_slots(batch), tokens))
+            assert other.poll() is None
+        finally:
+            other.kill()
+    assert all(np.isfinite(each).all() for each in alone[0])
+    jax.tree.map(np.testing.assert_array_equal, beside, alone)
 
 
 @pytest.mark.slow
