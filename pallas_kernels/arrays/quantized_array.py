@@ -36,6 +36,10 @@ class Encoding:
             return cls(bias=2 ** (scheme.bits - 1))
         return cls(fp8=True) if scheme.bits == 8 else E2M1_CODES
 
+    @property
+    def is_integer(self) -> bool:
+        return self.table is None and not self.fp8
+
     def values(self, codes: Shaped[Array, "*shape"]) -> Float32[Array, "*shape"]:
         if self.table is not None:
             return jnp.asarray(self.table, jnp.float32).at[codes].get(mode="promise_in_bounds")

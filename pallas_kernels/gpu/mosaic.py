@@ -6,7 +6,7 @@ the wrong result.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import gpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import gpu, llvm
 from jaxtyping import Array, Float, Float32, Shaped
 
 from pallas_kernels.target import Target
@@ -133,8 +134,11 @@ class Turns(NamedTuple):
 
 
 def meet(barriers: Ref | None, which: int) -> None:
-    """Waits for the block's other warpgroups, and for what they have stored in shared memory."""
-    if barriers is None:  # before Hopper
+    """Waits for the block's other warpgroups, and for what they have stored in shared memory.
+
+    With no `barriers` it takes the block's own, which is quicker, but which the interpreter lacks.
+    """
+    if barriers is None:
         return plgpu.inline_mgpu()(_meet_all_threads)()
     plgpu.commit_smem()
     plgpu.barrier_arrive(barriers.at[which])
@@ -165,3 +169,27 @@ def store(ref: Ref, values: Shaped[Array, "..."]) -> None:
 def transposed(tile: Shaped[Array, "R C"]) -> Shaped[Array, "R C"]:
     """The same tile, laid out for a store through a transposed reference."""
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
+
+
+def rolled_loop(count: int, body: Callable[[Any, Any], Any], carry: Any) -> Any:
+    """A `fori_loop` that no compiler unrolls, so that what follows it stays behind it.
+
+    In straight code, ptxas moves arithmetic ahead of copies, which then start only once its loads have arrived.
+    """
+    if interpreting():
+        return lax.fori_loop(0, count, body, carry)
+
+    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), plgpu.Layout.WG_SPLAT(())))
+    def hidden_from_llvm(_: Any) -> Any:
+        value = llvm.inline_asm(ir.IntegerType.get_signless(32), [], f"mov.b32 $0, {count};", "=r")
+        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+    @plgpu.inline_mgpu()
+    def tell_ptxas(_: Any) -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], '.pragma "nounroll";', "", has_side_effects=True)
+
+    def turn(index: Any, carry: Any) -> Any:
+        tell_ptxas()
+        return body(index, carry)
+
+    return lax.fori_loop(0, hidden_from_llvm(), turn, carry)

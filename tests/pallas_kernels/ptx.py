@@ -12,6 +12,8 @@ import ml_dtypes
 import numpy as np
 
 FLOATS = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+with np.errstate(invalid="ignore"):  # Converted in one of XLA's callbacks, a subnormal would become 0.
+    HALVES = {kind: np.arange(2**16, dtype="u2").view(FLOATS[kind]).astype(np.float64) for kind in ("f16", "bf16")}
 LANES = np.arange(32)
 # An address's highest bits count the buffers, of which the first is shared memory.
 BUFFER = 40
@@ -32,6 +34,8 @@ def width(kind):
 
 
 def decode(bits, kind):
+    if kind in HALVES:
+        return HALVES[kind][bits.astype("u2")]
     if kind in FLOATS:
         return bits.astype(f"u{width(kind) // 8}").view(FLOATS[kind]).astype(np.float64)
     unused = 64 - width(kind)
@@ -198,6 +202,13 @@ class Warp:
         for row in (row for row in range(8) if table >> row & 1):
             bits |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         self.put(result[0], decode(bits, "b32"))
+
+    def dp4a(self, name, result, a, b, c):
+        assert name[1:] == ["u32", "u32"]
+        terms = (
+            decode(self.get(a[0]) >> U64(at), "u8") * decode(self.get(b[0]) >> U64(at), "u8") for at in (0, 8, 16, 24)
+        )
+        self.put(result[0], encode(sum(terms) + self.get(c[0]), "u32"))
 
     def bfe(self, name, result, value, start, length):
         self.put(result[0], decode(self.get(value[0]) >> self.get(start[0]), name[-1][0] + length[0]).view(U64))

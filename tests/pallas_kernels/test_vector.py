@@ -114,6 +114,20 @@ def test_inputs_are_rounded_to_every_fp8_value_and_at_every_tie(check):
     check(multiply, (Sum(x[None], np.dtype(BF16)), w, inputs, np.zeros((1, 256), np.float32)), verify)
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 2.0**-50), (BF16, 2.0**55), (np.float16, 2.0**-20)])
+def test_codes_that_go_in_as_subnormals_lose_nothing_of_tiny_or_huge_inputs(check, dtype, size, tokens):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(-8, 8, (64, 256), np.int8), (rng.normal(size=(tokens, 256)) * size).astype(dtype)
+    w = QuantizedArray.from_codes(codes, np.full((64, 8), 2.0**-10, "f4"), Scheme(4, "int", "group", 32))
+
+    def verify(y):
+        assert relative_error(y, x.astype("f8") @ codes.T / 1024) < 2e-4
+
+    check(multiply, (Sum.of(x), w, None, np.zeros((1, tokens, 64), np.float32)), verify)
+
+
 def test_a_block_takes_several_tiles(check):
     check_product(functools.partial(check, multiprocessors=2), "int4-channel", (9 * 64, 256), "sum")
 

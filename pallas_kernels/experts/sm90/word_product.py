@@ -90,12 +90,14 @@ def tiled_product(
                 plgpu.copy_gmem_to_smem(tokens, x_smem.at[slot], ready.at[slot])
 
         def multiply(tile: Any, first_output: Any, done: Any) -> None:
+            shrunk_by = word_tile.shrinkage(w, x.dtype)
+
             def accumulate(total: Ref) -> Float32[Array, "64 128"]:
                 def consume(step: Any, is_mine: Any = None) -> None:
                     slot = lax.rem(done + step, STAGES)
                     plgpu.barrier_wait(ready.at[slot])
                     own = word_tile.in_slot(w_gmem, w_smem, slot * MULTIPLIERS + role)
-                    values = word_tile.values(own, x.dtype, target)
+                    values = word_tile.values(own, x.dtype, target, shrunk_by)
                     values = values if is_mine is None else values * is_mine.astype(jnp.float32).astype(x.dtype)
                     plgpu.wgmma(total, values, x_smem.at[slot].T)
                     plgpu.wgmma_wait(0)
@@ -107,7 +109,7 @@ def tiled_product(
                     consume(step, role == step - shared)
                 return total[...]
 
-            total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, LARGEST_TILE), jnp.float32))
+            total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, LARGEST_TILE), jnp.float32)) * shrunk_by
             mine = first_output + role * ROW_TILE
             if s_gmem is not None:
                 scales = s_gmem.at[pl.ds(stored_row(tile, mine), ROW_TILE)]

@@ -1,8 +1,8 @@
 """Turning tiles of packed words into 16-bit floats, in registers.
 
-No conversion instruction is used. A code's bits are moved under a fixed exponent, where they already
-spell a float: in bfloat16, `0x4300 | code` is 128 + code. A register holds two 16-bit words, and PTX
-works on both at once. Each PTX step has a plain twin, which defines it and which the interpreter runs.
+No conversion instruction is used, since a code's bits already spell a float. Below 256 an integer is that many of the
+smallest subnormal, and a narrow float's fields only have to move. A register holds two 16-bit words, and PTX works on
+both at once. Each PTX step has a plain twin, which defines it and which the interpreter runs.
 """
 
 from collections.abc import Sequence
@@ -25,57 +25,53 @@ Words = Int16[Array, "R C"]
 Tile = Float[Array, "R C"]
 
 
-def widen(planes: Sequence[Words], bits: int, encoding: Encoding, centre: int, dtype: np.dtype) -> list[Tile]:
-    """One step's `value(code) - centre`, exactly, as equal tiles in the order of their positions."""
-    width = planes[-1].shape[1]
-    tiles = []
-    for start in range(0, planes[0].shape[1] * 16 // plane_fields(bits)[0][1], width):
-        # For each plane, the words that hold this tile and the bit at which its field starts.
-        fields = [
-            (words[:, start % words.shape[1] :][:, :width], start // words.shape[1] * size)
-            for words, (_, size) in zip(planes, plane_fields(bits), strict=True)
-        ]
-        if encoding == E2M1_CODES and not centre and not interpreting():  # where 0.5, a subnormal, would be flushed
-            tiles.append(_from_float(*fields[0], bits, 1, 1, dtype))
-        elif encoding.table is not None:
-            tiles.append(_look_up(*fields[0], np.asarray(encoding.table, dtype) - dtype.type(centre)))
-        elif encoding.fp8:
-            tiles.append(_from_float(*fields[0], bits, 3, 8 if encoding.fnuz else 7, dtype))
-        elif bits == 8:
-            tiles.append(_from_byte(*fields[0], encoding.bias + centre, dtype))
-        else:
-            tiles.append(_from_planes(fields, bits, encoding.bias + centre, dtype))
-    return tiles
+def widen(words: Words, bits: int, encoding: Encoding, dtype: np.dtype) -> Tile:
+    """One step's values, by position, of codes that are no integers."""
+
+    def field(at: int) -> Tile:
+        if encoding == E2M1_CODES and not interpreting():  # where 0.5, a subnormal, would be flushed
+            return _from_float(words, at, bits, 1, 1, dtype)
+        if encoding.table is not None:
+            return _look_up(words, at, np.asarray(encoding.table, dtype))
+        return _from_float(words, at, bits, 3, 8 if encoding.fnuz else 7, dtype)
+
+    return jnp.concatenate([field(at) for at in range(0, 16, bits)], axis=1)
 
 
-def cheapest_centre(bits: int, encoding: Encoding, dtype: np.dtype) -> int:
-    """The `centre` for which `widen` has least to subtract."""
-    if encoding.table is not None or encoding.fp8:
-        return 0
-    return (128 if bits == 8 else -_unit(dtype)[0]) - encoding.bias
+def bare_codes(planes: Sequence[Words], bits: int) -> tuple[Words, list[int]]:
+    """One step's codes, by position, each alone in a low byte. For equal parts of them, the bit at which they start.
+
+    Positions 128 apart lie in the two bytes of one word, so both are put together at once. The fields of a single
+    plane stay where they are in their byte, which spares most shifts.
+    """
+    fields, width = plane_fields(bits), planes[-1].shape[1]
+    low, high, lowest_bits = [], [], []
+    for start in range(0, planes[0].shape[1] * 8 // fields[0][1], width):
+        both: Any = 0
+        for words, (lowest, size) in zip(planes, fields, strict=True):
+            own, at = words[:, start % words.shape[1] :][:, :width], start // words.shape[1] * size
+            if len(fields) > 1:
+                own, at = _move_bits(own, lowest - at, 0x101 * (2**size - 1) << lowest, both), 0
+            both = own
+        upper = both >> 8 & 0xFF if interpreting() else _ptx("prmt.b32 $0, $1, 0, 0x4341;", both)
+        low.append(_move_bits(both, 0, (2**bits - 1) << at, 0))
+        high.append(upper if len(fields) > 1 or bits == 8 else _move_bits(upper, 0, (2**bits - 1) << at, 0))
+        lowest_bits.append(at)
+    return jnp.concatenate(low + high, axis=1), 2 * lowest_bits if any(lowest_bits) else [0]
 
 
-def _unit(dtype: np.dtype) -> tuple[int, int]:
-    """The float whose last mantissa bit is worth 1, and its bits."""
-    value = 2 ** jnp.finfo(dtype).nmant
-    return value, int(np.asarray(value, dtype).view(np.uint16))
-
-
-def _from_planes(fields: list[tuple[Words, int]], bits: int, zero: int, dtype: np.dtype) -> Tile:
-    unit, pattern = _unit(dtype)
-    code: Any = pattern
-    for (words, at), (lowest, size) in zip(fields, plane_fields(bits), strict=True):
-        code = _move_bits(words, lowest - at, (2**size - 1) << lowest, code)
-    shifted = lax.bitcast_convert_type(code, dtype)
-    return shifted - dtype.type(unit + zero) if unit + zero else shifted
-
-
-def _from_byte(words: Words, at: int, zero: int, dtype: np.dtype) -> Tile:
-    """bfloat16 has room for seven bits. The eighth picks what is subtracted: 128 + 128, or just 128."""
-    _, pattern = _unit(dtype)
-    low = lax.bitcast_convert_type(_move_bits(words, -at, 0x7F, pattern), dtype)
-    centred = low - lax.bitcast_convert_type(_move_bits(words, -at, 0x80, pattern | 0x80), dtype)
-    return centred if zero == 128 else centred + dtype.type(128 - zero)
+def multiply_add(words: Words, factor: Tile, addend: Tile) -> Tile:
+    """The float that each word spells, times `factor`, plus `addend`, rounded once. In bfloat16, only bare codes."""
+    dtype = factor.dtype
+    if not interpreting():
+        code = f"fma.rn.{'bf16' if dtype == jnp.bfloat16 else 'f16'}x2 $0, $1, $2, $3;"
+        return lax.bitcast_convert_type(_ptx(code, words, factor, addend), dtype)
+    if dtype == jnp.bfloat16:  # a CPU would flush it, and XLA would join the constants
+        spelled = words * lax.optimization_barrier(jnp.float32(2.0**-69))
+        product = lax.optimization_barrier(spelled * factor) * 2.0**-64
+    else:
+        product = lax.bitcast_convert_type(words, dtype).astype(jnp.float32) * factor
+    return (product + addend).astype(dtype)
 
 
 def _from_float(words: Words, at: int, bits: int, mantissa_bits: int, exponent_bias: int, dtype: np.dtype) -> Tile:

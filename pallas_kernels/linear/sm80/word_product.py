@@ -81,6 +81,7 @@ def block_product(
     """
     x_smem, w_smem, ready = scratch
     (stages, width, _), copies = x_smem.shape, 1 + sum(each is not None for each in w_smem)
+    shrunk_by = word_tile.shrinkage(w_gmem, x_gmem.dtype)
 
     def fetch(step: Any, slot: Any) -> None:
         (w_tile, w_step, x_step), barrier = locate(folding, tile, step), streaming.barrier_of(ready, slot)
@@ -90,7 +91,7 @@ def block_product(
 
     def operands(step: Any, slot: Any) -> tuple[Float[Array, "64 256"], Ref]:
         w = word_tile.in_slot(w_gmem, w_smem, slot, None if target.has_tma else locate(folding, tile, step)[:2])
-        return word_tile.values(w, x_gmem.dtype, target), x_smem.at[slot].T
+        return word_tile.values(w, x_gmem.dtype, target, shrunk_by), x_smem.at[slot].T
 
     def by_wgmma(total: Ref) -> Float32[Array, "64 tokens"]:
         def consume(step: Any, slot: Any, _: None) -> None:
@@ -104,8 +105,9 @@ def block_product(
         return mma.multiply_onto(total, *operands(step, slot))
 
     if target.is_hopper:
-        return pl.run_scoped(by_wgmma, plgpu.ACC((ROW_TILE, width), jnp.float32))
-    return streaming.stream(*steps, ready, stages, fetch, by_mma, lambda: mosaic.zeros((ROW_TILE, width)), copies)
+        return pl.run_scoped(by_wgmma, plgpu.ACC((ROW_TILE, width), jnp.float32)) * shrunk_by
+    total = streaming.stream(*steps, ready, stages, fetch, by_mma, lambda: mosaic.zeros((ROW_TILE, width)), copies)
+    return total * shrunk_by
 
 
 def store_factors(factors: Ref, squares: Ref) -> None:

@@ -1,11 +1,12 @@
 """One tile of weights in `WordLayout`, 64 rows by one step: fetching it, and working out its values."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
@@ -14,7 +15,7 @@ from pallas_kernels.arrays.grid import Grid, combine
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.gpu.mosaic import PER_ROW, WGMMA, Ref, along_rows, from_fp8, interpreting, swizzled
 from pallas_kernels.gpu.streaming import copy
-from pallas_kernels.linear.sm80.widen import widen
+from pallas_kernels.linear.sm80.widen import bare_codes, multiply_add, widen
 from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP
 from pallas_kernels.target import Target
 
@@ -57,36 +58,56 @@ def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, place: tuple[A
     return jax.tree.unflatten(jax.tree.structure(w_gmem), leaves)
 
 
-def values(w: Any, dtype: np.dtype, target: Target) -> Float[Array, "64 256"]:
-    """The weights `in_slot`. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
-    # Codes that start at 0 are centred, and their offset moved to match, so that rounding the scale costs least.
-    centre = 2 ** (w.scheme.bits - 1) - w.encoding.bias if w.offset and w.encoding.table is None else 0
-    planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
-    codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, dtype), axis=1)
+def shrinkage(w: QuantizedArray, dtype: np.dtype) -> float:
+    """What `values` may be divided by, so that a single instruction works each out.
 
+    That is `code * scale - bias * scale`, which rounds as `(code - bias) * scale` does if the bias is a power of two.
+    """
+    is_symmetric = w.encoding.is_integer and not w.offset and w.zero_point is None and w.encoding.bias.bit_count() < 2
+    return 2.0**32 if is_symmetric and dtype == jnp.bfloat16 else 1.0
+
+
+def values(w: Any, dtype: np.dtype, target: Target, shrunk_by: float = 1.0) -> Float[Array, "64 256"]:
+    """The weights `in_slot`. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
+    planes, is_integer = [plgpu.load(plane, layout=WGMMA) for plane in w.planes], w.encoding.is_integer
+    codes, lowest_bits = (
+        bare_codes(planes, w.scheme.bits) if is_integer else (widen(planes[0], w.scheme.bits, w.encoding, dtype), [0])
+    )
+    # Codes that start at 0 are centred, and their offset moved to match, so that rounding the scale costs least.
+    centre = 2 ** (w.scheme.bits - 1) - w.encoding.bias if w.offset and is_integer else 0
     # A run is the most positions over which every factor repeats with a period of 8.
     run = min((g.block[1] * LANES if _by_lane(g) else g.block[1] for g in w.grids), default=STEP)
-    runs = []
-    for start in range(0, STEP, run):
+    width = min(run, STEP // len(lowest_bits))
 
-        def factor(*grids: Grid, first_divides: bool = False, start: int = start) -> Float32[Array, "64 8"]:
-            return combine((load_factor(grid, start, target.converts_fp8) for grid in grids), first_divides)
+    @functools.cache
+    def factors(start: int) -> list[Any]:
+        def of(grids: Sequence[Grid], otherwise: float, first_divides: bool = False) -> Any:
+            loaded = [load_factor(grid, start, target.converts_fp8) for grid in grids]
+            return combine(loaded, first_divides) if loaded else otherwise
 
-        def spread(lanes: Float32[Array, "64 8"]) -> Float[Array, "64 run"]:
-            return jnp.concatenate([lanes.astype(dtype)] * (run // LANES), axis=1)
+        return [of(w.scale, 1, w.scale_divides), of(w.offset, 0), of([*filter(None, [w.zero_point])], 0)]
 
-        tile = codes[:, start : start + run]
-        if w.zero_point is not None:
-            zero = factor(w.zero_point)
-            # Mosaic would join the two conversions, into instructions that came with Hopper.
-            tile -= spread(zero if target.capability >= 9.0 else lax.optimization_barrier(zero))
-        if w.scale:
-            scale = factor(*w.scale, first_divides=w.scale_divides)
-            tile *= spread(scale)
-            if w.offset:
-                tile += spread(factor(*w.offset) + centre * scale)
-        runs.append(tile)
-    return jnp.concatenate(runs, axis=1)
+    def spread(lanes: Float32[Array, "64 8"] | float) -> Float[Array, "64 width"]:
+        if isinstance(lanes, int | float):
+            return plgpu.layout_cast(jnp.full((ROW_TILE, width), lanes, dtype), WGMMA)
+        return jnp.concatenate([lanes.astype(dtype)] * (width // LANES), axis=1)
+
+    def piece(start: int) -> Float[Array, "64 width"]:
+        tile, (scale, offset, zero) = codes[:, start : start + width], factors(start // run * run)
+        one, zero, unit = 2.0 ** lowest_bits[start * len(lowest_bits) // STEP], zero + w.encoding.bias + centre, 1
+        if shrunk_by > 1:
+            return multiply_add(tile, spread(scale * (2.0**133 / one / shrunk_by)), spread(scale * (-zero / shrunk_by)))
+        if is_integer and dtype == jnp.bfloat16:  # whose largest factor leaves 1/64 of a subnormal's count
+            tile, unit = multiply_add(tile, spread(2.0**127 / one), spread(zero * (-1 / 64))), 64
+        elif is_integer:  # 0x6400 is 1024, whose last bit is worth 1
+            tile = multiply_add(tile | 0x6400, spread(1 / one), spread(-zero - 1024 / one))
+        elif w.zero_point is not None:
+            tile -= spread(zero)
+        if w.scale or unit > 1:
+            tile *= spread(scale * unit)
+        return tile + spread(offset + centre * scale) if w.offset else tile
+
+    return jnp.concatenate([piece(start) for start in range(0, STEP, width)], axis=1)
 
 
 def _by_lane(grid: Grid) -> bool:

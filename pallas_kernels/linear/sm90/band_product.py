@@ -121,12 +121,14 @@ def band_product(
             pl.when(index + plan.stages < all_pieces)(lambda: plgpu.barrier_arrive(x_free.at[slot]))
 
         def run_job(job: Any) -> None:
+            shrunk_by = word_tile.shrinkage(w, x.dtype)
+
             def accumulate(total: Ref) -> Float32[Array, "64 tokens"]:
                 @pl.loop(0, count)
                 def _(step: Any) -> None:
                     index = job * count + step
                     plgpu.barrier_wait(w_ready.at[role])
-                    values = word_tile.values(word_tile.in_slot(w_gmem, w_smem, role), x.dtype, target)
+                    values = word_tile.values(word_tile.in_slot(w_gmem, w_smem, role), x.dtype, target, shrunk_by)
                     plgpu.commit_smem()  # orders the tile's loads before the copy that replaces it
                     pl.when(index + 1 < all_steps)(lambda: fetch_w(index + 1))
                     for piece in range(pieces):
@@ -134,7 +136,7 @@ def band_product(
 
                 return total[...]
 
-            total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32))
+            total = pl.run_scoped(accumulate, plgpu.ACC((ROW_TILE, plan.tokens), jnp.float32)) * shrunk_by
             total = total if squares is None else times_factors(total, factors.at[role])
             tile, tokens = locate(job)
 

@@ -163,7 +163,7 @@ def _matrix(
     inputs = None if inputs is None else row_work.for_kernel(inputs)
     if inputs is None or isinstance(w.layout, WordLayout):
         streamed, scale = without_row_scale(w)
-        tiles = WordTiles.of(streamed, inputs, dtype, target)
+        tiles = WordTiles(streamed, inputs, dtype, target)
     else:
         by_row = row_scale(w)
         tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, inputs)

@@ -1,26 +1,55 @@
 """Looking up 4-bit codes two at a time in shared memory, which takes half the arithmetic of doing so in registers."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
-from jaxtyping import Array, Float, Int16, Int32
+from jaxlib.mlir.dialects import arith, gpu, llvm, vector
+from jaxtyping import Array, Float, Int16
 
 from pallas_kernels.gpu.mosaic import WGMMA, Ref, address, interpreting
+from pallas_kernels.linear.vector import threads
+from pallas_kernels.linear.vector.plan import WARPGROUPS
 
 # Each thread of a warp has a copy in a bank of its own, so that no two wait for each other.
 COPIES = 32
 PAIR_TABLE_SIZE = 256 * COPIES
+# The first word's odd fields change places with the second's even ones. Each byte then has one field of both.
+_PAIR_UP = """{.reg .b32 a, b;
+    shr.u32 a, $1, 12; lop3.b32 a, a, $1, 0xf0f0, 0x28; shl.b32 b, a, 12; lop3.b32 $0, a, b, $1, 0x96;}"""
 
 
-def pair_table(table: tuple[float, ...], dtype: np.dtype) -> Int32[np.ndarray, " size"]:
-    """Entry `low + 16 high` holds the values of both codes."""
-    bits = np.asarray(table, dtype).view(np.uint16).astype(np.uint32)
-    return (bits | bits[:, None] << 16).view(np.int32).repeat(COPIES)
+def store_pairs(pairs: Ref, table: tuple[float, ...], dtype: np.dtype, group: Any) -> None:
+    """A warpgroup's part. Entry `low + 16 high` holds the values of both codes. Loading it loses 4%."""
+    bits, size = np.asarray(table, dtype).view(np.uint16).tolist(), PAIR_TABLE_SIZE // WARPGROUPS
+    if interpreting():
+        entry, values = (jnp.arange(size) + group * size) // COPIES, jnp.stack(list(map(jnp.int32, bits)))
+        pairs[pl.ds(group * size, size)] = values[entry & 15] | values[entry >> 4] << 16
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def store(_: Any, pairs: Any) -> None:
+        i32, thread = ir.IntegerType.get_signless(32), mgpu.utils.thread_idx()
+        four, number = ir.VectorType.get((4,), i32), functools.partial(mgpu.c, ty=i32)
+        code, held = arith.andi(thread, number(15)), number(0)  # a warp holds the table, one value to a thread
+        for index, own in enumerate(bits):
+            held = arith.select(arith.cmpi(arith.CmpIPredicate.eq, code, number(index)), number(own), held)
+
+        def value(place: ir.Value, shift: int) -> ir.Value:
+            holder = arith.andi(arith.shrui(place, number(shift)), number(15))
+            return gpu.shuffle(held, holder, number(threads.WARP_THREADS), gpu.ShuffleMode.IDX)[0]
+
+        for first in range(0, PAIR_TABLE_SIZE // 4, WARPGROUPS * threads.THREADS):
+            place = arith.addi(thread, number(first))  # of four copies
+            entry = arith.ori(value(place, 3), arith.shli(value(place, 7), number(16)))
+            llvm.store(vector.broadcast(four, entry), address(pairs, place, four))
+
+    store(pairs)
 
 
 def look_up_pairs(words: Int16[Array, "64 64"], pairs: Ref, dtype: np.dtype) -> Float[Array, "64 256"]:
@@ -38,19 +67,12 @@ def look_up_pairs(words: Int16[Array, "64 64"], pairs: Ref, dtype: np.dtype) -> 
         own_copy = arith.shli(arith.andi(mgpu.utils.thread_idx(), mgpu.c(COPIES - 1, i32)), mgpu.c(2, i32))
         fields = [np.empty_like(words.registers) for _ in range(4)]
         for index in np.ndindex(words.registers.shape):
-            for field, registers in enumerate(fields):
-                operands = [llvm.bitcast(i32, words.registers[index]), own_copy]
-                offset = llvm.inline_asm(i32, operands, _offset_code(field), "=r,r,r")
-                entry = llvm.load(i32, address(pairs, offset, i8))
-                registers[index] = llvm.bitcast(two, entry)
+            entries = llvm.inline_asm(i32, [llvm.bitcast(i32, words.registers[index])], _PAIR_UP, "=r,r")
+            for byte, registers in zip((0, 2, 1, 3), fields, strict=True):
+                # One instruction picks a byte, multiplies it and adds.
+                code = f"dp4a.u32.u32 $0, $1, {4 * COPIES << 8 * byte}, $2;"
+                offset = llvm.inline_asm(i32, [entries, own_copy], code, "=r,r,r")
+                registers[index] = llvm.bitcast(two, llvm.load(i32, address(pairs, offset, i8)))
         return [mgpu.FragmentedArray(_registers=each, _layout=words.layout, _is_signed=None) for each in fields]
 
     return jnp.concatenate(run(words, pairs), axis=1)
-
-
-def _offset_code(field: int) -> str:
-    """PTX for the entry of one field of a register's two words. Fields two apart share the first half of it."""
-    low, high = 4 * (field % 2), 12 + 4 * (field % 2)
-    both = f"shr.u32 a, $1, {low}; shr.u32 b, $1, {high}; lop3.b32 a, a, b, 0x0f0f, 0xe4;"
-    moved = "shr.u32 a, a, 1;" if field >= 2 else "shl.b32 a, a, 7;"
-    return f"{{.reg .b32 a, b; {both} {moved} lop3.b32 $0, a, 0x7f80, $2, 0xea;}}"

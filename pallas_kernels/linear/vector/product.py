@@ -106,7 +106,7 @@ def vector_product(
         row = _token(rows, lax.div(choice, choices // count) if count > 1 else 0)
         part = lax.axis_index("split")
         if ranking is not None:
-            meet = functools.partial(share.meet, meetings, share.MEETINGS)
+            meet = functools.partial(mosaic.meet, meetings, share.MEETINGS)
             ranked = ranking.among_held(find_expert(ranking, choice, found, meet, (block == 0) & (part == 0), *extras))
 
         def expert_of(experts: TileExperts) -> Any:
@@ -136,12 +136,13 @@ def vector_product(
         terms, size = (1, each.rows) if isinstance(each, FloatRows) else (plan.splits, sum(m.rows for m in each))
         return jax.ShapeDtypeStruct((terms, choices, size), jnp.float32)
 
+    meetings = streaming.barriers(target, WARPGROUPS, share.MEETINGS + (ranking is not None))
     return plgpu.kernel(
         vector_matmul,
         out_type=[*extra_types, *map(result, groups)],
         scratch_types=[
             None if ranking is None else plgpu.SMEM((1,), jnp.int32),
-            streaming.barriers(target, WARPGROUPS, share.MEETINGS + (ranking is not None)),
+            meetings if mosaic.interpreting() else None,
             *(streaming.barriers(target, each.tiles.copies, WARPGROUPS * plan.stages) for each in matrices),
         ],
         grid=(plan.splits, sum(map(blocks_of, parts)), choices),

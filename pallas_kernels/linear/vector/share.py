@@ -73,10 +73,6 @@ def buffers(row: Sum, matrix: Matrix, plan: Plan) -> list[Ref]:
     ]
 
 
-def meet(meetings: Ref, which: int) -> None:
-    mosaic.meet(meetings if mosaic.interpreting() else None, which)  # the block's own barrier is quicker
-
-
 def _reads_all(row: Sum, tiles: Tiles) -> bool:
     return row.norm is not None or tiles.needs_peak
 
@@ -138,18 +134,18 @@ class Share:
         loaded = row_work.load(row, spans, group)
         tile_ends = [self._ends(onto_gmem, first_tile + index) for index in to_finish]
         ahead = look_ahead((first_tile, self.first_step))
-        upcoming = lax.fori_loop(0, plan.stages, fill, (first_tile, self.first_step))
+        upcoming = mosaic.rolled_loop(plan.stages, fill, (first_tile, self.first_step))
 
         w.set_up(ring, group)
         x, peak, _ = row_work.work_out(
-            row, loaded, spans, group, pool, lambda: meet(meetings, 0), finds_peak=w.needs_peak
+            row, loaded, spans, group, pool, lambda: mosaic.meet(meetings, 0), finds_peak=w.needs_peak
         )
         encoded, own_numbers, number_places = w.encode(x, peak)
         mosaic.store(x_smem.at[pl.ds(group * spans.size, spans.size)], lax.bitcast_convert_type(encoded, x_smem.dtype))
         numbers_each = spans.size // w.group
         own = numbers.at[pl.ds(group * numbers_each, numbers_each)]
         threads.store_at(own, number_places, own_numbers, runs_agree=True)
-        meet(meetings, 1)
+        mosaic.meet(meetings, 1)
 
         def multiply_tile(tile: Any, state: Any) -> Any:
             def multiply_step(step: Any, carry: Any) -> Any:
@@ -172,7 +168,7 @@ class Share:
             return state
 
         lax.fori_loop(first_tile, self.end_tile, multiply_tile, (jnp.int32(0), upcoming, ahead))
-        meet(meetings, 2)
+        mosaic.meet(meetings, 2)
         for index, (scale, residual) in zip(to_finish, tile_ends, strict=True):
 
             @pl.when(first_tile + index < self.end_tile)

@@ -2,7 +2,7 @@
 
 The tensor cores' narrow side has 8 lanes, and one token needs only one. So each 32 columns of a step go to a lane of
 their own, and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as
-they come from their bits, too large by a constant. That, zero points and offsets are all multiples of the group's
+they lie in their bytes, as subnormal floats. Their bias, zero points and offsets are all multiples of the group's
 summed input.
 """
 
@@ -17,21 +17,19 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32
 
-from pallas_kernels.arrays.basics import AnyArray
 from pallas_kernels.arrays.grid import Grid, combine
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import WGMMA, Ref
 from pallas_kernels.linear.sm80 import word_tile
-from pallas_kernels.linear.sm80.widen import cheapest_centre, widen
+from pallas_kernels.linear.sm80.widen import bare_codes, widen
 from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
 from pallas_kernels.linear.vector import row_work, threads
-from pallas_kernels.linear.vector.lane_product import lane_products
-from pallas_kernels.linear.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, pair_table
-from pallas_kernels.linear.vector.plan import WARPGROUPS
+from pallas_kernels.linear.vector.lane_product import BFLOAT16_GAIN, lane_products
+from pallas_kernels.linear.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, store_pairs
 from pallas_kernels.target import Target
 
 
@@ -41,14 +39,9 @@ class WordTiles:
     """A weight without its row scale, and any rounding of its input. In a kernel, its leaves are references."""
 
     w: QuantizedArray
-    pairs: Int32[AnyArray, " size"] | None
     inputs: InputQuantizer | None
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     target: Target = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, w: QuantizedArray, inputs: InputQuantizer | None, dtype: np.dtype, target: Target) -> "WordTiles":
-        return cls(w, None if w.encoding.table is None else pair_table(w.encoding.table, dtype), inputs, dtype, target)
 
     @property
     def needs_peak(self) -> bool:
@@ -64,20 +57,23 @@ class WordTiles:
         return self.w.scheme.bits
 
     @property
+    def gain(self) -> float:
+        """What the row is multiplied by for the tensor cores."""
+        return BFLOAT16_GAIN if self.w.encoding.is_integer and self.dtype == jnp.bfloat16 else 1.0
+
+    @property
     def copies(self) -> int:
         return len(jax.tree.leaves(word_tile.buffers(self.w, 1, self.target.has_tma)))
 
     def buffers(self, slots: int) -> list[Ref]:
         return [
             word_tile.buffers(self.w, slots, self.target.has_tma),
-            None if self.pairs is None else plgpu.SMEM((PAIR_TABLE_SIZE,), jnp.int32),
+            None if self.w.encoding.table is None else plgpu.SMEM((PAIR_TABLE_SIZE,), jnp.int32),
         ]
 
     def set_up(self, buffers: list[Ref], group: Any) -> None:
-        pairs: Ref = self.pairs
-        if pairs is not None:
-            own = pl.ds(group * (PAIR_TABLE_SIZE // WARPGROUPS), PAIR_TABLE_SIZE // WARPGROUPS)
-            mosaic.store(buffers[1].at[own], threads.load(pairs.at[own]))
+        if self.w.encoding.table is not None:
+            store_pairs(buffers[1], self.w.encoding.table, self.dtype, group)
 
     def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
         word_tile.fetch(self.w, buffers[0], tile, step, slot, barrier)
@@ -95,7 +91,7 @@ class WordTiles:
             place = column >> 5
         else:  # a step's first half of each lane, and then its second
             place = ((column >> 8) << 4) + ((column & 16) >> 1) + ((column >> 5) & 7)
-        return x.astype(self.dtype), threads.group_totals(x, self.group, "sum"), place
+        return (x * self.gain).astype(self.dtype), threads.group_totals(x, self.group, "sum"), place
 
     def product(
         self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: Any, release: Callable[[], None]
@@ -106,13 +102,16 @@ class WordTiles:
         starts, kinds = range(0, STEP, run), (w.scale, w.offset, [*filter(None, [w.zero_point])])
         factors = [[[_by_lane(grid, start, self.target) for grid in grids] for grids in kinds] for start in starts]
         release()
-        centre = cheapest_centre(w.scheme.bits, w.encoding, self.dtype)
-        if self.pairs is None:
-            codes = jnp.concatenate(widen(planes, w.scheme.bits, w.encoding, centre, self.dtype), axis=1)
+        centre, units = 0, [1.0]
+        if w.encoding.is_integer:
+            codes, lowest_bits = bare_codes(planes, w.scheme.bits)
+            centre, units = -w.encoding.bias, [2.0**-bit / self.gain for bit in lowest_bits]
+        elif w.encoding.fp8:
+            codes = widen(planes[0], w.scheme.bits, w.encoding, self.dtype)
         else:
             codes = look_up_pairs(planes[0], buffers[1], self.dtype)
         assert isinstance(w.layout, WordLayout)
-        products, terms = lane_products(codes, x, len(starts), interleaved=w.layout.interleaved), []
+        products, terms = lane_products(codes, units, x, self.dtype, len(starts), interleaved=w.layout.interleaved), []
         for start, term, (scale, offset, zero_point) in zip(starts, products, factors, strict=True):
             sums = plgpu.load(numbers.at[pl.ds(start // self.group, LANES)], layout=mosaic.PER_COLUMN, optimized=False)
             sums = mosaic.along_columns(sums, ROW_TILE)
