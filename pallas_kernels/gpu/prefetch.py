@@ -1,10 +1,11 @@
 """Fetching the next launches' weights into the L2 cache, from a kernel that leaves memory idle.
 
-Only a first part is fetched. In the kernels' layouts that is all of some warpgroups' weights, so the others keep memory
-busy while those read from the cache. Were it the first tiles of each, memory would only idle later.
+A small matrix is fetched whole, since its launch mostly waits. Of the others only the largest gets a first part. In the
+kernels' layouts that is all of some warpgroups' weights, so the others keep memory busy while those read from the
+cache. Were it the first tiles of each, memory would only idle later.
 
-Of an 8B's layer on an H100, 15 MB of gate and up gain 2.6% for a lone token. Batches of 8 and 32 lose 2 and 4%.
-Starting with the output projection gains 1.5% at most, and asking from the matmuls' ends too adds under 1%.
+On an H100, twice as much gains nothing, and asking from the matmuls' ends too adds under 1%. Batches of 8 and 32 lose
+2 and 4%, and gain nothing if their norms or a mixture's ranking ask instead.
 """
 
 import dataclasses
@@ -19,9 +20,9 @@ from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array
 
 from pallas_kernels.arrays.basics import ceil_div, round_up
-from pallas_kernels.gpu.mosaic import interpreting
+from pallas_kernels.gpu.mosaic import bytes_of, interpreting
 
-MOST_BYTES = 15e6  # of an H100's 50 MB
+MOST_BYTES, SMALL_BYTES, LARGEST_SHARE = 11e6, 5e6, 1 / 4
 _LINE = 128
 # From jax 0.12, inline code is taken to write whatever it is given.
 _ONLY_READ = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
@@ -37,13 +38,15 @@ class Prefetch:
 
     @classmethod
     def of(cls, weights: Sequence[Any], tokens: int) -> "Prefetch | None":
-        """For matrices in the order of their use. The last for which there is room gets a part."""
+        """For matrices in the order of their use, as far as there is room."""
         arrays, sizes, room = [], [], MOST_BYTES * (tokens == 1)
-        for leaves in map(jax.tree.leaves, weights):
-            whole = [each.size * each.dtype.itemsize for each in leaves]
-            share, room = min(room / sum(whole), 1), max(room - sum(whole), 0)
-            for leaf, nbytes in zip(leaves, whole, strict=True):
-                if size := int(nbytes * share) // _LINE * _LINE:
+        largest = max(weights, key=bytes_of, default=None)
+        for matrix in weights:
+            whole = bytes_of(matrix)
+            share = min(room / whole, 1 if whole <= SMALL_BYTES else LARGEST_SHARE * (matrix is largest))
+            room = max(room - share * whole, 0)
+            for leaf in jax.tree.leaves(matrix):
+                if size := int(bytes_of(leaf) * share) // _LINE * _LINE:
                     arrays.append(leaf)
                     sizes.append(size)
         return cls(arrays, tuple(sizes)) if arrays and not interpreting() else None

@@ -63,7 +63,8 @@ class Block(nnx.Module):
                 expanded, x = self.mixer.expand(self._before(x, self.mixer_norm))
             else:
                 expanded, _ = self.mixer.expand(mixer_input)
-            mixed, state = self.mixer.mix(expanded, batch, state, self.mlp.first_weights)
+            upcoming = [self.mixer.contract.linear.weight, *self.mlp.first_weights]
+            mixed, state = self.mixer.mix(expanded, batch, state, upcoming)
             if wanted is not None:
                 x, mixed = x.take(wanted), mixed.take(wanted)
             x = self._after(self.mixer.contract(mixed, onto=x), self.mixer_norm)

@@ -52,8 +52,10 @@ def test_only_a_lone_token_prefetches(ptx_of, batch):
 def test_a_prefetch_stays_within_its_arrays_and_its_room():
     from pallas_kernels.gpu.prefetch import MOST_BYTES, Prefetch
 
-    odd, codes, scales, late = (jax.ShapeDtypeStruct((size,), np.uint8) for size in (1000, 2**25, 2**21, 2**20))
-    ahead = Prefetch.of([odd, (codes, scales), late], tokens=1)
-    assert ahead.arrays == [odd, codes, scales] and ahead.sizes[0] == 896
+    sizes = 1000, 2**23, 2**26, 2**22, 2**20
+    odd, middling, codes, scales, late = (jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes)
+    ahead = Prefetch.of([odd, middling, (codes, scales), late], tokens=1)
+    assert [each.size for each in ahead.arrays] == [1000, 2**26, 2**22] and ahead.sizes[0] == 896
     assert ahead.sizes[1] / ahead.sizes[2] == pytest.approx(16, rel=1e-3)
     assert MOST_BYTES - 3 * 128 < sum(ahead.sizes) <= MOST_BYTES
+    assert Prefetch.of([scales, middling], tokens=1).sizes == (2**22, 2**21)

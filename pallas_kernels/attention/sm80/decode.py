@@ -9,7 +9,7 @@ fp8. When there are too few sequences to fill the card, their pages are split am
 
 Given `Heads` in place of queries, each block works out its own while its first pages travel. The block with a
 sequence's last page also attends to the new token, and writes it into that page in place.
-A lone token's blocks end by asking for the MLP's first weights, since memory idles from here to the output projection.
+A lone token's blocks end by asking for the next weights, since memory idles from here to the output projection.
 
 A latent page is fetched once, as keys and as values. A wide head's block fills a multiprocessor, and has room for 32
 query heads, so more of them are shared among blocks that read the same pages. Where 99 KiB cannot hold a page, its

@@ -25,17 +25,18 @@ Words = Int16[Array, "R C"]
 Tile = Float[Array, "R C"]
 
 
-def widen(words: Words, bits: int, encoding: Encoding, dtype: np.dtype) -> Tile:
-    """One step's values, by position, of codes that are no integers."""
-
-    def field(at: int) -> Tile:
-        if encoding == E2M1_CODES and not interpreting():  # where 0.5, a subnormal, would be flushed
-            return _from_float(words, at, bits, 1, 1, dtype)
-        if encoding.table is not None:
-            return _look_up(words, at, np.asarray(encoding.table, dtype))
-        return _from_float(words, at, bits, 3, 8 if encoding.fnuz else 7, dtype)
-
-    return jnp.concatenate([field(at) for at in range(0, 16, bits)], axis=1)
+def widen(words: Words, bits: int, encoding: Encoding, dtype: np.dtype) -> tuple[Tile, float]:
+    """One step's codes that are no integers, by position; and the power of two that makes them their values."""
+    starts, info = range(0, 16, bits), jnp.finfo(dtype)
+    if encoding.table is not None and (encoding != E2M1_CODES or interpreting()):  # a CPU flushes 0.5, a subnormal
+        return jnp.concatenate([_look_up(words, at, np.asarray(encoding.table, dtype)) for at in starts], axis=1), 1.0
+    # With its fields in a wider float's places, a number is only too small by the exponent biases' difference.
+    mantissa_bits, exponent_bias = (3, 8 if encoding.fnuz else 7) if encoding.fp8 else (1, 1)
+    gap, tiles = info.nmant - mantissa_bits, []
+    for at in starts:
+        sign = _move_bits(words, 16 - bits - at, 0x8000, 0)
+        tiles.append(_move_bits(words, gap - at, (2 ** (bits - 1) - 1) << gap, sign))
+    return lax.bitcast_convert_type(jnp.concatenate(tiles, axis=1), dtype), 2.0 ** (info.maxexp - 1 - exponent_bias)
 
 
 def bare_codes(planes: Sequence[Words], bits: int) -> tuple[Words, list[int]]:
@@ -72,14 +73,6 @@ def multiply_add(words: Words, factor: Tile, addend: Tile) -> Tile:
     else:
         product = lax.bitcast_convert_type(words, dtype).astype(jnp.float32) * factor
     return (product + addend).astype(dtype)
-
-
-def _from_float(words: Words, at: int, bits: int, mantissa_bits: int, exponent_bias: int, dtype: np.dtype) -> Tile:
-    """With its fields in a wider float's places, a number is only too small by the exponent biases' difference."""
-    info = jnp.finfo(dtype)
-    gap, sign = info.nmant - mantissa_bits, _move_bits(words, 16 - bits - at, 0x8000, 0)
-    number = _move_bits(words, gap - at, (2 ** (bits - 1) - 1) << gap, sign)
-    return lax.bitcast_convert_type(number, dtype) * dtype.type(2.0 ** (info.maxexp - 1 - exponent_bias))
 
 
 def _move_bits(words: Words, left: int, mask: int, onto: Words | int) -> Words:

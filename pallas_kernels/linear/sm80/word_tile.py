@@ -59,25 +59,27 @@ def in_slot(w_gmem: QuantizedArray, w_smem: list[Ref], slot: Any, place: tuple[A
 
 
 def shrinkage(w: QuantizedArray, dtype: np.dtype) -> float:
-    """What `values` may be divided by, so that a single instruction works each out.
+    """What `values` may be divided by, so that a single instruction works each out of its bits.
 
-    That is `code * scale - bias * scale`, which rounds as `(code - bias) * scale` does if the bias is a power of two.
+    For integers that is `code * scale - bias * scale`, which rounds only once if the bias is a power of two.
     """
-    is_symmetric = w.encoding.is_integer and not w.offset and w.zero_point is None and w.encoding.bias.bit_count() < 2
+    is_symmetric = not w.offset and w.zero_point is None and w.encoding.bias.bit_count() < 2
     return 2.0**32 if is_symmetric and dtype == jnp.bfloat16 else 1.0
 
 
 def values(w: Any, dtype: np.dtype, target: Target, shrunk_by: float = 1.0) -> Float[Array, "64 256"]:
     """The weights `in_slot`. Nested factors are multiplied in float32, and the result is rounded to `dtype` once."""
     planes, is_integer = [plgpu.load(plane, layout=WGMMA) for plane in w.planes], w.encoding.is_integer
-    codes, lowest_bits = (
-        bare_codes(planes, w.scheme.bits) if is_integer else (widen(planes[0], w.scheme.bits, w.encoding, dtype), [0])
-    )
+    if is_integer:
+        codes, lowest_bits = bare_codes(planes, w.scheme.bits)
+        units = [2.0**-bit for bit in lowest_bits]
+    else:
+        codes, *units = widen(planes[0], w.scheme.bits, w.encoding, dtype)
     # Codes that start at 0 are centred, and their offset moved to match, so that rounding the scale costs least.
     centre = 2 ** (w.scheme.bits - 1) - w.encoding.bias if w.offset and is_integer else 0
     # A run is the most positions over which every factor repeats with a period of 8.
     run = min((g.block[1] * LANES if _by_lane(g) else g.block[1] for g in w.grids), default=STEP)
-    width = min(run, STEP // len(lowest_bits))
+    width = min(run, STEP // len(units))
 
     @functools.cache
     def factors(start: int) -> list[Any]:
@@ -94,18 +96,20 @@ def values(w: Any, dtype: np.dtype, target: Target, shrunk_by: float = 1.0) -> F
 
     def piece(start: int) -> Float[Array, "64 width"]:
         tile, (scale, offset, zero) = codes[:, start : start + width], factors(start // run * run)
-        one, zero, unit = 2.0 ** lowest_bits[start * len(lowest_bits) // STEP], zero + w.encoding.bias + centre, 1
+        unit, zero = units[start * len(units) // STEP], zero + w.encoding.bias + centre
+        if shrunk_by > 1 and is_integer:  # bfloat16's smallest number is 2**-133
+            factor = scale * (unit * 2.0**133 / shrunk_by)
+            return multiply_add(tile, spread(factor), spread(scale * (-zero / shrunk_by)))
         if shrunk_by > 1:
-            return multiply_add(tile, spread(scale * (2.0**133 / one / shrunk_by)), spread(scale * (-zero / shrunk_by)))
-        if is_integer and dtype == jnp.bfloat16:  # whose largest factor leaves 1/64 of a subnormal's count
-            tile, unit = multiply_add(tile, spread(2.0**127 / one), spread(zero * (-1 / 64))), 64
+            return tile * spread(scale * (unit / shrunk_by))
+        offset += centre * scale
+        if is_integer and dtype == jnp.bfloat16:  # and its largest power of two leaves 64 for the scale to make up
+            tile, scale = multiply_add(tile, spread(unit * 2.0**127), spread(zero * (-1 / 64))), scale * 64
         elif is_integer:  # 0x6400 is 1024, whose last bit is worth 1
-            tile = multiply_add(tile | 0x6400, spread(1 / one), spread(-zero - 1024 / one))
-        elif w.zero_point is not None:
-            tile -= spread(zero)
-        if w.scale or unit > 1:
-            tile *= spread(scale * unit)
-        return tile + spread(offset + centre * scale) if w.offset else tile
+            tile = multiply_add(tile | 0x6400, spread(unit), spread(-zero - 1024 * unit))
+        else:
+            tile = tile * spread(unit) if w.zero_point is None else tile * spread(unit) - spread(zero)
+        return tile * spread(scale) + spread(offset) if w.offset else tile * spread(scale)
 
     return jnp.concatenate([piece(start) for start in range(0, STEP, width)], axis=1)
 

@@ -10,7 +10,7 @@ from pallas_kernels.linear.sm80.word_layout import STEP
 
 WARPGROUPS = 4
 # Whoever reads the result reads every split of it, and blocks that read the same step together are quicker.
-MOST_SPLITS, SPLIT_COST = 4, 0.15
+MOST_SPLITS, SPLIT_COST = 4, 0.2
 # Each tile of a block keeps its sums in shared memory until the end.
 MOST_TILES = 32
 MOST_STAGES = 2

@@ -116,15 +116,17 @@ class Share:
         spans, first_tile = _spans(row, w, plan), self.first_tile
         spans = spans if _reads_all(row, w) else spans._replace(first=self.part * plan.steps * STEP)
 
-        def fetch(index: Any, cursor: Cursor) -> None:
+        def fetch(index: Any, cursor: Cursor, *, refills: bool) -> None:
             @pl.when(self.exists(cursor))
             def _() -> None:
+                if refills:
+                    streaming.commit(ready is not None)  # orders the slot's loads before this copy
                 slot = group * plan.stages + index
                 with read_once(ready is not None):
                     w.fetch(ring, self.stored(cursor[0]), cursor[1], slot, streaming.barrier_of(ready, slot))
 
         def fill(index: Any, cursor: Cursor) -> Cursor:
-            fetch(index, cursor)
+            fetch(index, cursor, refills=False)
             return self.after(cursor)
 
         def look_ahead(cursor: Cursor) -> Any:
@@ -153,11 +155,7 @@ class Share:
                 index, place, following = lax.rem(turn, plan.stages), spans.place(step * STEP), self.after((tile, step))
                 slot, next_ahead = group * plan.stages + index, look_ahead(following)
                 streaming.wait_in_ring(ready, slot, (plan.stages - 1) * w.copies, lambda: self.exists(following))
-
-                def release() -> None:
-                    streaming.commit(ready is not None)  # orders this slot's loads before the copy that refills it
-                    fetch(index, upcoming)
-
+                release = functools.partial(fetch, index, upcoming, refills=True)
                 step_numbers = numbers.at[pl.ds(lax.div(place, w.group), STEP // w.group)]
                 total += w.product(ring, slot, x_smem.at[pl.ds(place, STEP)], step_numbers, ahead, release)
                 return total, (turn + 1, self.after(upcoming), next_ahead)

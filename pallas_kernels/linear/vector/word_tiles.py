@@ -107,7 +107,8 @@ class WordTiles:
             codes, lowest_bits = bare_codes(planes, w.scheme.bits)
             centre, units = -w.encoding.bias, [2.0**-bit / self.gain for bit in lowest_bits]
         elif w.encoding.fp8:
-            codes = widen(planes[0], w.scheme.bits, w.encoding, self.dtype)
+            small, unit = widen(planes[0], w.scheme.bits, w.encoding, self.dtype)
+            codes = small * self.dtype.type(unit)
         else:
             codes = look_up_pairs(planes[0], buffers[1], self.dtype)
         assert isinstance(w.layout, WordLayout)
