@@ -18,6 +18,7 @@ values are widened a piece at a time, or are fetched in place of its keys once t
 Over 32k fp8 keys, three blocks to a multiprocessor take 34 us a layer, and four take 40. At a batch of 256, a fourth
 stage, two splits, three blocks to a multiprocessor and another order of the grid all lose to three stages.
 Leaving splits idle where sequences are short loses too. Fewer splits gain 1 us there, but one long sequence needs all.
+Dealing pages to splits in turn gains 1.4% of a layer at 32k, and loses as much of a 1B's at 200 tokens.
 """
 
 import dataclasses

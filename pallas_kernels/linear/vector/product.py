@@ -3,10 +3,10 @@
 Each block has a multiprocessor to itself, and takes a `Share` of one matrix, or some rows of floats. With a stack of
 experts, each of the token's choices has blocks of its own, which may find their expert themselves.
 
-A launch spends about 3 us on starting and draining, in which memory idles. Of an 8B's layer on an H100:
-- Prefetching the next launch's matrix adds under 1% to what attention prefetches, and a third or fourth stage loses.
-- Copies with no descriptor gain nothing, and 1% if one thread arrives for all of a tile's. Both need another layout.
-- For 8 bits and for a 1B, neither a third stage nor another cost of splits in the plan gains anything.
+A launch spends about 2.5 us on starting and draining, in which memory idles. Of an 8B's layer on an H100:
+- Prefetching the next launch's matrix adds under 1% to what attention prefetches, and no third stage gains.
+- Copies gain nothing without a descriptor, or if one warp starts them, or if one thread arrives for them.
+- The fence before a refill costs 1%, but without it PTX lets the copy overtake the slot's loads.
 - One launch for the output projection and the MLP, whose blocks fill their next ring and then wait for each other on
   counters, gains 0 to 3%. A row is ready 3 to 4 us after its last part, and more stages make that later.
 """
