@@ -128,7 +128,9 @@ def vector_product(
                 if matrix.row is not None:
                     own_row, expert = _token(matrix.row, 0), choice
                 refs = onto_gmem, out.at[part, choice, pl.ds(first_row, matrix.rows)], next(barriers), meetings
-                body = functools.partial(Share(matrix, plan, row.width, block, part, expert).run, own_row, *refs)
+                body = functools.partial(
+                    Share(matrix, plan, row.width, block, part, expert, target).run, own_row, *refs
+                )
                 run(block, blocks_of(matrix), body, share.buffers(own_row, matrix, plan))
                 block, first_row = block - blocks_of(matrix), first_row + matrix.rows
 

@@ -29,6 +29,7 @@ from pallas_kernels.linear.vector import row_work, threads
 from pallas_kernels.linear.vector.byte_tiles import ByteTiles
 from pallas_kernels.linear.vector.plan import WARPGROUPS, Plan
 from pallas_kernels.linear.vector.word_tiles import WordTiles
+from pallas_kernels.target import Target
 
 Tiles = WordTiles | ByteTiles
 Cursor = tuple[Any, Any]  # a tile and a step
@@ -84,9 +85,11 @@ def _spans(row: Sum, tiles: Tiles, plan: Plan) -> row_work.Spans:
 class Share:
     """A warpgroup's tiles and steps, in `block` of split `part`. The leaves of `matrix` are references."""
 
-    def __init__(self, matrix: Matrix, plan: Plan, width: int, block: Any, part: Any, expert: Any) -> None:
+    def __init__(
+        self, matrix: Matrix, plan: Plan, width: int, block: Any, part: Any, expert: Any, target: Target
+    ) -> None:
         self.matrix, self.plan, self.part, self.all_steps = matrix, plan, part, width // STEP
-        self.first_tile, self.expert = block * matrix.tiles_each, expert
+        self.first_tile, self.expert, self.is_hopper = block * matrix.tiles_each, expert, target.is_hopper
         self.end_tile = jnp.minimum(self.first_tile + matrix.tiles_each, matrix.tile_count)
         if matrix.experts is not None:
             self.end_tile = jnp.where(self.expert >= 0, self.end_tile, self.first_tile)
@@ -116,17 +119,17 @@ class Share:
         spans, first_tile = _spans(row, w, plan), self.first_tile
         spans = spans if _reads_all(row, w) else spans._replace(first=self.part * plan.steps * STEP)
 
-        def fetch(index: Any, cursor: Cursor, *, refills: bool) -> None:
+        def fetch(index: Any, cursor: Cursor, *, commits: bool = False) -> None:
             @pl.when(self.exists(cursor))
             def _() -> None:
-                if refills:
-                    streaming.commit(ready is not None)  # orders the slot's loads before this copy
+                if commits:
+                    streaming.commit(ready is not None)
                 slot = group * plan.stages + index
                 with read_once(ready is not None):
                     w.fetch(ring, self.stored(cursor[0]), cursor[1], slot, streaming.barrier_of(ready, slot))
 
         def fill(index: Any, cursor: Cursor) -> Cursor:
-            fetch(index, cursor, refills=False)
+            fetch(index, cursor)
             return self.after(cursor)
 
         def look_ahead(cursor: Cursor) -> Any:
@@ -155,7 +158,13 @@ class Share:
                 index, place, following = lax.rem(turn, plan.stages), spans.place(step * STEP), self.after((tile, step))
                 slot, next_ahead = group * plan.stages + index, look_ahead(following)
                 streaming.wait_in_ring(ready, slot, (plan.stages - 1) * w.copies, lambda: self.exists(following))
-                release = functools.partial(fetch, index, upcoming, refills=True)
+
+                def release() -> None:
+                    """Only a refill needs a commit after the slot's loads, but other cards spill without one."""
+                    if not self.is_hopper:
+                        streaming.commit(ready is not None)
+                    fetch(index, upcoming, commits=self.is_hopper)
+
                 step_numbers = numbers.at[pl.ds(lax.div(place, w.group), STEP // w.group)]
                 total += w.product(ring, slot, x_smem.at[pl.ds(place, STEP)], step_numbers, ahead, release)
                 return total, (turn + 1, self.after(upcoming), next_ahead)
