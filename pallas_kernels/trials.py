@@ -49,7 +49,9 @@ def try_experts(w: QuantizedArray, dtype: np.dtype, target: Target, inputs: Inpu
     stacking, experts = Stacking(2, _ROWS), jnp.array([1, 0], np.int32)
 
     def products(target: Target, w: QuantizedArray, xs: list[Array]) -> list[Array]:
-        stack = [Operand(prepare_experts(w, stacking, dtype, inputs, target), inputs, TileExperts(experts, stacking))]
+        stack = [
+            Operand(prepare_experts(w, stacking, dtype, inputs, target), inputs, None, TileExperts(experts, stacking))
+        ]
         return [through_stacks(Sum.of(x), stack, target).total() for x in xs]
 
     xs = [_noise(dtype, 2 * size, w.shape[1]) for size in (1, SMALLEST_TILE, LARGEST_TILE)]

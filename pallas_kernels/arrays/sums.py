@@ -58,6 +58,7 @@ class Sum:
     Attributes:
         activation: A key of `ACTIVATIONS`.
         gated: The sum holds gates, which alone are activated, and then what they multiply.
+        clipping: A limit and a slope, with which a gate is gpt-oss's in place of the `activation`.
     """
 
     terms: Terms
@@ -66,6 +67,7 @@ class Sum:
     norm: Norm | None = None
     activation: str | None = dataclasses.field(default=None, metadata={"static": True})
     gated: bool = dataclasses.field(default=False, metadata={"static": True})
+    clipping: tuple[float, float] | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def of(cls, x: Float[Array, "*tokens N"], dtype: DTypeLike | None = None) -> "Sum":
@@ -85,9 +87,16 @@ class Sum:
     def value(self) -> Float[Array, "*tokens width"]:
         x = self.total()
         if self.activation is not None:
-            first = ACTIVATIONS[self.activation](x[..., : self.width])
-            x = first * x[..., self.width :] if self.gated else first
+            x = self.gate(x[..., : self.width], x[..., self.width :]) if self.gated else ACTIVATIONS[self.activation](x)
         return (x if self.norm is None else self.norm(x)).astype(self.dtype)
+
+    def gate(self, gates: Float32[Array, "*shape"], ups: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        if self.clipping is None:
+            assert self.activation is not None
+            return ACTIVATIONS[self.activation](gates) * ups
+        limit, slope = self.clipping
+        gates = jnp.minimum(gates, limit)
+        return (jnp.clip(ups, -limit, limit) + 1) * gates * jax.nn.sigmoid(slope * gates)
 
     def plus(self, change: Float[Array, "*tokens N"]) -> "Sum":
         return Sum(change[None], self.dtype, self.total())
@@ -108,8 +117,8 @@ class Sum:
     def normed(self, norm: Norm | None) -> "Sum":
         return dataclasses.replace(self, norm=norm)
 
-    def activated(self, activation: str, *, gated: bool) -> "Sum":
-        return dataclasses.replace(self, activation=activation, gated=gated)
+    def activated(self, activation: str, *, gated: bool, clipping: tuple[float, float] | None = None) -> "Sum":
+        return dataclasses.replace(self, activation=activation, gated=gated, clipping=clipping)
 
     def without_residual(self) -> "Sum":
         """The same value, from terms alone."""

@@ -68,14 +68,14 @@ def route_experts(
     else:
         chosen, shares, dispatch = sorted_choices(ranking, target)
         expanded = _through(x if dispatch.is_in_order else Sum.of(dispatch.spread(x.value())), expand, dispatch, target)
-    inner, other = gate(_with_biases(expanded, expand, dispatch)), None
+    inner, other = gate(expanded), None
     if beside is not None and (both := _with_slices(inner, contract, dispatch, *beside, target)):
         own, slices = jnp.split(through_stacks(inner, both, target).total(), [contract.stacking.outputs], axis=1)
         y, other = Sum.of(own, inner.dtype), slices.reshape(1, -1)
     else:
         y = _through(inner, [contract], dispatch, target)
     weights, total = weigh(chosen, shares)
-    return dispatch.combine(_with_biases(y, [contract], dispatch).total(), weights) / total, other
+    return dispatch.combine(y.total(), weights) / total, other
 
 
 def sorted_choices(ranking: Ranking, target: Target) -> tuple[Int32[Array, "M k"], Float32[Array, "M k"], Dispatch]:
@@ -100,7 +100,7 @@ def sorted_choices(ranking: Ranking, target: Target) -> tuple[Int32[Array, "M k"
 def through_stacks(rows: Sum, stacks: Sequence[Any], target: Target) -> Sum:
     """Tiles of `rows`, or one row for each equal run of tiles, times each `Operand`, side by side."""
     if not _are_single(rows, stacks, len(stacks[0].experts.experts), target):
-        return Sum.of(_in_tiles(rows, stacks, target))
+        return Sum.of(_in_tiles(rows, stacks, target), rows.dtype)
 
     def in_one_kernel(rows: Sum, stacks: Any) -> Terms:
         return vector.vector_matmul(rows, [stacks], target)[0]
@@ -113,7 +113,7 @@ def through_stacks(rows: Sum, stacks: Sequence[Any], target: Target) -> Sum:
 
 
 def _operands(stacks: Sequence[Experts], tile_experts: Any) -> list[vector.Operand]:
-    return [vector.Operand(each.weight, each.inputs, TileExperts(tile_experts, each.stacking)) for each in stacks]
+    return [vector.Operand(w, inputs, bias, TileExperts(tile_experts, own)) for w, own, inputs, bias, _ in stacks]
 
 
 def _with_slices(
@@ -125,7 +125,7 @@ def _with_slices(
         return None
     slices = TileExperts(dispatch.tile_experts, Stacking(tiles, outputs // tiles))
     row = _for_one_kernel(x.reshaped((1,)))
-    both = [*_operands([stack], dispatch.tile_experts), vector.Operand(linear.weight, linear.inputs, slices, row)]
+    both = [*_operands([stack], dispatch.tile_experts), vector.Operand(linear.weight, linear.inputs, None, slices, row)]
     return both if linear.bias is None and _are_single(inner, both, tiles, target) else None
 
 
@@ -133,16 +133,6 @@ def _through(rows: Sum, stacks: Sequence[Experts], dispatch: Dispatch, target: T
     for watch in (each.watch for each in stacks if each.watch is not None):
         watch(_repeated(rows, len(dispatch.row_tokens)), dispatch)
     return through_stacks(rows, _operands(stacks, dispatch.tile_experts), target)
-
-
-def _with_biases(y: Sum, stacks: Sequence[Experts], dispatch: Dispatch) -> Sum:
-    def for_each_row(each: Experts) -> Float[Array, "rows outputs"]:
-        bias = jnp.zeros(each.stacking.total_rows) if each.bias is None else each.bias
-        return TileExperts(dispatch.tile_experts, each.stacking).for_each_row(bias, y.tokens[0])
-
-    if all(each.bias is None for each in stacks):
-        return y
-    return Sum.of(y.total() + jnp.hstack(list(map(for_each_row, stacks))), y.dtype)
 
 
 def _ranks_itself(x: Sum, stacks: Sequence[Experts], ranking: Ranking, target: Target) -> bool:
@@ -184,9 +174,12 @@ def _for_one_kernel(rows: Sum) -> Sum:
 def _in_tiles(rows: Sum, stacks: Sequence[Any], target: Target) -> Float[Array, "rows N"]:
     tiles = len(stacks[0].experts.experts)
 
-    def product(w: Stack, inputs: InputQuantizer | None, own: TileExperts, row: Sum | None) -> Array:
+    def product(
+        w: Stack, inputs: InputQuantizer | None, bias: Array | None, own: TileExperts, row: Sum | None
+    ) -> Array:
         x, experts = (rows, own.experts) if row is None else (row, jnp.arange(tiles))
-        return grouped_matmul(_repeated(x, max(tiles, *x.tokens)), w, experts, own.stacking, inputs, target=target)
+        y = grouped_matmul(_repeated(x, max(tiles, *x.tokens)), w, experts, own.stacking, inputs, target=target)
+        return y if bias is None else y.astype(jnp.float32) + own.for_each_row(bias, len(y))
 
     return jnp.hstack([product(*each) for each in stacks])
 

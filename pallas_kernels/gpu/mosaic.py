@@ -28,6 +28,8 @@ Ref = Any
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
 SHARED_BYTES = Target.H100.shared_bytes
+# From jax 0.12, inline code is taken to write whatever it is given.
+ONLY_READ = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def interpreting() -> bool:

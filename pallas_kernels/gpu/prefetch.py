@@ -20,12 +20,10 @@ from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array
 
 from pallas_kernels.arrays.basics import ceil_div, round_up
-from pallas_kernels.gpu.mosaic import bytes_of, interpreting
+from pallas_kernels.gpu.mosaic import ONLY_READ, bytes_of, interpreting
 
 MOST_BYTES, SMALL_BYTES, LARGEST_SHARE = 11e6, 5e6, 1 / 4
 _LINE = 128
-# From jax 0.12, inline code is taken to write whatever it is given.
-_ONLY_READ = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +63,7 @@ def _ask(ref: Any, first: Any, nbytes: Any) -> None:
         and.b32 t, $3, 127; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; cvt.u64.u32 a, $1; add.u64 a, a, $0;
         @p cp.async.bulk.prefetch.L2.global [a], $2;}"""
 
-    @plgpu.inline_mgpu(arg_types=(_ONLY_READ, scalar, scalar))
+    @plgpu.inline_mgpu(arg_types=(ONLY_READ, scalar, scalar))
     def ask(_: Any, ref: Any, *numbers: Any) -> None:
         base = llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(ref))
         operands = [base, *(each.registers.flat[0] for each in numbers), mgpu.utils.thread_idx()]

@@ -38,9 +38,9 @@ class Linear(NamedTuple):
     @property
     def operand(self) -> vector.Operand:
         if self.chosen is None:
-            return vector.Operand(self.weight, self.inputs)
+            return vector.Operand(self.weight, self.inputs, self.bias)
         count, rows, width = (floats := jnp.asarray(self.weight)).shape
-        return vector.Operand(floats.reshape(-1, width), None, TileExperts(self.chosen, Stacking(count, rows)))
+        return vector.Operand(floats.reshape(-1, width), experts=TileExperts(self.chosen, Stacking(count, rows)))
 
 
 def project(
@@ -77,9 +77,7 @@ def project(
         y, total = _rounded_in_a_kernel(x, linears[0], target, out_dtype)
     else:
         value, total = x.value(), x.total()
-        y = jnp.concatenate(
-            [_plain(value, each.operand, each.bias, target, out_dtype, cut) for each in linears], axis=-1
-        )
+        y = jnp.concatenate([_plain(value, each.operand, target, out_dtype, cut) for each in linears], axis=-1)
     return Sum.of(y, x.dtype) if onto is None else onto.plus(y), Sum.of(total, x.dtype)
 
 
@@ -109,12 +107,11 @@ def project_each(
 def _plain(
     x: Float[Array, "*tokens K"],
     operand: vector.Operand,
-    bias: Array | None,
     target: Target,
     out_dtype: DTypeLike,
     cut: RowCut | None,
 ) -> Float[Array, "*tokens N"]:
-    weight, inputs, experts, _ = operand
+    weight, inputs, bias, experts, _ = operand
     if experts is not None:
         own = (
             jnp.asarray(weight).reshape(experts.stacking.experts, -1, x.shape[-1]).at[experts.experts].get(mode="clip")
@@ -136,8 +133,7 @@ def _take_one_launch(x: Sum, groups: Sequence[Sequence[Linear]], target: Target)
 
 
 def _are_streamed(x: Sum, linears: Sequence[Linear], target: Target) -> bool:
-    has_bias = any(each.bias is not None for each in linears)
-    return not has_bias and vector.streams(math.prod(x.tokens), [each.operand for each in linears], x.dtype, target)
+    return vector.streams(math.prod(x.tokens), [each.operand for each in linears], x.dtype, target)
 
 
 def _in_one_launch(
@@ -150,15 +146,12 @@ def _in_one_launch(
 
     def as_in_a_batch(rows: Sum, operands: Any, added: Terms | None) -> list[Terms]:
         def of(group: Sequence[vector.Operand], like: Any) -> Terms:
-            y = jnp.hstack([_plain(rows.value(), each, None, target, jnp.float32, None) for each in group])
+            y = jnp.hstack([_plain(rows.value(), each, target, jnp.float32, None) for each in group])
             return pad_to((y if added is None else y + sum_terms(added))[None], like.shape)
 
         return list(map(of, operands, jax.eval_shape(in_one_kernel, rows, operands, added)))
 
-    def finished(terms: Terms, group: Sequence[Linear]) -> Sum:
-        if any(each.bias is not None for each in group):
-            biases = [jnp.zeros(each.weight.shape[0]) if each.bias is None else each.bias for each in group]
-            terms = (sum_terms(terms) + jnp.concatenate(biases))[None]
+    def finished(terms: Terms) -> Sum:
         y = Sum(terms, x.dtype).reshaped(x.tokens)
         return y if onto is None or fuses_sum else onto.plus(y.total())
 
@@ -169,7 +162,7 @@ def _in_one_launch(
     fuses_sum = onto is not None and len(groups[0]) == 1 and isinstance(groups[0][0].weight, QuantizedArray)
     added = onto.without_residual().reshaped(()).terms if onto is not None and fuses_sum else None
     operands = [[each.operand for each in group] for group in groups]
-    return list(map(finished, standing_in(in_one_kernel, as_in_a_batch)(rows, operands, added), groups)), x.normed(None)
+    return list(map(finished, standing_in(in_one_kernel, as_in_a_batch)(rows, operands, added))), x.normed(None)
 
 
 def _streamed(

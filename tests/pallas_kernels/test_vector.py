@@ -25,6 +25,7 @@ from pallas_kernels import (
     project_each,
     route_experts,
 )
+from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
 from pallas_kernels.linear.vector import api
 from pallas_kernels.linear.vector.plan import Plan
 from tests.pallas_kernels.conftest import execute
@@ -88,6 +89,27 @@ def check_product(check, name, shape, recipe, dtype=BF16, rounds=False):
 )
 def test_words(check, name, shape, recipe, dtype):
     check_product(check, name, shape, recipe, dtype)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("name", "shape", "recipe", "is_folded"),
+    [
+        ("int5-group32", (300, 288), "norm", True),  # four tiles share a step, each with half of its slot empty
+        ("int4-group128", (64, 448), "silu", False),
+        pytest.param("nvfp4", (256, 384), "silu", True, marks=pytest.mark.slow),
+        pytest.param("int4-channel-zeros", (256, 64), "norm", True, marks=pytest.mark.slow),  # no whole step
+    ],
+)
+def test_a_short_last_step(check, name, shape, recipe, is_folded):
+    assert (FoldedLayout.of(random_weight(name, shape)[0]) is not None) == is_folded
+    check_product(check, name, shape, recipe)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("inputs", ["int8-channel", "fp8-block"])
+def test_a_short_last_step_with_rounded_inputs(check, inputs):
+    check_product(check, "int8-group32", (128, 576), "norm", np.float16, rounds=inputs)
 
 
 @pytest.mark.parametrize(("name", "width", "recipe"), [("int8-channel", 1536, "norm+1"), ("fp8-block", 1280, "norm")])
@@ -154,23 +176,25 @@ def test_blocks_of_wider_codes_take_fewer_tiles(bits, expected):
     assert (plan.splits, tiles_each) == expected
 
 
-@pytest.mark.parametrize(("width", "recipe", "rows"), [(768, "norm", 21), (512, "silu", 1)])
+@pytest.mark.parametrize(("width", "recipe", "rows"), [(736, "norm", 21), (512, "silu", 1)])
 def test_floats_share_a_launch_with_a_packed_matrix(check, width, recipe, rows):
     check_floats(check, (64, width), recipe, rows)
 
 
 def check_floats(check, shape, recipe, rows):
+    """Each has a bias."""
     (w, matrix), (row, x) = random_weight("int4-group128", shape), random_row(recipe, shape[1], BF16)
     floats = np.random.default_rng(4).normal(size=(rows, shape[1])).astype(BF16)
+    biases = [np.random.default_rng(5).normal(size=count).astype(BF16) for count in (shape[0], rows)]
 
-    def multiply(row, w, floats, backend):
-        groups = [[Linear(prepare(w, row.dtype, None, backend))], [Linear(floats)]]
+    def multiply(row, w, floats, biases, backend):
+        groups = [[Linear(prepare(w, row.dtype, None, backend), None, biases[0])], [Linear(floats, None, biases[1])]]
         return [each.total() for each in project_each(row, groups, backend, [jnp.float32] * 2)[0]]
 
     def verify(results):
-        assert max(map(relative_error, results, [matrix @ x, floats.astype(np.float64) @ x])) < 2e-4
+        assert max(map(relative_error, results, [matrix @ x + biases[0], floats.astype("f8") @ x + biases[1]])) < 2e-4
 
-    check(multiply, (row, w, floats), verify)
+    check(multiply, (row, w, floats, biases), verify)
 
 
 def check_own_floats(check, tokens, stacking, width):
@@ -215,8 +239,13 @@ def test_a_few_tokens_share_some_floats(check):
     check_shared_floats(check, 3, (5, 256))
 
 
-def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=False, count=4, shared=False):
-    """The gate and up, and then down, of `count` of the `experts`. Some keys are equal, and some infinite."""
+def check_experts(
+    check, name, width, inner, tokens, per_token, experts, rounds=False, count=4, shared=False, clipping=None
+):
+    """The gate and up, and then down, of `count` of the `experts`. Some keys are equal, and some infinite.
+
+    With `clipping` they have biases too, as gpt-oss's do.
+    """
     rng, first = np.random.default_rng(0), None if count == experts else np.int32([experts - count])
     keys = rng.choice(np.float32([-np.inf, -3, -1.5, -1]), (tokens, experts))
     for own in keys:
@@ -227,7 +256,7 @@ def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=
     pairs = [random_weight(name, (each.total_rows, size)) for each, size in zip(stackings, (width, inner), strict=True)]
     (gates, ups), downs = pairs[0][1].reshape(2, count, inner, width), pairs[1][1].reshape(count, width, inner)
     rows, xs = normed_rows(tokens, width)
-
+    biases = [rng.normal(size=each.total_rows).astype(BF16) if clipping else None for each in stackings]
     (shared_w, shared_matrix), (shared_row, shared_x) = (
         random_weight(name, (width, inner)),
         random_row("silu", inner, BF16),
@@ -237,19 +266,26 @@ def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=
         return rounded(x[None], inputs.scheme, None)[0] if rounds else x
 
     def expert(index, x):
+        if clipping:
+            (limit, slope), (gate_bias, up_bias) = clipping, biases[0].reshape(2, count, inner)[:, index]
+            gate, up = np.minimum(gates[index] @ x + gate_bias, limit), ups[index] @ x + up_bias
+            between = (np.clip(up, -limit, limit) + 1) * GATES["silu"](slope * gate) / slope
+            return downs[index] @ between.astype(BF16).astype(np.float64) + biases[1].reshape(count, width)[index]
         between = GATES["silu"](gates[index] @ taken(x)) * (ups[index] @ taken(x))
         return downs[index] @ taken(between.astype(BF16).astype(np.float64))
 
     def weigh(chosen, shares):
         return shares * (1 + chosen % 2), 2
 
-    def mixture(rows, stacks, ranking, beside, backend):
-        pairs = zip(stacks, stackings, strict=True)
-        first, second = (Experts(prepare_experts(w, own, BF16, inputs, backend), own, inputs) for w, own in pairs)
-        gate = functools.partial(Sum.activated, activation="silu", gated=True)
+    def mixture(rows, stacks, biases, ranking, beside, backend):
+        first, second = (
+            Experts(prepare_experts(w, own, BF16, inputs, backend), own, inputs, bias)
+            for w, own, bias in zip(stacks, stackings, biases, strict=True)
+        )
+        gate = functools.partial(Sum.activated, activation="silu", gated=True, clipping=clipping)
         beside = beside and (beside[0], Linear(prepare(beside[1], BF16, inputs, backend), inputs))
         y, other = route_experts(rows, ranking, weigh, [first], second, gate, backend, beside)
-        assert (other is not None) == (shared and backend.backend != "xla" and inner % 256 == 0)  # whole steps
+        assert (other is not None) == (shared and backend.backend != "xla" and not (rounds and inner % 256))
         return y, other
 
     def verify(results):
@@ -261,13 +297,17 @@ def check_experts(check, name, width, inner, tokens, per_token, experts, rounds=
             assert relative_error(own, want) < (2**-5 if rounds else 2**-7)
 
     beside = (shared_row, shared_w) if shared else None
-    check(mixture, (rows, [w for w, _ in pairs], Ranking(keys, per_token, count, first), beside), verify)
+    check(mixture, (rows, [w for w, _ in pairs], biases, Ranking(keys, per_token, count, first), beside), verify)
 
 
 @pytest.mark.simulated
 def test_a_token_finds_its_experts_among_those_of_several_devices(check):
     """A shared expert's last product joins theirs, and takes slices even of the choices that are idle here."""
     check_experts(check, "nested4-offset", 512, 256, 1, 4, 64, shared=True)
+
+
+def test_folded_experts_with_biases_and_a_clipped_gate(check):
+    check_experts(check, "int5-group32", 64, 64, 1, 2, 32, clipping=(2.0, 1.702))
 
 
 @pytest.mark.exhaustive
@@ -352,7 +392,8 @@ on_hopper = functools.partial(execute, "pallas")
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format(name):
-    check_product(on_hopper, name, (700, 3840), "norm", np.float16 if FORMATS.index(name) % 3 == 0 else BF16)
+    for width in (3840, 1088):
+        check_product(on_hopper, name, (700, width), "norm", np.float16 if FORMATS.index(name) % 3 == 0 else BF16)
 
 
 @pytest.mark.gpu
@@ -361,6 +402,11 @@ def test_every_format(name):
     [
         ("nested4-offset", (49159, 1024), "norm", False),
         ("int8-group32", (128, 28672), "silu", False),
+        ("nested-table", (5120, 2880), "norm", False),
+        ("nested4-offset", (2816, 2112), "gelu_tanh", False),
+        ("int3-group16", (1152, 896), "norm+1", False),
+        ("int4-group128", (4096, 1376), "silu", False),
+        ("fp8-channel", (1000, 576), "norm", True),
         ("fp8-channel", (1000, 14336), "silu", True),
         ("fp8-tensor", (9000, 768), "norm", True),
         ("fp8-block", (9000, 2048), "norm", True),
@@ -391,7 +437,7 @@ def test_many_rows_at_real_shapes(name, tokens, shape, recipe):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "recipe", "rows"), [((4096, 14336), "silu", 16), ((6144, 4096), "norm", 48), ((1024, 2816), "norm", 257)]
+    ("shape", "recipe", "rows"), [((4096, 14336), "silu", 16), ((6144, 4096), "norm", 48), ((1024, 2880), "norm", 257)]
 )
 def test_floats_at_real_shapes(shape, recipe, rows):
     check_floats(on_hopper, shape, recipe, rows)
@@ -413,6 +459,12 @@ def test_floats_at_real_shapes(shape, recipe, rows):
 )
 def test_experts_at_real_shapes(name, inner, rounds):
     check_experts(on_hopper, name, 2048, inner, 1, 8, 256, rounds, count=6, shared=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_experts_of_gpt_oss_shapes(tokens):
+    check_experts(on_hopper, "nested-table", 2880, 2880, tokens, 4, 32, count=6, clipping=(7.0, 1.702))
 
 
 @pytest.mark.gpu

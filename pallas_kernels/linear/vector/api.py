@@ -16,20 +16,23 @@ from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.arrays.sums import Sum, Terms
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.gpu.split_k import MOST_TOKENS
-from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout, row_scale, without_row_scale
+from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
+from pallas_kernels.linear.sm80.word_layout import ROW_TILE, STEP, WordLayout, row_scale
 from pallas_kernels.linear.sm90.byte_layout import ByteLayout
 from pallas_kernels.linear.vector.plan import MOST_TILES, WARPGROUPS
 from pallas_kernels.target import Target, dtype_obstacle
 
 # A block's threads may hold the whole row in their registers.
 WIDEST_ROW = 32768
+# Widths are a multiple of this, so that every thread's loads are aligned.
+WIDTH_UNIT = 32
 KERNEL_GATES = ("silu", "gelu_tanh")
 # For more, XLA's product is as quick.
 MOST_FLOAT_ROWS = 512
 
 
 class Operand(NamedTuple):
-    """A prepared or float weight, and how its input is rounded. If it is a stack, the `experts` that are chosen.
+    """A prepared or float weight, how its input is rounded, and its bias. If it is a stack, the `experts` chosen.
 
     Attributes:
         row: For a stack, one token in place of the launch's own. Whatever is chosen, choice i then takes expert i.
@@ -37,6 +40,7 @@ class Operand(NamedTuple):
 
     weight: QuantizedArray | Float[Array, "N K"]
     inputs: InputQuantizer | None = None
+    bias: Float[Array, " N"] | None = None
     experts: TileExperts | None = None
     row: Sum | None = None
 
@@ -51,10 +55,10 @@ def takes(group: Sequence[Operand], dtype: DTypeLike, target: Target) -> bool:
         return False
     (w, inputs, *_), *others = group
     if not isinstance(w, QuantizedArray):
-        is_small = group[0].outputs <= MOST_FLOAT_ROWS and w.shape[1] <= WIDEST_ROW
-        return is_small and w.shape[1] % STEP == 0 and w.dtype == dtype and inputs is None and not others
+        is_small = group[0].outputs <= MOST_FLOAT_ROWS and STEP <= w.shape[1] <= WIDEST_ROW
+        return is_small and w.shape[1] % WIDTH_UNIT == 0 and w.dtype == dtype and inputs is None and not others
     # A stack has a stored scale for each expert's inputs.
-    is_plain = all(suits(w, inputs) and not (experts and jax.tree.leaves(inputs)) for w, inputs, experts, _ in group)
+    is_plain = all(suits(*each[:2]) and not (each.experts and jax.tree.leaves(each.inputs)) for each in group)
     return is_plain and (target.is_hopper or all(_shared_bytes(w) <= target.shared_bytes for w, *_ in group))
 
 
@@ -77,11 +81,13 @@ def ranks(ranking: Ranking) -> bool:
 
 def suits(w: object, inputs: InputQuantizer | None) -> bool:
     """Whether `vector_matmul` takes this prepared weight, with its input rounded in this way."""
-    if not isinstance(w, QuantizedArray) or w.column_order is not None or w.shape[1] % STEP or w.shape[1] > WIDEST_ROW:
+    if not isinstance(w, QuantizedArray) or w.column_order is not None or w.shape[1] > WIDEST_ROW:
         return False
+    in_words = isinstance(w.layout, WordLayout | FoldedLayout) and w.shape[1] % WIDTH_UNIT == 0
     if inputs is None:
-        return isinstance(w.layout, WordLayout)
-    if not isinstance(w.layout, WordLayout | ByteLayout) or inputs.scheme.bits != 8 or not inputs.scheme.symmetric:
+        return in_words
+    in_bytes = isinstance(w.layout, ByteLayout) and w.shape[1] % STEP == 0
+    if not (in_words or in_bytes) or inputs.scheme.bits != 8 or not inputs.scheme.symmetric:
         return False
     if not inputs.scheme.dynamic:
         return True
@@ -97,7 +103,7 @@ def streams(tokens: int, group: Sequence[Operand], dtype: DTypeLike, target: Tar
     if not target.is_hopper or not 1 < tokens <= MOST_TOKENS or not takes(group, dtype, target):
         return False
     is_plain = all(isinstance(getattr(w, "layout", None), WordLayout) and w.scale[0].values.ndim > 1 for w in weights)
-    is_plain &= all(each.inputs is None for each in group)
+    is_plain &= all(each.inputs is None and each.bias is None and each.weight.shape[1] % STEP == 0 for each in group)
     return is_plain and len({w.layout.interleaved for w in weights}) == 1
 
 
@@ -138,11 +144,11 @@ def vector_matmul(
     from pallas_kernels.linear.vector.product import planned, vector_product
 
     def for_the_kernel(group: Sequence[Operand]) -> Any:
-        w, _, experts, _ = group[0]
+        w, _, bias, experts, _ = group[0]
         if isinstance(w, QuantizedArray):
-            return [_matrix(*each, rows.dtype, target) for each in group]
+            return [_matrix(each, rows.dtype, target) for each in group]
         count, chosen = (1, None) if experts is None else (experts.stacking.experts, experts.experts)
-        return FloatRows(jnp.reshape(w, (count, -1, rows.width)), chosen)
+        return FloatRows(jnp.reshape(w, (count, -1, rows.width)), chosen, bias)
 
     listed = groups[0][0].experts
     choices = ranking.choices if ranking else len(listed.experts) if listed else rows.tokens[0]
@@ -151,25 +157,25 @@ def vector_matmul(
     return vector_product(rows, own, onto, ranking, choices, plan, target, with_value)
 
 
-def _matrix(
-    w: Any, inputs: InputQuantizer | None, experts: TileExperts | None, row: Sum | None, dtype: Any, target: Target
-) -> Any:
+def _matrix(operand: Any, dtype: Any, target: Target) -> Any:
+    from pallas_kernels.linear.sm80.word_product import kernel_parts
     from pallas_kernels.linear.vector import row_work
     from pallas_kernels.linear.vector.byte_tiles import ByteTiles
     from pallas_kernels.linear.vector.share import Matrix, Tiles
     from pallas_kernels.linear.vector.word_tiles import WordTiles
 
     tiles: Tiles
+    w, inputs, bias, experts, row = operand
     inputs = None if inputs is None else row_work.for_kernel(inputs)
-    if inputs is None or isinstance(w.layout, WordLayout):
-        streamed, scale = without_row_scale(w)
-        tiles = WordTiles(streamed, inputs, dtype, target)
+    if inputs is None or not isinstance(w.layout, ByteLayout):
+        streamed, folding, scale = kernel_parts(w)
+        tiles = WordTiles(streamed, inputs, folding, dtype, target)
     else:
         by_row = row_scale(w)
         tiles = ByteTiles(jnp.asarray(w.planes[0]), w.scale[0] if by_row is None else None, inputs)
         scale = None if by_row is None else jnp.asarray(by_row.values)
-    stored_rows = round_up(w.shape[0], ROW_TILE)
-    rows = w.shape[0] if experts is None else experts.stacking.outputs
-    if scale is not None and len(w.scale) == 1 and w.scale[0].values.size == 1:
-        return Matrix(tiles, jnp.reshape(w.scale[0].values, 1), rows, experts, row)  # spreading it would be a launch
-    return Matrix(tiles, None if scale is None else pad_to(scale, (stored_rows,)), rows, experts, row)
+    in_tiles = (round_up(w.shape[0], ROW_TILE),)
+    if scale is not None:
+        is_one = len(w.scale) == 1 and w.scale[0].values.size == 1  # spreading it would be a launch
+        scale = jnp.reshape(w.scale[0].values, 1) if is_one else pad_to(scale, in_tiles)
+    return Matrix(tiles, scale, None if bias is None else pad_to(bias, in_tiles), operand.outputs, experts, row)

@@ -37,7 +37,7 @@ class ByteTiles:
 
     # The columns that each of the row's numbers covers. Here a number is their scale.
     group = BLOCK
-    copies, bits = BLOCKS, 8
+    copies, bits, folding = BLOCKS, 8, None
 
     @property
     def dtype(self) -> np.dtype:

@@ -34,6 +34,7 @@ class FloatRows:
 
     weight: Float[Array, "matrices N K"]
     chosen: Int32[Array, " choices"] | None
+    bias: Float[Array, " N"] | None
     rows_each: int = dataclasses.field(default=1, metadata={"static": True})
 
     @property
@@ -64,18 +65,22 @@ class FloatRows:
             return [threads.load(matrix.at[each, pl.ds(spans.start(group), spans.size)]) for each in rows]
 
         early = load() if 2 * self.rows_each * row.width <= MOST_WEIGHTS else None
-        loaded = row_work.load(row, spans, group)
+        loaded, turns = row_work.load(row, spans, group), range(0, self.rows_each, WARPGROUPS)
+        biases = [
+            None if self.bias is None else self.bias[jnp.minimum(first + i + group, self.rows - 1)] for i in turns
+        ]
         x, _, _ = row_work.work_out(row, loaded, spans, group, pool, lambda: mosaic.meet(meetings, 0), finds_peak=False)
         if value is not None:
             span = pl.ds(spans.start(group), spans.size)
             pl.when(block == 0)(lambda: mosaic.store(value.at[choice, span], x.astype(row.dtype)))
-        x = spans.without_overlap(x, group)
+        x = spans.without_overlap(x, group, row)
         for index, weights in enumerate(early or load()):
             own = sums.at[index, pl.ds(group * threads.WARPS, threads.WARPS)]
             threads.store_warp_totals(own, x * weights.astype(jnp.float32), "sum")
         mosaic.meet(meetings, 1)
-        for turn in range(0, self.rows_each, WARPGROUPS):
+        for turn, bias in zip(turns, biases, strict=True):
 
             @pl.when((turn + group < self.rows_each) & (first + turn + group < self.rows))
-            def _(index: Any = turn + group) -> None:
-                out[first + index] = functools.reduce(operator.add, (sums[index, i] for i in range(sums.shape[1])))
+            def _(index: Any = turn + group, bias: Any = bias) -> None:
+                total = functools.reduce(operator.add, (sums[index, i] for i in range(sums.shape[1])))
+                out[first + index] = total if bias is None else total + bias.astype(jnp.float32)

@@ -58,7 +58,7 @@ def planned(row: Sum, groups: Sequence[Group], choices: int, target: Target) -> 
 
     room = room // choices - sum(each.blocks for each in groups if isinstance(each, FloatRows))
     tiles, bits = [each.tile_count for each in matrices], [each.tiles.bits for each in matrices]
-    plan, tiles_each = next(filter(fits, Plan.choices(tiles, bits, row.width // STEP, max(room, 1))))
+    plan, tiles_each = next(filter(fits, Plan.choices(tiles, bits, ceil_div(row.width, STEP), max(room, 1))))
     counts = iter(tiles_each)
     return [
         each if isinstance(each, FloatRows) else [dataclasses.replace(own, tiles_each=next(counts)) for own in each]

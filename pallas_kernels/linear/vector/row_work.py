@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32, Shaped
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.quantizers import SMALLEST_RANGE, InputQuantizer
-from pallas_kernels.arrays.sums import ACTIVATIONS, Norm, Sum
+from pallas_kernels.arrays.sums import Norm, Sum
 from pallas_kernels.block_fp8.reference import BLOCK
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.linear.sm80.word_layout import STEP
 from pallas_kernels.linear.vector import threads
 from pallas_kernels.linear.vector.plan import WARPGROUPS, chunk_for
 
@@ -25,11 +26,17 @@ POOL_SHAPE = (2, WARPGROUPS * threads.WARPS)
 
 
 class Spans(NamedTuple):
-    """The warpgroups' spans lie side by side in shared memory. One that would leave the row is moved back into it."""
+    """The warpgroups' spans lie side by side in shared memory. One that would leave the row is moved back into it.
+
+    Attributes:
+        width: If this is more than the row's own, the columns of its short last step are repeated in every `slot` of
+            that step, with zeros between.
+    """
 
     size: int
     width: int
     first: Any = 0
+    slot: int = STEP
 
     @classmethod
     def over(cls, columns: int, width: int, inputs: InputQuantizer | None = None) -> "Spans":
@@ -45,8 +52,15 @@ class Spans(NamedTuple):
         group = lax.div(column - self.first, self.size)
         return group * self.size + column - self.start(group)
 
-    def without_overlap(self, x: Float32[Array, " span"], group: Any) -> Float32[Array, " span"]:
-        """With zeros where an earlier span of the whole row has the same columns."""
+    def columns(self, group: Any) -> Int32[Array, " span"]:
+        """The column that each element holds. Those beyond the row are zeros."""
+        place = self.start(group) + threads.iota(self.size)
+        return jnp.where(place < self.width - STEP, place, place & ~(STEP - self.slot))
+
+    def without_overlap(self, x: Float32[Array, " span"], group: Any, row: Sum) -> Float32[Array, " span"]:
+        """With zeros where an earlier span of the whole row, or an earlier slot, has the same columns."""
+        if row.width < self.width:
+            x = jnp.where(threads.iota(self.size) < row.width - self.start(group), x, 0.0)
         if WARPGROUPS * self.size == self.width:
             return x
         return jnp.where(threads.iota(self.size) >= group * self.size - self.start(group), x, 0.0)
@@ -70,7 +84,10 @@ def load(row: Sum, spans: Spans, group: Any) -> Loaded:
     """The leaves of `row` are references."""
 
     def read(ref: Ref, shift: int = 0) -> Float[Array, " span"]:
-        return threads.load(ref.at[pl.ds(spans.start(group) + shift, spans.size)])
+        if spans.width == row.width:
+            return threads.load(ref.at[pl.ds(spans.start(group) + shift, spans.size)])
+        columns = spans.columns(group)  # `work_out` makes the zeros, since here that would wait for the load
+        return threads.load_at(ref, jnp.where(columns < row.width, columns, 0) + shift)
 
     weight = None if row.norm is None else read(row.norm.weight)
     refs = [row.terms.at[term] for term in range(row.terms.shape[0])] + ([] if row.residual is None else [row.residual])
@@ -94,9 +111,11 @@ def work_out(
     x = summed = loaded.total()
     own_warps = pl.ds(group * threads.WARPS, threads.WARPS)
     if row.activation is not None:
-        x = ACTIVATIONS[row.activation](x) * loaded.total(1)
+        x = row.gate(x, loaded.total(1))
+    if spans.width > row.width:
+        x = jnp.where(spans.columns(group) < row.width, x, 0.0)
     if row.norm is not None:
-        threads.store_warp_totals(pool.at[0, own_warps], spans.without_overlap(x * x, group), "sum")
+        threads.store_warp_totals(pool.at[0, own_warps], spans.without_overlap(x * x, group, row), "sum")
         x *= loaded.gain(row.norm)
     if finds_peak:
         threads.store_warp_totals(pool.at[1, own_warps], jnp.abs(x), "max")

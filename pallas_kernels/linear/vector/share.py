@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.arrays.basics import ceil_div
+from pallas_kernels.arrays.basics import ceil_div, round_up
 from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.arrays.sums import Sum
 from pallas_kernels.gpu import mosaic, streaming
@@ -39,7 +39,7 @@ MEETINGS = 3
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matrix:
-    """What is streamed, and the scale that multiplies the result if it covers whole rows, or is one for all.
+    """What is streamed, the scale that multiplies the result if it covers whole rows or is one for all, and a bias.
 
     Of a stack, each of a launch's choices takes the `rows` of its own one of the `experts`. With a `row` to
     multiply in place of the launch's, choice i takes expert i.
@@ -47,6 +47,7 @@ class Matrix:
 
     tiles: Tiles
     row_scale: Float[Array, " rows"] | None
+    bias: Float[Array, " rows"] | None
     rows: int = dataclasses.field(metadata={"static": True})
     experts: TileExperts | None = None
     row: Sum | None = None
@@ -79,7 +80,9 @@ def _reads_all(row: Sum, tiles: Tiles) -> bool:
 
 
 def _spans(row: Sum, tiles: Tiles, plan: Plan) -> row_work.Spans:
-    return row_work.Spans.over(row.width if _reads_all(row, tiles) else plan.steps * STEP, row.width, tiles.inputs)
+    width = round_up(row.width, STEP)
+    spans = row_work.Spans.over(width if _reads_all(row, tiles) else plan.steps * STEP, width, tiles.inputs)
+    return spans if tiles.folding is None else spans._replace(slot=tiles.folding.slot)
 
 
 class Share:
@@ -88,7 +91,7 @@ class Share:
     def __init__(
         self, matrix: Matrix, plan: Plan, width: int, block: Any, part: Any, expert: Any, target: Target
     ) -> None:
-        self.matrix, self.plan, self.part, self.all_steps = matrix, plan, part, width // STEP
+        self.matrix, self.plan, self.part, self.all_steps = matrix, plan, part, ceil_div(width, STEP)
         self.first_tile, self.expert, self.is_hopper = block * matrix.tiles_each, expert, target.is_hopper
         self.end_tile = jnp.minimum(self.first_tile + matrix.tiles_each, matrix.tile_count)
         if matrix.experts is not None:
@@ -113,7 +116,7 @@ class Share:
         return (cursor[0] < self.end_tile) & (cursor[1] < self.end_step)
 
     def run(self, row: Sum, onto_gmem: Ref, out_gmem: Ref, ready: Ref, meetings: Ref, scratch: list[Ref]) -> None:
-        """Stores its rows of the matrix's product in `out_gmem`. The first split adds `onto_gmem`."""
+        """Stores its rows of the matrix's product in `out_gmem`. The first split adds `onto_gmem` and any bias."""
         w: Any = self.matrix.tiles
         (ring, x_smem, numbers, pool, sums), plan, group = scratch, self.plan, lax.axis_index("group")
         spans, first_tile = _spans(row, w, plan), self.first_tile
@@ -205,7 +208,7 @@ class Share:
         return store_whole() if whole else store_rest()
 
     def _ends(self, onto_gmem: Ref, tile: Any) -> tuple[Any, Any]:
-        """A tile's scale and residual. They are loaded first, since nothing would hide that wait at the end."""
+        """A tile's scale, and what is added. They are loaded first, since nothing would hide that wait at the end."""
 
         def rows_of(ref: Ref) -> Float32[Array, " 64"]:
             if ref.shape == (1,):
@@ -214,4 +217,5 @@ class Share:
             return plgpu.load(own, layout=mosaic.PER_ROW, optimized=False).astype(jnp.float32)
 
         scale = None if self.matrix.row_scale is None else rows_of(self.matrix.row_scale)
-        return scale, [] if onto_gmem is None else [rows_of(onto_gmem.at[i]) for i in range(onto_gmem.shape[0])]
+        added = [] if onto_gmem is None else [onto_gmem.at[i] for i in range(onto_gmem.shape[0])]
+        return scale, [rows_of(ref) for ref in (*added, self.matrix.bias) if ref is not None]

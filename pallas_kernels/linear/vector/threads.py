@@ -13,9 +13,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-from jaxtyping import Array, Float32, Int8, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
-from pallas_kernels.gpu.mosaic import Ref, address, interpreting, swizzle
+from pallas_kernels.gpu.mosaic import ONLY_READ, Ref, address, interpreting, swizzle
 from pallas_kernels.linear.vector.plan import chunk_for
 
 WARPS, WARP_THREADS = 4, 32
@@ -29,6 +29,24 @@ def layout(size: int) -> Any:
 
 def load(ref: Ref) -> Shaped[Array, " N"]:
     return plgpu.load(ref, layout=layout(ref.shape[0]), optimized=False)
+
+
+def load_at(ref: Ref, places: Int32[Array, " N"]) -> Float[Array, " N"]:
+    """`ref[places]`, where each thread's run is of neighbours there too, and is aligned."""
+    if interpreting():
+        return ref[...][places]
+    spread = layout(len(places))
+
+    @plgpu.inline_mgpu(
+        arg_types=(ONLY_READ, spread), return_type=plgpu.ShapeDtypeStruct(places.shape, ref.dtype, spread)
+    )
+    def run(_: Any, ref: Any, places: Any) -> Any:
+        registers, element = np.empty_like(places.registers), ref.type.element_type
+        for index, run in enumerate(_runs(places)):
+            registers[index] = llvm.load(ir.VectorType.get((len(run),), element), address(ref, run[0], element))
+        return mgpu.FragmentedArray(_registers=registers, _layout=places.layout, _is_signed=None)
+
+    return run(ref, places)
 
 
 def iota(size: int) -> Int32[Array, " N"]:

@@ -4,6 +4,8 @@ The tensor cores' narrow side has 8 lanes, and one token needs only one. So each
 their own, and the product comes out group by group. Scales then multiply 8 sums a row, not 256 weights. Codes go in as
 they lie in their bytes, as subnormal floats. Their bias, zero points and offsets are all multiples of the group's
 summed input.
+
+A `FoldedLayout`'s short step has the row's last columns in every slot, and a tile keeps only its own slot's lanes.
 """
 
 import dataclasses
@@ -17,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.arrays.grid import Grid, combine
 from pallas_kernels.arrays.quantized_array import QuantizedArray
@@ -25,8 +27,10 @@ from pallas_kernels.arrays.quantizers import InputQuantizer
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import WGMMA, Ref
 from pallas_kernels.linear.sm80 import word_tile
+from pallas_kernels.linear.sm80.folded_layout import Folding
 from pallas_kernels.linear.sm80.widen import bare_codes, widen
 from pallas_kernels.linear.sm80.word_layout import LANE_COLUMNS, LANES, ROW_TILE, STEP, WordLayout
+from pallas_kernels.linear.sm80.word_product import locate
 from pallas_kernels.linear.vector import row_work, threads
 from pallas_kernels.linear.vector.lane_product import BFLOAT16_GAIN, lane_products
 from pallas_kernels.linear.vector.pair_table import PAIR_TABLE_SIZE, look_up_pairs, store_pairs
@@ -40,6 +44,7 @@ class WordTiles:
 
     w: QuantizedArray
     inputs: InputQuantizer | None
+    folding: Folding | None = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     target: Target = dataclasses.field(metadata={"static": True})
 
@@ -76,11 +81,11 @@ class WordTiles:
             store_pairs(buffers[1], self.w.encoding.table, self.dtype, group)
 
     def fetch(self, buffers: list[Ref], tile: Any, step: Any, slot: Any, barrier: Ref) -> None:
-        word_tile.fetch(self.w, buffers[0], tile, step, slot, barrier)
+        word_tile.fetch(self.w, buffers[0], *locate(self.folding, tile, step)[:2], slot, barrier)
 
     def look_ahead(self, tile: Any, step: Any) -> tuple[Any, Any] | None:
-        """Where to find the grids that are not copied."""
-        return None if self.target.has_tma else (tile, step)
+        """For the grids that are not copied, and for a short step."""
+        return None if self.target.has_tma and self.folding is None else (tile, step)
 
     def encode(self, x: Float32[Array, " span"], peak: Float32[Array, ""] | None) -> tuple[Array, Array, Array]:
         """What the tensor cores get, each element's number, and that number's place among the span's."""
@@ -97,7 +102,8 @@ class WordTiles:
         self, buffers: list[Ref], slot: Any, x: Ref, numbers: Ref, ahead: Any, release: Callable[[], None]
     ) -> Float32[Array, "64 8"]:
         """Summed over its lanes, the step's product. `release` frees the slot."""
-        w, run = word_tile.in_slot(self.w, buffers[0], slot, ahead), self.group * LANES
+        place = None if self.target.has_tma else locate(self.folding, *ahead)[:2]
+        w, run = word_tile.in_slot(self.w, buffers[0], slot, place), self.group * LANES
         planes = [plgpu.load(plane, layout=WGMMA) for plane in w.planes]
         starts, kinds = range(0, STEP, run), (w.scale, w.offset, [*filter(None, [w.zero_point])])
         factors = [[[_by_lane(grid, start, self.target) for grid in grids] for grids in kinds] for start in starts]
@@ -121,10 +127,18 @@ class WordTiles:
             if scale:
                 term *= combine(scale, w.scale_divides)
             terms.append(term + combine(offset) * sums if offset else term)
-        return functools.reduce(jnp.add, terms)
+        total = functools.reduce(jnp.add, terms)
+        return total if self.folding is None else jnp.where(_is_own_lane(self.folding, *ahead), total, 0.0)
 
     def sum_lanes(self, total: Float32[Array, "64 8"]) -> Float32[Array, " 64"]:
         return total.sum(axis=1)
+
+
+def _is_own_lane(folding: Folding, tile: Any, step: Any) -> Bool[Array, "64 8"]:
+    lane = plgpu.broadcasted_iota(jnp.int32, (ROW_TILE, LANES), 1, layout=WGMMA)
+    lanes = folding.slot // LANE_COLUMNS
+    slot_bits = jnp.where(step == folding.whole_steps, LANES - lanes, 0)
+    return lane & slot_bits == tile * lanes & slot_bits
 
 
 def _by_lane(grid: Grid, position: int, target: Target) -> Float32[Array, "64 8"]:

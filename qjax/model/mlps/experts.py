@@ -119,10 +119,8 @@ class Mixture(nnx.Module):
         return y.reshape(*x.tokens, -1), other
 
     def _gate(self, both: Sum) -> Sum:
-        if (by := self.part.clipping) is None:
-            return both.activated(self.part.activation, gated=True)
-        gate, up = jnp.split(jnp.minimum(both.total(), by.limit), 2, axis=-1)
-        return Sum.of(((jnp.maximum(up, -by.limit) + 1) * gate * jax.nn.sigmoid(by.slope * gate)).astype(both.dtype))
+        by = self.part.clipping
+        return both.activated(self.part.activation, gated=True, clipping=None if by is None else (by.limit, by.slope))
 
     def _summed(self, y: Any) -> Any:
         return y if self.axis_name is None else jax.lax.psum(y, self.axis_name)
