@@ -129,7 +129,7 @@ def _take_one_launch(x: Sum, groups: Sequence[Sequence[Linear]], target: Target)
     is_few = 0 < count <= (MOST_SINGLE_TOKENS if are_floats else 1) or all(
         each.experts for group in operands for each in group
     )
-    return is_few and all(vector.takes(each, x.dtype, target) for each in operands)
+    return is_few and all(vector.takes(each, x.dtype, target, alone=count == len(groups) == 1) for each in operands)
 
 
 def _are_streamed(x: Sum, linears: Sequence[Linear], target: Target) -> bool:
@@ -159,7 +159,7 @@ def _in_one_launch(
     in_kernel = count == 1 or (count <= MOST_SINGLE_TOKENS and x.norm is not None)
     x = x.without_residual() if in_kernel else x
     rows = (x if in_kernel and vector.works_out(x) else Sum.of(x.value())).reshaped((count,))
-    fuses_sum = onto is not None and len(groups[0]) == 1 and isinstance(groups[0][0].weight, QuantizedArray)
+    fuses_sum = onto is not None and len(groups[0]) == count == 1
     added = onto.without_residual().reshaped(()).terms if onto is not None and fuses_sum else None
     operands = [[each.operand for each in group] for group in groups]
     return list(map(finished, standing_in(in_one_kernel, as_in_a_batch)(rows, operands, added))), x.normed(None)

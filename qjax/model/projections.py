@@ -160,8 +160,9 @@ class RowParallel(Projections):
         self.norm = nnx.data(norm)
 
     def __call__(self, x: Sum, *, onto: Sum) -> Sum:
-        if self.bias is None and self.axis_name is None and self.norm is None and not self.is_adapted:
-            return project(x, [self.linear.taking(x.dtype)], self.linear.target, onto=onto)[0]
+        takes_bias = self.bias is None or math.prod(x.tokens) == 1  # the kernels for a few tokens take none
+        if takes_bias and self.axis_name is None and self.norm is None and not self.is_adapted:
+            return project(x, [self.linear.taking(x.dtype)._replace(bias=self.bias)], self.linear.target, onto=onto)[0]
         needs_float32 = self.bias is not None or self.axis_name is not None or self.is_adapted
         y = self._own_product(x, jnp.float32 if needs_float32 else x.dtype)
         if self.axis_name is not None:

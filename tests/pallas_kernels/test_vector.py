@@ -197,6 +197,23 @@ def check_floats(check, shape, recipe, rows):
     check(multiply, (row, w, floats, biases), verify)
 
 
+def check_lone_floats(check, shape, recipe):
+    rng, (row, x) = np.random.default_rng(4), random_row(recipe, shape[1], BF16)
+    floats, bias, onto = (rng.normal(size=each).astype(BF16) for each in (shape, shape[0], (2, shape[0])))
+
+    def multiply(row, floats, bias, onto, backend):
+        return project(row, [Linear(floats, None, bias)], backend, onto=Sum(onto, row.dtype), out_dtype="f4")[0].total()
+
+    def verify(y):
+        assert relative_error(y, floats.astype("f8") @ x + bias + onto.astype("f8").sum(0)) < 2e-4
+
+    check(multiply, (row, floats, bias, onto), verify)
+
+
+def test_floats_take_a_bias_and_the_residual(check):
+    check_lone_floats(check, (18, 288), "silu")
+
+
 def check_own_floats(check, tokens, stacking, width):
     rng = np.random.default_rng(5)
     x, stack = (rng.normal(size=(count, width)).astype(BF16) for count in (tokens, stacking.total_rows))
@@ -443,6 +460,7 @@ def test_floats_at_real_shapes(shape, recipe, rows):
     check_floats(on_hopper, shape, recipe, rows)
     check_own_floats(on_hopper, 32, Stacking(8, rows), shape[1])
     check_shared_floats(on_hopper, 16, (rows, shape[1]))
+    check_lone_floats(on_hopper, (1001, shape[1]), recipe)
 
 
 @pytest.mark.gpu

@@ -27,8 +27,8 @@ WIDEST_ROW = 32768
 # Widths are a multiple of this, so that every thread's loads are aligned.
 WIDTH_UNIT = 32
 KERNEL_GATES = ("silu", "gelu_tanh")
-# For more, XLA's product is as quick.
-MOST_FLOAT_ROWS = 512
+# For more, XLA's product is as quick. Up to so many bytes, it gains less than it would launch around itself.
+MOST_FLOAT_ROWS, MOST_FLOAT_BYTES = 512, 2**25
 
 
 class Operand(NamedTuple):
@@ -49,13 +49,14 @@ class Operand(NamedTuple):
         return self.weight.shape[0] if self.experts is None else self.experts.stacking.outputs
 
 
-def takes(group: Sequence[Operand], dtype: DTypeLike, target: Target) -> bool:
-    """Whether `vector_matmul` can give one result for all of these."""
+def takes(group: Sequence[Operand], dtype: DTypeLike, target: Target, *, alone: bool = False) -> bool:
+    """Whether `vector_matmul` can give one result for all of these, which may be `alone` in a launch for one token."""
     if dtype_obstacle(dtype) or target.why_no_kernel(operation="linear"):
         return False
     (w, inputs, *_), *others = group
     if not isinstance(w, QuantizedArray):
-        is_small = group[0].outputs <= MOST_FLOAT_ROWS and STEP <= w.shape[1] <= WIDEST_ROW
+        is_small = group[0].outputs <= MOST_FLOAT_ROWS or (alone and target.is_hopper and w.nbytes <= MOST_FLOAT_BYTES)
+        is_small &= STEP <= w.shape[1] <= WIDEST_ROW
         return is_small and w.shape[1] % WIDTH_UNIT == 0 and w.dtype == dtype and inputs is None and not others
     # A stack has a stored scale for each expert's inputs.
     is_plain = all(suits(*each[:2]) and not (each.experts and jax.tree.leaves(each.inputs)) for each in group)
@@ -153,7 +154,8 @@ def vector_matmul(
     listed = groups[0][0].experts
     choices = ranking.choices if ranking else len(listed.experts) if listed else rows.tokens[0]
     own, plan = planned(rows, list(map(for_the_kernel, groups)), choices, target)
-    onto = None if onto is None else pad_to(onto, (round_up(onto.shape[-1], ROW_TILE),))
+    if onto is not None and isinstance(own[0], list):
+        onto = pad_to(onto, (round_up(onto.shape[-1], ROW_TILE),))
     return vector_product(rows, own, onto, ranking, choices, plan, target, with_value)
 
 

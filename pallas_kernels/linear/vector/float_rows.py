@@ -1,4 +1,4 @@
-"""One token times a few rows of floats, such as a router's or an adapter's, in blocks beside the packed matrices'.
+"""One token times rows of floats. A few, such as a router's or an adapter's, may share a launch with packed matrices.
 
 A block takes some whole rows. Each warpgroup loads its span of them straight into registers, where its span of the
 token already is, and they add their sums in shared memory.
@@ -54,8 +54,10 @@ class FloatRows:
         shapes = row_work.POOL_SHAPE, (self.rows_each, WARPGROUPS * threads.WARPS)
         return [plgpu.SMEM(shape, jnp.float32) for shape in shapes]
 
-    def run(self, row: Sum, block: Any, choice: Any, out: Ref, value: Ref, meetings: Ref, scratch: list[Ref]) -> None:
-        """The first block also stores the token's `value`, if that is wanted."""
+    def run(
+        self, row: Sum, block: Any, choice: Any, onto: Ref, out: Ref, value: Ref, meetings: Ref, scratch: list[Ref]
+    ) -> None:
+        """It adds the terms of `onto`. The first block also stores the token's `value`, if that is wanted."""
         (pool, sums), group, first = scratch, jax.lax.axis_index("group"), block * self.rows_each
         spans, weight = row_work.Spans.over(row.width, row.width), self.weight
         matrix: Ref = weight.at[0 if self.chosen is None else jnp.maximum(self.chosen[choice], 0)]
@@ -66,9 +68,8 @@ class FloatRows:
 
         early = load() if 2 * self.rows_each * row.width <= MOST_WEIGHTS else None
         loaded, turns = row_work.load(row, spans, group), range(0, self.rows_each, WARPGROUPS)
-        biases = [
-            None if self.bias is None else self.bias[jnp.minimum(first + i + group, self.rows - 1)] for i in turns
-        ]
+        vectors = row_work.added_to_product(onto, self.bias)
+        all_added = [[ref[jnp.minimum(first + turn + group, self.rows - 1)] for ref in vectors] for turn in turns]
         x, _, _ = row_work.work_out(row, loaded, spans, group, pool, lambda: mosaic.meet(meetings, 0), finds_peak=False)
         if value is not None:
             span = pl.ds(spans.start(group), spans.size)
@@ -78,9 +79,9 @@ class FloatRows:
             own = sums.at[index, pl.ds(group * threads.WARPS, threads.WARPS)]
             threads.store_warp_totals(own, x * weights.astype(jnp.float32), "sum")
         mosaic.meet(meetings, 1)
-        for turn, bias in zip(turns, biases, strict=True):
+        for turn, added in zip(turns, all_added, strict=True):
 
             @pl.when((turn + group < self.rows_each) & (first + turn + group < self.rows))
-            def _(index: Any = turn + group, bias: Any = bias) -> None:
-                total = functools.reduce(operator.add, (sums[index, i] for i in range(sums.shape[1])))
-                out[first + index] = total if bias is None else total + bias.astype(jnp.float32)
+            def _(index: Any = turn + group, added: Any = added) -> None:
+                terms = [*(sums[index, i] for i in range(sums.shape[1])), *(each.astype(jnp.float32) for each in added)]
+                out[first + index] = functools.reduce(operator.add, terms)

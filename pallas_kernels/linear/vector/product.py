@@ -46,6 +46,7 @@ def planned(row: Sum, groups: Sequence[Group], choices: int, target: Target) -> 
     matrices, room = [matrix for each in groups if isinstance(each, list) for matrix in each], target.multiprocessors
     floats = sum(each.weight.nbytes // len(each.weight) for each in groups if isinstance(each, FloatRows))
     nbytes = choices * (floats + sum(matrix.rows * row.width // 2 for matrix in matrices)) // room
+    nbytes = nbytes if matrices or choices > 1 else 0  # two small blocks share a multiprocessor, and take turns to load
     groups = [each.in_blocks_of(nbytes) if isinstance(each, FloatRows) else each for each in groups]
     if not matrices:
         return groups, Plan(steps=0, splits=1, stages=0)
@@ -89,7 +90,7 @@ def vector_product(
     matrices = [matrix for each in groups if isinstance(each, list) for matrix in each]
     parts: list[Matrix | FloatRows] = [*matrices, *(each for each in groups if isinstance(each, FloatRows))]
     (count,) = rows.tokens
-    assert onto is None or len(matrices) == len(groups) == 1
+    assert onto is None or len(parts) == choices == 1
 
     extra_types = [jax.ShapeDtypeStruct((choices, rows.width), rows.dtype)] * with_value
     if ranking is not None:
@@ -118,7 +119,7 @@ def vector_product(
         for each, out in zip(groups, outs, strict=True):
             if isinstance(each, FloatRows):
                 own = block * plan.splits + part
-                body = functools.partial(each.run, row, own, choice, out.at[0, choice], value, meetings)
+                body = functools.partial(each.run, row, own, choice, onto_gmem, out.at[0, choice], value, meetings)
                 run(own, each.blocks, body, each.buffers())
                 block -= blocks_of(each)
                 continue

@@ -126,6 +126,11 @@ def work_out(
     return rounded(x), rounded(pooled(1, jnp.maximum)) if finds_peak else None, summed
 
 
+def added_to_product(onto: Ref | None, bias: Ref | None) -> list[Ref]:
+    terms = [] if onto is None else [onto.at[term] for term in range(onto.shape[0])]
+    return terms if bias is None else [*terms, bias]
+
+
 def for_kernel(inputs: InputQuantizer) -> InputQuantizer:
     """With any stored scale as a vector, since a kernel takes no scalars."""
     stored = None if inputs.scale is None else jnp.asarray(inputs.scale, jnp.float32).reshape(1)

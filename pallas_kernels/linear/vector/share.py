@@ -217,5 +217,4 @@ class Share:
             return plgpu.load(own, layout=mosaic.PER_ROW, optimized=False).astype(jnp.float32)
 
         scale = None if self.matrix.row_scale is None else rows_of(self.matrix.row_scale)
-        added = [] if onto_gmem is None else [onto_gmem.at[i] for i in range(onto_gmem.shape[0])]
-        return scale, [rows_of(ref) for ref in (*added, self.matrix.bias) if ref is not None]
+        return scale, list(map(rows_of, row_work.added_to_product(onto_gmem, self.matrix.bias)))
