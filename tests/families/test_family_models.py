@@ -159,7 +159,7 @@ lowers = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kerne
     [
         ("gemma-7b", "bf16", "paged_attention", ""),
         ("gemma-2-2b-it", "w4a16", "vector_matmul", "band_product"),
-        ("gemma-3-1b-it", "w8a16", "word_matmul", "widen_words"),
+        ("gemma-3-1b-it", "w8a16", "vector_matmul", "widen_words"),
         ("mistral-7b-v0.1", "bf16", "paged_attention", ""),
         ("mixtral-8x7b", "w4a16", "vector_matmul", "grouped_word_matmul"),
         ("qwen3-30b-a3b-fp8", "fp8_block", "vector_matmul", "block_fp8_matmul"),

@@ -171,8 +171,8 @@ def test_a_save_from_two_devices_holds_what_was_loaded(tmp_path, case, two_devic
     ("shape", "format", "kernel"),
     [
         ("gemma-4-31b", "q4_k_m", "vector_matmul"),
-        ("gemma-4-26b-a4b", "q4_k_m", "grouped_word_matmul"),
-        ("gpt-oss-20b", "mxfp4", "grouped_word_matmul"),
+        ("gemma-4-26b-a4b", "q4_k_m", "vector_matmul"),
+        ("gpt-oss-20b", "mxfp4", "vector_matmul"),
         ("glm-4.7-flash", "fp8_block", "vector_matmul"),
     ],
 )

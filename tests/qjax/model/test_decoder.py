@@ -105,7 +105,7 @@ def test_a_linear_layer_in_a_users_module():
 
 @pytest.mark.lowering
 @needs_kernels
-@pytest.mark.parametrize(("name", "kernel"), [("ct-w4a16-group128", "word_matmul"), ("fp8-block", "byte_matmul")])
+@pytest.mark.parametrize(("name", "kernel"), [("ct-w4a16-group128", "vector_matmul"), ("fp8-block", "byte_matmul")])
 def test_the_decode_step_lowers_with_its_kernels(zoo, name, kernel):
     text = for_cuda(traced_step(build(zoo / name, dtype="bfloat16", backend=ONLY_KERNELS)))
     assert kernel in text
