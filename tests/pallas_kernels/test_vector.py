@@ -460,7 +460,7 @@ def test_floats_at_real_shapes(shape, recipe, rows):
     check_floats(on_hopper, shape, recipe, rows)
     check_own_floats(on_hopper, 32, Stacking(8, rows), shape[1])
     check_shared_floats(on_hopper, 16, (rows, shape[1]))
-    check_lone_floats(on_hopper, (1001, shape[1]), recipe)
+    check_lone_floats(on_hopper, (1001, min(shape[1], 4096)), recipe)
 
 
 @pytest.mark.gpu

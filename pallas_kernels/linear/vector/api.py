@@ -27,8 +27,10 @@ WIDEST_ROW = 32768
 # Widths are a multiple of this, so that every thread's loads are aligned.
 WIDTH_UNIT = 32
 KERNEL_GATES = ("silu", "gelu_tanh")
-# For more, XLA's product is as quick. Up to so many bytes, it gains less than it would launch around itself.
-MOST_FLOAT_ROWS, MOST_FLOAT_BYTES = 512, 2**25
+# For more, XLA's product is as quick.
+MOST_FLOAT_ROWS = 512
+# Up to these, a lone token on Hopper still gains by sparing XLA's launches for the norm, the bias and the residual.
+MOST_LONE_BYTES, WIDEST_LONE_ROW = 2**25, 4096
 
 
 class Operand(NamedTuple):
@@ -55,9 +57,11 @@ def takes(group: Sequence[Operand], dtype: DTypeLike, target: Target, *, alone: 
         return False
     (w, inputs, *_), *others = group
     if not isinstance(w, QuantizedArray):
-        is_small = group[0].outputs <= MOST_FLOAT_ROWS or (alone and target.is_hopper and w.nbytes <= MOST_FLOAT_BYTES)
-        is_small &= STEP <= w.shape[1] <= WIDEST_ROW
-        return is_small and w.shape[1] % WIDTH_UNIT == 0 and w.dtype == dtype and inputs is None and not others
+        width, is_lone = w.shape[1], alone and target.is_hopper and w.nbytes <= MOST_LONE_BYTES
+        gains = (group[0].outputs <= MOST_FLOAT_ROWS and width <= WIDEST_ROW) or (is_lone and width <= WIDEST_LONE_ROW)
+        return (
+            gains and width >= STEP and width % WIDTH_UNIT == 0 and w.dtype == dtype and inputs is None and not others
+        )
     # A stack has a stored scale for each expert's inputs.
     is_plain = all(suits(*each[:2]) and not (each.experts and jax.tree.leaves(each.inputs)) for each in group)
     return is_plain and (target.is_hopper or all(_shared_bytes(w) <= target.shared_bytes for w, *_ in group))
