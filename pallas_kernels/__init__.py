@@ -28,7 +28,7 @@ from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.block_fp8.api import per_block_cast_to_fp8, per_token_group_quant_fp8, w8a8_block_fp8_matmul
 from pallas_kernels.experts.api import Experts, Weighing, explain_experts, prepare_experts, route_experts
 from pallas_kernels.linear.api import explain_linear, matmul, prepare, quantized_matmul, widen
-from pallas_kernels.linear.projection import Linear, project, project_each
+from pallas_kernels.linear.projection import Linear, for_several_products, project, project_each
 from pallas_kernels.recurrent.api import delta_rule, delta_rule_texts, explain_delta
 from pallas_kernels.recurrent.tokens import DeltaState, DeltaTokens
 from pallas_kernels.target import Target, default_device
@@ -78,6 +78,7 @@ __all__ = [
     "explain_delta",
     "explain_experts",
     "explain_linear",
+    "for_several_products",
     "grid_shape",
     "init_kv_pages",
     "matmul",

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -15,9 +14,6 @@ from pallas_kernels.arrays.basics import pad_to, sum_terms
 
 # Each term comes from one share of the K before.
 Terms = Float[Array, "terms *tokens N"]
-# For up to so many tokens, the single-token kernel multiplies a few floats sooner than XLA and cuBLAS do.
-# With 32, a router takes it 7 us, and cuBLAS 5.
-MOST_SINGLE_TOKENS = 16
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -123,10 +119,6 @@ class Sum:
     def without_residual(self) -> "Sum":
         """The same value, from terms alone."""
         return self if self.residual is None else dataclasses.replace(self, terms=self.total()[None], residual=None)
-
-    def for_several_products(self) -> "Sum":
-        """The same value. A few tokens' kernels each work it out, and for more that is done once."""
-        return self.without_residual() if math.prod(self.tokens) <= MOST_SINGLE_TOKENS else Sum.of(self.value())
 
     def typed_like(self, other: "Sum") -> "Sum":
         """The same total in leaves like those of `other`, so that code which takes both is traced once."""

@@ -16,11 +16,15 @@ from pallas_kernels.arrays.basics import pad_to, standing_in, sum_terms
 from pallas_kernels.arrays.quantized_array import QuantizedArray
 from pallas_kernels.arrays.quantizers import InputQuantizer, RowCut
 from pallas_kernels.arrays.stacks import Stacking, TileExperts
-from pallas_kernels.arrays.sums import MOST_SINGLE_TOKENS, Sum, Terms
+from pallas_kernels.arrays.sums import Sum, Terms
 from pallas_kernels.linear.api import matmul
 from pallas_kernels.linear.transforms import Matrix
 from pallas_kernels.linear.vector import api as vector
 from pallas_kernels.target import Target
+
+# For up to so many tokens, the single-token kernel multiplies a few floats sooner than XLA and cuBLAS do.
+# With 32, a router takes it 7 us, and cuBLAS 4.
+MOST_SINGLE_TOKENS = 16
 
 
 class Linear(NamedTuple):
@@ -102,6 +106,19 @@ def project_each(
     summed = x if x.residual is None else dataclasses.replace(x, terms=stream.total()[None], residual=None)
     later = zip(groups[1:], out_dtypes[1:], strict=True)
     return [y, *(project(summed, each, target, out_dtype=dtype)[0] for each, dtype in later)], stream
+
+
+def for_several_products(x: Sum, target: Target) -> tuple[Sum, Sum]:
+    """The same value, and `x` before its norm. A few tokens' kernels each work it out; for more that is done once."""
+    if (count := math.prod(x.tokens)) <= MOST_SINGLE_TOKENS:
+        return x.without_residual(), x.normed(None)
+
+    def in_turn(rows: Sum) -> tuple[Array, Array]:
+        return rows.value(), rows.total()
+
+    work_out = standing_in(vector.normed_rows, in_turn) if vector.norms_rows(x, target) else in_turn
+    value, total = (each.reshape(*x.tokens, -1) for each in work_out(x.reshaped((count,))))
+    return Sum.of(value), Sum.of(total, x.dtype)
 
 
 def _plain(

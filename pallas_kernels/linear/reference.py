@@ -17,7 +17,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, UInt32
 
-from pallas_kernels.arrays.basics import dot, pad_to
+from pallas_kernels.arrays.basics import dot, pad_to, sum_terms
 from pallas_kernels.arrays.bit_planes import plane_fields
 from pallas_kernels.arrays.grid import Grid, product
 from pallas_kernels.arrays.quantized_array import QuantizedArray
@@ -25,6 +25,8 @@ from pallas_kernels.target import Target
 
 # Up to here, reading the packed words once for each row beats widening them once for all.
 MOST_FUSED_ROWS = 4
+# cuBLAS gives a product as small as a batch's router to a few blocks, unless it is split along K.
+THIN_TOKENS, THIN_ROWS, THIN_SPLITS = 128, 512, 8
 
 
 def packed_matmul(
@@ -43,6 +45,10 @@ def float_matmul(
     """`x` times float weights, which may be narrower than it."""
     if len(x) == 1 and not target.is_cpu:  # as a dot, XLA may widen all of w to float32 first
         return (lax.optimization_barrier(x).astype(jnp.float32) * w).sum(-1)[None].astype(out_dtype)
+    is_thin = len(x) <= THIN_TOKENS and len(w) <= THIN_ROWS and w.shape[1] >= THIN_SPLITS * 256
+    if target.is_hopper and is_thin and w.dtype == x.dtype != jnp.float32 and w.shape[1] % (8 * THIN_SPLITS) == 0:
+        x, w = (each.reshape(len(each), THIN_SPLITS, w.shape[1] // THIN_SPLITS) for each in (x, w))
+        return sum_terms(jnp.einsum("msk,nsk->smn", x, w, preferred_element_type=jnp.float32)).astype(out_dtype)
     if w.dtype == x.dtype:
         return dot(x, w, out_dtype, target)
     if len(x) <= MOST_FUSED_ROWS:

@@ -19,6 +19,7 @@ from pallas_kernels import (
     Scheme,
     Stacking,
     Sum,
+    for_several_products,
     prepare,
     prepare_experts,
     project,
@@ -256,6 +257,25 @@ def test_a_few_tokens_share_some_floats(check):
     check_shared_floats(check, 3, (5, 256))
 
 
+def check_router(check, tokens, shape):
+    (rows, x), floats = normed_rows(tokens, shape[1]), np.random.default_rng(4).normal(size=shape).astype(BF16)
+
+    def route(rows, floats, backend):
+        value, stream = for_several_products(rows, backend)
+        return project(value, [Linear(floats)], backend, out_dtype=jnp.float32)[0].total(), stream.value()
+
+    def verify(result):
+        assert max(map(relative_error, result[0], x @ floats.astype("f8").T)) < 2e-4
+        np.testing.assert_array_equal(result[1], rows.terms.sum(0).astype(BF16))
+
+    check(route, (dataclasses.replace(rows, terms=rows.terms[1:], residual=rows.terms[0]), floats), verify)
+
+
+@pytest.mark.hopper_only
+def test_more_tokens_are_normed_once_for_a_router(check):
+    check_router(check, 17, (5, 2048))
+
+
 def check_experts(
     check, name, width, inner, tokens, per_token, experts, rounds=False, count=4, shared=False, clipping=None
 ):
@@ -460,6 +480,7 @@ def test_floats_at_real_shapes(shape, recipe, rows):
     check_floats(on_hopper, shape, recipe, rows)
     check_own_floats(on_hopper, 32, Stacking(8, rows), shape[1])
     check_shared_floats(on_hopper, 16, (rows, shape[1]))
+    check_router(on_hopper, 100, (rows, shape[1]))
     check_lone_floats(on_hopper, (1001, min(shape[1], 4096)), recipe)
 
 

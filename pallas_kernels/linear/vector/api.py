@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.arrays.basics import pad_to, round_up
 from pallas_kernels.arrays.quantized_array import QuantizedArray
-from pallas_kernels.arrays.quantizers import InputQuantizer
+from pallas_kernels.arrays.quantizers import InputQuantizer, Rounded
 from pallas_kernels.arrays.ranking import Ranking
 from pallas_kernels.arrays.stacks import TileExperts
 from pallas_kernels.arrays.sums import Sum, Terms
@@ -57,14 +57,17 @@ def takes(group: Sequence[Operand], dtype: DTypeLike, target: Target, *, alone: 
         return False
     (w, inputs, *_), *others = group
     if not isinstance(w, QuantizedArray):
-        width, is_lone = w.shape[1], alone and target.is_hopper and w.nbytes <= MOST_LONE_BYTES
-        gains = (group[0].outputs <= MOST_FLOAT_ROWS and width <= WIDEST_ROW) or (is_lone and width <= WIDEST_LONE_ROW)
-        return (
-            gains and width >= STEP and width % WIDTH_UNIT == 0 and w.dtype == dtype and inputs is None and not others
-        )
+        is_lone = alone and target.is_hopper and w.nbytes <= MOST_LONE_BYTES and w.shape[1] <= WIDEST_LONE_ROW
+        is_small = is_lone or group[0].outputs <= MOST_FLOAT_ROWS
+        return is_small and _is_spanned(w.shape[1]) and w.dtype == dtype and inputs is None and not others
     # A stack has a stored scale for each expert's inputs.
     is_plain = all(suits(*each[:2]) and not (each.experts and jax.tree.leaves(each.inputs)) for each in group)
     return is_plain and (target.is_hopper or all(_shared_bytes(w) <= target.shared_bytes for w, *_ in group))
+
+
+def _is_spanned(width: int) -> bool:
+    """Whether the warpgroups' spans can cover it with no padding."""
+    return STEP <= width <= WIDEST_ROW and width % WIDTH_UNIT == 0
 
 
 def _shared_bytes(w: Any) -> float:
@@ -125,9 +128,21 @@ def rows_matmul(
     from pallas_kernels.linear.vector import row_work
     from pallas_kernels.linear.vector.rounding import round_rows
 
-    rounded, total = round_rows(rows, row_work.for_kernel(inputs))
-    y = byte_matmul(rounded, inputs.group_size(rows.width), w, out_dtype, target)
-    return y, rows.total() if total is None else total
+    codes, scales, total = round_rows(rows, row_work.for_kernel(inputs))
+    return byte_matmul(Rounded(codes, scales, None), inputs.group_size(rows.width), w, out_dtype, target), total
+
+
+def norms_rows(x: Sum, target: Target) -> bool:
+    """Whether `normed_rows` takes these, and spares XLA's three launches."""
+    has_kernel = target.is_hopper and not dtype_obstacle(x.dtype) and not target.why_no_kernel(operation="linear")
+    return has_kernel and x.norm is not None and works_out(x) and _is_spanned(x.width)
+
+
+def normed_rows(rows: Sum) -> tuple[Float[Array, "M K"], Float32[Array, "M K"]]:
+    """`rows.value()` and `rows.total()`."""
+    from pallas_kernels.linear.vector.rounding import round_rows
+
+    return round_rows(rows, None)[::2]
 
 
 def vector_matmul(

@@ -19,6 +19,7 @@ from pallas_kernels import (
     Stacking,
     Sum,
     Target,
+    for_several_products,
     prepare_experts,
     route_experts,
 )
@@ -84,7 +85,7 @@ class Mixture(nnx.Module):
 
     def __call__(self, x: Sum) -> Sum:
         """The stream that `x` was normed from, plus the experts' change."""
-        rows = x.for_several_products()
+        rows, stream = for_several_products(x, self.target)
         modules: list[Any] = [(each, jnp.float32) for each in (self.router, self.shared_gate) if each is not None]
         if self.shared is not None:
             modules.append((self.shared.expand, None))
@@ -96,7 +97,7 @@ class Mixture(nnx.Module):
             y, share = self._own_experts(rows, scores.total(), beside=self.shared.contract.plain_share(inner))
             share = self.shared.contract.own_share(inner) if share is None else share
             y += share if self.shared_gate is None else jax.nn.sigmoid(shared[0].total()) * share
-        return x.plus(self._summed(y).astype(x.dtype))
+        return stream.plus(self._summed(y).astype(x.dtype))
 
     @property
     def first_weights(self) -> list[Weight]:
