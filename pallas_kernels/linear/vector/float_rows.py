@@ -2,6 +2,8 @@
 
 A block takes some whole rows. Each warpgroup loads its span of them straight into registers, where its span of the
 token already is, and they add their sums in shared memory.
+
+On an H100, a head of 500 MB takes as long as with XLA. A gated row of 8192 takes longer, since each block works it out.
 """
 
 import dataclasses

@@ -52,6 +52,8 @@ def test_a_whole_8b(assert_compiles):
         pytest.param("llama-3-8b", "iq4_xs", {"rows": 64}, "fp8_e5m2", id="table", marks=exhaustive),
         pytest.param("llama-3-8b", "w8a8", MIXED, "model", id="int8", marks=exhaustive),
         pytest.param("gpt-oss-20b", "mxfp4", {"rows": 8}, "model", id="sinks", marks=exhaustive),
+        pytest.param("gpt-oss-20b", "mxfp4", {"rows": 1}, "model", id="a short step", marks=exhaustive),
+        pytest.param("smollm2-135m", "q8_0", {"rows": 1}, "model", id="narrow", marks=exhaustive),
         pytest.param("glm-4.7-flash", "q4_k_m", {"rows": 8}, "model", id="latent", marks=exhaustive),
         pytest.param("glm-4.7-flash", "q4_k_m", {"rows": 1}, "fp8", id="fp8 latent", marks=exhaustive),
         pytest.param("gemma-4-31b", "q4_k_m", {"rows": 1}, "model", id="heads of 512", marks=exhaustive),
