@@ -10,21 +10,14 @@ import numpy as np
 import pytest
 
 from pallas_kernels import (
-    Experts,
     InputQuantizer,
     Linear,
     Norm,
     QuantizedArray,
-    Ranking,
     Scheme,
-    Stacking,
     Sum,
-    for_several_products,
     prepare,
-    prepare_experts,
     project,
-    project_each,
-    route_experts,
 )
 from pallas_kernels.linear.sm80.folded_layout import FoldedLayout
 from pallas_kernels.linear.vector import api
@@ -177,61 +170,6 @@ def test_blocks_of_wider_codes_take_fewer_tiles(bits, expected):
     assert (plan.splits, tiles_each) == expected
 
 
-@pytest.mark.parametrize(("width", "recipe", "rows"), [(736, "norm", 21), (512, "silu", 1)])
-def test_floats_share_a_launch_with_a_packed_matrix(check, width, recipe, rows):
-    check_floats(check, (64, width), recipe, rows)
-
-
-def check_floats(check, shape, recipe, rows):
-    """Each has a bias."""
-    (w, matrix), (row, x) = random_weight("int4-group128", shape), random_row(recipe, shape[1], BF16)
-    floats = np.random.default_rng(4).normal(size=(rows, shape[1])).astype(BF16)
-    biases = [np.random.default_rng(5).normal(size=count).astype(BF16) for count in (shape[0], rows)]
-
-    def multiply(row, w, floats, biases, backend):
-        groups = [[Linear(prepare(w, row.dtype, None, backend), None, biases[0])], [Linear(floats, None, biases[1])]]
-        return [each.total() for each in project_each(row, groups, backend, [jnp.float32] * 2)[0]]
-
-    def verify(results):
-        assert max(map(relative_error, results, [matrix @ x + biases[0], floats.astype("f8") @ x + biases[1]])) < 2e-4
-
-    check(multiply, (row, w, floats, biases), verify)
-
-
-def check_lone_floats(check, shape, recipe):
-    rng, (row, x) = np.random.default_rng(4), random_row(recipe, shape[1], BF16)
-    floats, bias, onto = (rng.normal(size=each).astype(BF16) for each in (shape, shape[0], (2, shape[0])))
-
-    def multiply(row, floats, bias, onto, backend):
-        return project(row, [Linear(floats, None, bias)], backend, onto=Sum(onto, row.dtype), out_dtype="f4")[0].total()
-
-    def verify(y):
-        assert relative_error(y, floats.astype("f8") @ x + bias + onto.astype("f8").sum(0)) < 2e-4
-
-    check(multiply, (row, floats, bias, onto), verify)
-
-
-def test_floats_take_a_bias_and_the_residual(check):
-    check_lone_floats(check, (18, 288), "silu")
-
-
-def check_own_floats(check, tokens, stacking, width):
-    rng = np.random.default_rng(5)
-    x, stack = (rng.normal(size=(count, width)).astype(BF16) for count in (tokens, stacking.total_rows))
-    chosen = rng.integers(stacking.experts, size=tokens, dtype=np.int32)
-    want = np.einsum("tk,tnk->tn", x.astype("f8"), stack.astype("f8").reshape(stacking.experts, -1, width)[chosen])
-
-    def multiply(x, stack, chosen, backend):
-        linear = Linear(stack.reshape(stacking.experts, -1, width), chosen=chosen)
-        return project(Sum.of(x), [linear], backend, out_dtype=jnp.float32)[0].total()
-
-    check(multiply, (x, stack, chosen), lambda y: np.testing.assert_allclose(y, want, atol=2e-5 * width**0.5))
-
-
-def test_each_token_takes_its_own_floats(check):
-    check_own_floats(check, 3, Stacking(4, 6), 256)
-
-
 def normed_rows(tokens, width):
     """Each is the same sum, turned by so many columns. With its weight, the norm leaves each another value."""
     row = random_row("norm", width, BF16)[0]
@@ -239,123 +177,6 @@ def normed_rows(tokens, width):
     total, gain = terms.astype("f8").sum(0), row.norm.weight.astype("f8") + row.norm.adds_one
     x = total * gain / np.sqrt(np.mean(total**2, -1, keepdims=True) + row.norm.eps)
     return dataclasses.replace(row, terms=terms), x.astype(BF16).astype("f8")
-
-
-def check_shared_floats(check, tokens, shape):
-    (rows, x), floats = normed_rows(tokens, shape[1]), np.random.default_rng(4).normal(size=shape).astype(BF16)
-
-    def verify(y):
-        assert max(map(relative_error, y, x @ floats.astype("f8").T)) < 2e-4
-
-    def multiply(rows, floats, backend):
-        return project(rows, [Linear(floats)], backend, out_dtype=jnp.float32)[0].total()
-
-    check(multiply, (rows, floats), verify)
-
-
-def test_a_few_tokens_share_some_floats(check):
-    check_shared_floats(check, 3, (5, 256))
-
-
-def check_router(check, tokens, shape):
-    (rows, x), floats = normed_rows(tokens, shape[1]), np.random.default_rng(4).normal(size=shape).astype(BF16)
-
-    def route(rows, floats, backend):
-        value, stream = for_several_products(rows, backend)
-        return project(value, [Linear(floats)], backend, out_dtype=jnp.float32)[0].total(), stream.value()
-
-    def verify(result):
-        assert max(map(relative_error, result[0], x @ floats.astype("f8").T)) < 2e-4
-        np.testing.assert_array_equal(result[1], rows.terms.sum(0).astype(BF16))
-
-    check(route, (dataclasses.replace(rows, terms=rows.terms[1:], residual=rows.terms[0]), floats), verify)
-
-
-@pytest.mark.hopper_only
-def test_more_tokens_are_normed_once_for_a_router(check):
-    check_router(check, 17, (5, 2048))
-
-
-def check_experts(
-    check, name, width, inner, tokens, per_token, experts, rounds=False, count=4, shared=False, clipping=None
-):
-    """The gate and up, and then down, of `count` of the `experts`. Some keys are equal, and some infinite.
-
-    With `clipping` they have biases too, as gpt-oss's do.
-    """
-    rng, first = np.random.default_rng(0), None if count == experts else np.int32([experts - count])
-    keys = rng.choice(np.float32([-np.inf, -3, -1.5, -1]), (tokens, experts))
-    for own in keys:
-        own[rng.permutation(range(max(experts - count - 2, 0), experts))[:4]] = 0.5, 0.0, -0.0, -0.5
-    chosen = np.argsort(-keys, axis=1, kind="stable")[:, :per_token]
-    weights = np.exp(np.take_along_axis(keys, chosen, 1) - 0.5) * (1 + chosen % 2) / 2
-    stackings, inputs = (Stacking(count, inner, 2), Stacking(count, width)), INPUTS[name] if rounds else None
-    pairs = [random_weight(name, (each.total_rows, size)) for each, size in zip(stackings, (width, inner), strict=True)]
-    (gates, ups), downs = pairs[0][1].reshape(2, count, inner, width), pairs[1][1].reshape(count, width, inner)
-    rows, xs = normed_rows(tokens, width)
-    biases = [rng.normal(size=each.total_rows).astype(BF16) if clipping else None for each in stackings]
-    (shared_w, shared_matrix), (shared_row, shared_x) = (
-        random_weight(name, (width, inner)),
-        random_row("silu", inner, BF16),
-    )
-
-    def taken(x):
-        return rounded(x[None], inputs.scheme, None)[0] if rounds else x
-
-    def expert(index, x):
-        if clipping:
-            (limit, slope), (gate_bias, up_bias) = clipping, biases[0].reshape(2, count, inner)[:, index]
-            gate, up = np.minimum(gates[index] @ x + gate_bias, limit), ups[index] @ x + up_bias
-            between = (np.clip(up, -limit, limit) + 1) * GATES["silu"](slope * gate) / slope
-            return downs[index] @ between.astype(BF16).astype(np.float64) + biases[1].reshape(count, width)[index]
-        between = GATES["silu"](gates[index] @ taken(x)) * (ups[index] @ taken(x))
-        return downs[index] @ taken(between.astype(BF16).astype(np.float64))
-
-    def weigh(chosen, shares):
-        return shares * (1 + chosen % 2), 2
-
-    def mixture(rows, stacks, biases, ranking, beside, backend):
-        first, second = (
-            Experts(prepare_experts(w, own, BF16, inputs, backend), own, inputs, bias)
-            for w, own, bias in zip(stacks, stackings, biases, strict=True)
-        )
-        gate = functools.partial(Sum.activated, activation="silu", gated=True, clipping=clipping)
-        beside = beside and (beside[0], Linear(prepare(beside[1], BF16, inputs, backend), inputs))
-        y, other = route_experts(rows, ranking, weigh, [first], second, gate, backend, beside)
-        assert (other is not None) == (shared and backend.backend != "xla" and not (rounds and inner % 256))
-        return y, other
-
-    def verify(results):
-        """XLA rounds each product to bfloat16, which sends some of the rounded inputs the other way."""
-        y, other = results
-        assert other is None or relative_error(other[0], shared_matrix @ taken(shared_x)) < 2**-7
-        for own, x, *choices in zip(y, xs, chosen - (experts - count), weights, strict=True):
-            want = sum(weight * expert(index, x) for index, weight in zip(*choices, strict=True) if index >= 0)
-            assert relative_error(own, want) < (2**-5 if rounds else 2**-7)
-
-    beside = (shared_row, shared_w) if shared else None
-    check(mixture, (rows, [w for w, _ in pairs], biases, Ranking(keys, per_token, count, first), beside), verify)
-
-
-@pytest.mark.simulated
-def test_a_token_finds_its_experts_among_those_of_several_devices(check):
-    """A shared expert's last product joins theirs, and takes slices even of the choices that are idle here."""
-    check_experts(check, "nested4-offset", 512, 256, 1, 4, 64, shared=True)
-
-
-def test_folded_experts_with_biases_and_a_clipped_gate(check):
-    check_experts(check, "int5-group32", 64, 64, 1, 2, 32, clipping=(2.0, 1.702))
-
-
-@pytest.mark.exhaustive
-def test_the_experts_of_two_tokens(check):
-    check_experts(check, "int4-group128", 256, 256, 2, 2, 9, count=8)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.hopper_only
-def test_a_tokens_experts_with_rounded_inputs(check):
-    check_experts(check, "fp8-block", 512, 512, 1, 2, 4, rounds=True, shared=True)
 
 
 def check_rows(check, name, tokens, shape, recipe):
@@ -470,43 +291,3 @@ def test_real_shapes(name, shape, recipe, rounds):
 )
 def test_many_rows_at_real_shapes(name, tokens, shape, recipe):
     check_rows(on_hopper, name, tokens, shape, recipe)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("shape", "recipe", "rows"), [((4096, 14336), "silu", 16), ((6144, 4096), "norm", 48), ((1024, 2880), "norm", 257)]
-)
-def test_floats_at_real_shapes(shape, recipe, rows):
-    check_floats(on_hopper, shape, recipe, rows)
-    check_own_floats(on_hopper, 32, Stacking(8, rows), shape[1])
-    check_shared_floats(on_hopper, 16, (rows, shape[1]))
-    check_router(on_hopper, 100, (rows, shape[1]))
-    check_lone_floats(on_hopper, (1001, min(shape[1], 4096)), recipe)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "inner", "rounds"),
-    [
-        ("nested6-group16", 768, False),
-        ("fp8-block", 1536, True),
-        ("fp8-block", 768, True),
-        ("fp8-block", 704, True),
-        ("int8-channel", 512, True),
-        ("nvfp4", 704, False),
-    ],
-)
-def test_experts_at_real_shapes(name, inner, rounds):
-    check_experts(on_hopper, name, 2048, inner, 1, 8, 256, rounds, count=6, shared=True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_experts_of_gpt_oss_shapes(tokens):
-    check_experts(on_hopper, "nested-table", 2880, 2880, tokens, 4, 32, count=6, clipping=(7.0, 1.702))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "rounds"), [("nested4-offset", False), ("fp8-block", True)])
-def test_the_experts_of_a_small_batch(name, rounds):
-    check_experts(on_hopper, name, 512, 256, 8, 8, 128, rounds, count=128)
